@@ -1,0 +1,156 @@
+//! Batch normalisation.
+
+use candle_core::{ModuleT, Result, Tensor, Var};
+use candle_nn::VarBuilder;
+pub use candle_nn::batch_norm::*;
+
+use crate::kernels::channel_norm::{self, Running};
+
+/// Normalises each channel of `[N, C, ...]`: by the batch's statistics when training, which also
+/// updates the running ones, and by the running ones otherwise.
+///
+/// Training on one value per channel is an error, and an empty batch leaves the statistics alone.
+/// With a half input, parameters and statistics may be of the same type or f32.
+///
+/// The layer dereferences to a candle-nn layer with the same variables, so it fits functions such
+/// as [`Conv2d::absorb_bn`](candle_nn::Conv2d::absorb_bn).
+#[derive(Clone, Debug)]
+pub struct BatchNorm {
+    stock: candle_nn::BatchNorm,
+    remove_mean: bool,
+}
+
+impl BatchNorm {
+    fn centred(stock: candle_nn::BatchNorm) -> Self {
+        Self { stock, remove_mean: true }
+    }
+
+    /// A layer with a momentum of 0.1. Each tensor has the shape `[num_features]`.
+    pub fn new(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: f64,
+    ) -> Result<Self> {
+        candle_nn::BatchNorm::new(num_features, running_mean, running_var, weight, bias, eps)
+            .map(Self::centred)
+    }
+
+    /// A layer with a momentum of 0.1, and neither weight nor bias.
+    pub fn new_no_bias(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        eps: f64,
+    ) -> Result<Self> {
+        candle_nn::BatchNorm::new_no_bias(num_features, running_mean, running_var, eps)
+            .map(Self::centred)
+    }
+
+    /// Like [`new`](Self::new), with a momentum from 0 to 1.
+    pub fn new_with_momentum(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        weight: Tensor,
+        bias: Tensor,
+        eps: f64,
+        momentum: f64,
+    ) -> Result<Self> {
+        candle_nn::BatchNorm::new_with_momentum(
+            num_features,
+            running_mean,
+            running_var,
+            weight,
+            bias,
+            eps,
+            momentum,
+        )
+        .map(Self::centred)
+    }
+
+    /// Like [`new_no_bias`](Self::new_no_bias), with a momentum from 0 to 1.
+    pub fn new_no_bias_with_momentum(
+        num_features: usize,
+        running_mean: Tensor,
+        running_var: Tensor,
+        eps: f64,
+        momentum: f64,
+    ) -> Result<Self> {
+        candle_nn::BatchNorm::new_no_bias_with_momentum(
+            num_features,
+            running_mean,
+            running_var,
+            eps,
+            momentum,
+        )
+        .map(Self::centred)
+    }
+
+    /// The moving average of the batches' means.
+    pub fn running_mean(&self) -> &Tensor {
+        self.stock.running_mean()
+    }
+
+    /// The moving average of the batches' unbiased variances.
+    pub fn running_var(&self) -> &Tensor {
+        self.stock.running_var()
+    }
+
+    /// What is added to the variance.
+    pub fn eps(&self) -> f64 {
+        self.stock.eps()
+    }
+
+    /// The scale and shift, if the layer has them.
+    pub fn weight_and_bias(&self) -> Option<(&Tensor, &Tensor)> {
+        self.stock.weight_and_bias()
+    }
+
+    /// The share of each batch in the running statistics.
+    pub fn momentum(&self) -> f64 {
+        self.stock.momentum()
+    }
+
+    /// Normalises by the statistics of `x`, and updates the running ones.
+    pub fn forward_train(&self, x: &Tensor) -> Result<Tensor> {
+        self.forward_t(x, true)
+    }
+}
+
+impl ModuleT for BatchNorm {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        let running = Running {
+            mean: Var::from_tensor(self.running_mean())?,
+            variance: Var::from_tensor(self.running_var())?,
+            momentum: self.momentum(),
+            training: train,
+            centred: self.remove_mean,
+        };
+        channel_norm::batch_norm(x, self.weight_and_bias().map(Into::into), running, self.eps())
+    }
+}
+
+impl std::ops::Deref for BatchNorm {
+    type Target = candle_nn::BatchNorm;
+
+    fn deref(&self) -> &Self::Target {
+        &self.stock
+    }
+}
+
+/// Loads or creates a [`BatchNorm`]. Its keys are `running_mean` and `running_var`, and with
+/// `config.affine` also `weight` and `bias`.
+pub fn batch_norm<C: Into<BatchNormConfig>>(
+    num_features: usize,
+    config: C,
+    vb: VarBuilder,
+) -> Result<BatchNorm> {
+    let config = config.into();
+    Ok(BatchNorm {
+        stock: candle_nn::batch_norm(num_features, config, vb)?,
+        remove_mean: config.remove_mean,
+    })
+}

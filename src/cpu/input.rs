@@ -1,0 +1,95 @@
+//! Reading a tensor of any layout and float dtype as slices of the compute type.
+
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
+
+use super::intrinsics::Half;
+use super::output::allocate;
+use super::vector::Real;
+use crate::op::compute_dtype;
+
+/// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
+pub(crate) struct Input<'a> {
+    source: Source<'a>,
+    offset: usize,
+}
+
+enum Source<'a> {
+    Borrowed(StorageRef<'a>),
+    Copied(CpuStorage),
+    Absent,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let Storage::Cpu(data) = &*storage else {
+            bail!("a CPU kernel got a tensor on another device")
+        };
+        if layout.is_contiguous() {
+            return Ok(Self { offset: layout.start_offset(), source: Source::Borrowed(storage) });
+        }
+        // A broadcast view can be larger than memory, and Candle's copy would abort on it.
+        allocate::<u8>(tensor.elem_count().saturating_mul(tensor.dtype().size_in_bytes()))?;
+        Ok(Self { source: Source::Copied(data.to_dtype(layout, tensor.dtype())?), offset: 0 })
+    }
+
+    /// An absent input reads as empty slices.
+    pub fn absent() -> Self {
+        Self { source: Source::Absent, offset: 0 }
+    }
+
+    pub fn optional(tensor: Option<&'a Tensor>) -> Result<Self> {
+        tensor.map_or(Ok(Self::absent()), Self::new)
+    }
+
+    pub fn is_present(&self) -> bool {
+        !matches!(self.source, Source::Absent)
+    }
+
+    /// The storage, and the position in it of the first element.
+    pub(super) fn data(&self) -> Option<(&CpuStorage, usize)> {
+        match &self.source {
+            Source::Borrowed(storage) => match &**storage {
+                Storage::Cpu(data) => Some((data, self.offset)),
+                _ => None,
+            },
+            Source::Copied(data) => Some((data, 0)),
+            Source::Absent => None,
+        }
+    }
+
+    /// `len` elements from `start` on. Half types are widened into `staging`.
+    pub fn read<'s, A: Real>(
+        &'s self,
+        start: usize,
+        len: usize,
+        staging: &'s mut Vec<A>,
+    ) -> &'s [A] {
+        fn widened<'s, H: Half, A: Real>(halves: &[H], staging: &'s mut Vec<A>) -> &'s [A] {
+            if staging.len() < halves.len() {
+                staging.resize(halves.len(), A::default());
+            }
+            H::widen(halves, &mut staging[..halves.len()]);
+            &staging[..halves.len()]
+        }
+        let Some((data, offset)) = self.data() else { return &[] };
+        let range = offset + start..offset + start + len;
+        match data {
+            CpuStorage::F16(halves) if !A::IS_DOUBLE => widened(&halves[range], staging),
+            CpuStorage::BF16(halves) if !A::IS_DOUBLE => widened(&halves[range], staging),
+            data => &A::cpu_storage_as_slice(data).expect("the op has checked its dtypes")[range],
+        }
+    }
+}
+
+/// A copy of a small operand, such as a weight, in the compute type.
+pub(crate) fn values<A: Real>(tensor: &Tensor) -> Result<Vec<A>> {
+    if compute_dtype(tensor.dtype()) != A::DTYPE {
+        return values(&tensor.detach().to_dtype(A::DTYPE)?);
+    }
+    if tensor.elem_count() == 0 {
+        return Ok(Vec::new());
+    }
+    Ok(Input::new(tensor)?.read(0, tensor.elem_count(), &mut Vec::new()).to_vec())
+}

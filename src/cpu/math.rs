@@ -1,0 +1,161 @@
+//! Elementary functions on vectors. Each doc gives an error bound, which the tests hold it to.
+
+use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E};
+
+use fearless_simd::{Simd, SimdFloat};
+
+use super::vector::{Real, Vector, inlined};
+
+/// ln 2 in two parts. The first has so few bits that a whole multiple of it is exact.
+const LN_2_HIGH: f64 = 0.693359375;
+const LN_2_LOW: f64 = -2.121_944_400_546_905_8e-4;
+
+/// 1 / k!
+const EXP_SERIES: [f64; 14] = {
+    let mut terms = [1.0; 14];
+    let mut k = 1;
+    while k < terms.len() {
+        terms[k] = terms[k - 1] / k as f64;
+        k += 1;
+    }
+    terms
+};
+
+/// 2 / (2k + 1)
+const LN_SERIES: [f64; 11] = {
+    let mut terms = [0.0; 11];
+    let mut k = 0;
+    while k < terms.len() {
+        terms[k] = 2.0 / (2 * k + 1) as f64;
+        k += 1;
+    }
+    terms
+};
+
+impl<S: Simd, A: Real> Vector<S, A> {
+    const FRACTION_BITS: u32 = if A::IS_DOUBLE { 52 } else { 23 };
+    const EXPONENT_BIAS: f64 = if A::IS_DOUBLE { 1023.0 } else { 127.0 };
+    /// Adding this to a small number leaves the nearest integer in the sum's lowest bits.
+    const INTEGER_SHIFT: f64 = (1u64 << Self::FRACTION_BITS) as f64;
+
+    inlined! {
+        /// Evaluates a polynomial whose coefficients are given lowest degree first.
+        fn polynomial(self, coefficients: &[f64]) -> Self {
+            let mut degree = coefficients.len() - 1;
+            let mut sum = Self::splat(self.simd(), coefficients[degree]);
+            while degree > 0 {
+                degree -= 1;
+                sum = sum.mul_add(self, coefficients[degree]);
+            }
+            sum
+        }
+
+        /// eˣ for x ≤ 0, within 2 ε. Results too small to be normal numbers are zero.
+        pub fn exp_nonpositive(self) -> Self {
+            // x = n ln 2 + r with |r| ≤ ln 2 / 2, so eˣ = 2ⁿ eʳ.
+            let shift = Self::INTEGER_SHIFT + Self::EXPONENT_BIAS;
+            let underflows = self.lt(if A::IS_DOUBLE { -708.0 } else { -87.0 });
+            let shifted = self.mul_add(LOG2_E, shift);
+            let n = shifted - shift;
+            let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
+            let power = Self(SimdFloat::from_bits(shifted.0.to_bits() << Self::FRACTION_BITS));
+            let series = r.polynomial(&EXP_SERIES[..if A::IS_DOUBLE { 14 } else { 8 }]);
+            // Zeroing both factors keeps subnormal products, which are slow, out of the multiplier.
+            underflows.select(0.0, series) * underflows.select(0.0, power)
+        }
+
+        /// ln x for a positive, normal, finite x, within 3 ε. NaN stays NaN.
+        pub fn ln(self) -> Self {
+            self.ln_near_one(self - 1.0)
+        }
+
+        /// ln(1 + x) for x > -1, within 3 ε.
+        pub fn ln_1p(self) -> Self {
+            (self + 1.0).ln_near_one(self)
+        }
+
+        /// ln x, given also x - 1 without the rounding that x has suffered.
+        pub fn ln_near_one(self, excess: Self) -> Self {
+            // x = 2ⁿ m with √½ ≤ m < √2, and ln m = 2 atanh s with s = (m - 1) / (m + 1).
+            let simd = self.simd();
+            let one = Self::splat(simd, 1.0).0.to_bits();
+            let root_half = Self::splat(simd, FRAC_1_SQRT_2).0.to_bits();
+            let exponent = (self.0.to_bits() - root_half + one) >> Self::FRACTION_BITS;
+            let m = self.0.to_bits() - (exponent << Self::FRACTION_BITS) + one;
+            let shifted = exponent | Self::splat(simd, Self::INTEGER_SHIFT).0.to_bits();
+            let n = Self(SimdFloat::from_bits(shifted)) - (Self::INTEGER_SHIFT + Self::EXPONENT_BIAS);
+            let f = n.eq(0.0).select(excess, Self(SimdFloat::from_bits(m)) - 1.0);
+            let s = f / (f + 2.0);
+            let series = (s * s).polynomial(&LN_SERIES[..if A::IS_DOUBLE { 11 } else { 5 }]);
+            let keeps_nan = self * 0.0;
+            n.mul_add(LN_2_HIGH, s.mul_add(series, n.mul_add(LN_2_LOW, keeps_nan)))
+        }
+
+        /// σ(x) and σ(-x), each within 3 ε: neither is found by subtracting the other from 1.
+        pub fn sigmoids(self) -> [Self; 2] {
+            let small = (-self.abs()).exp_nonpositive();
+            let upper = 1.0 / (small + 1.0);
+            let (lower, negative) = (small * upper, self.lt(0.0));
+            [negative.select(lower, upper), negative.select(upper, lower)]
+        }
+
+        /// ln(1 + eˣ) and ln(1 + e⁻ˣ), each within 4 ε.
+        pub fn softpluses(self) -> [Self; 2] {
+            let rest = (-self.abs()).exp_nonpositive().ln_1p();
+            [self.max(0.0) + rest, (-self).max(0.0) + rest]
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cpu::sweep::on_every_level;
+
+    /// Asserts a relative error of at most `bound` ε over `from..=to`, and that NaN stays NaN.
+    fn assert_within<S: Simd, A: Real>(
+        simd: S,
+        (from, to, bound): (f64, f64, f64),
+        actual: fn(Vector<S, A>) -> Vector<S, A>,
+        expected: fn(f64) -> f64,
+    ) {
+        // In f64 the reference has a rounding error of its own.
+        let limit =
+            if A::IS_DOUBLE { (bound + 1.0) * f64::EPSILON } else { bound * 2f64.powi(-23) };
+        let at = |x| actual(Vector::splat(simd, x)).lanes()[0].to_f64();
+        for step in 0..=20_000 {
+            let x = A::from_f64(from + (to - from) * f64::from(step) / 20_000.0).to_f64();
+            let (actual, expected) = (at(x), expected(x));
+            assert!(
+                (actual - expected).abs() <= limit * expected.abs(),
+                "{x}: {actual} {expected}"
+            );
+        }
+        assert!(at(f64::NAN).is_nan());
+    }
+
+    fn assert_bounds<S: Simd, A: Real>(simd: S) {
+        let check = |range, actual, expected| assert_within::<S, A>(simd, range, actual, expected);
+        let lowest = if A::IS_DOUBLE { -708.0 } else { -87.0 };
+        check((lowest, 0.0, 2.0), Vector::exp_nonpositive, f64::exp);
+        for (from, to) in [(1e-7, 1e-3), (0.25, 4.0), (1.0, 1e9)] {
+            check((from, to, 3.0), Vector::ln, f64::ln);
+        }
+        check((-0.9, 1.0, 3.0), Vector::ln_1p, f64::ln_1p);
+        check((-1e-9, 1e-9, 3.0), Vector::ln_1p, f64::ln_1p);
+        check((-80.0, 80.0, 3.0), |x| x.sigmoids()[0], |x| 1.0 / (1.0 + (-x).exp()));
+        check((-80.0, 80.0, 3.0), |x| x.sigmoids()[1], |x| 1.0 / (1.0 + x.exp()));
+        check((-80.0, 80.0, 4.0), |x| x.softpluses()[0], |x| x.exp().ln_1p());
+        for x in [f64::NEG_INFINITY, -1e30, lowest - 1.0] {
+            assert_eq!(Vector::<S, A>::splat(simd, x).exp_nonpositive().total(), 0.0);
+        }
+    }
+
+    #[test]
+    fn functions_keep_their_error_bounds() {
+        on_every_level!(|simd| {
+            assert_bounds::<_, f32>(simd);
+            assert_bounds::<_, f64>(simd);
+        });
+    }
+}

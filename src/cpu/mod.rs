@@ -1,0 +1,29 @@
+//! What the CPU kernels are built from: threads, buffers, vectors and loops over them.
+//!
+//! Kernels compute in a [`Real`] type. Half types are widened a cache-sized block at a time by
+//! [`Input`] and rounded by [`Output`], so each kernel is compiled for `f32` and `f64` only.
+
+mod input;
+mod intrinsics;
+mod math;
+mod moments;
+mod output;
+pub(crate) mod pool;
+pub(crate) mod sweep;
+mod vector;
+mod walk;
+
+pub(crate) use fearless_simd::Simd;
+pub(crate) use input::{Input, values};
+pub(crate) use moments::{Moments, Standardizer};
+pub(crate) use output::{Output, Writer, allocate, gradient_from, storage_from};
+pub(crate) use sweep::{map, sum, update, vectorized};
+pub(crate) use vector::{Real, Vector};
+pub(crate) use walk::{Strip, Walk, add_partials};
+
+/// Elements that a kernel handles at once, so that its later passes find them in the L1 cache.
+pub(crate) const BLOCK: usize = 2048;
+
+/// Elements in one job of the thread pool. Jobs depend on the tensor alone, never on the number
+/// of threads, and that makes every sum repeatable.
+pub(crate) const JOB: usize = 32 * 1024;

@@ -1,0 +1,59 @@
+//! The one place that decides which threads run a kernel.
+//!
+//! Candle's elementwise ops run on its barrier pool, whose workers spin between calls. A second
+//! pool would fight them for the cores, so kernels use that pool too. A caller inside a rayon pool
+//! has chosen its threads, and gets those.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rayon::prelude::*;
+
+/// Below this many elements, waking a worker costs more than it saves.
+const MIN_PARALLEL_WORK: usize = 96 * 1024;
+
+/// The barrier pool serves one caller at a time, and deadlocks if that caller nests.
+static BARRIER_POOL_BUSY: AtomicBool = AtomicBool::new(false);
+
+/// Runs `task` on each job and returns the results in job order. `work` is the total element count.
+pub(crate) fn run<J: Send, R: Send>(
+    work: usize,
+    jobs: Vec<J>,
+    task: impl Fn(usize, J) -> R + Sync,
+) -> Vec<R> {
+    if jobs.len() < 2 || work < MIN_PARALLEL_WORK {
+        return jobs.into_iter().enumerate().map(|(index, job)| task(index, job)).collect();
+    }
+    let slots: Vec<_> = jobs.into_iter().map(|job| Mutex::new((Some(job), None))).collect();
+    for_each_index(slots.len(), &|index| {
+        let mut slot = lock(&slots[index]);
+        slot.1 = slot.0.take().map(|job| task(index, job));
+    });
+    slots.iter().filter_map(|slot| lock(slot).1.take()).collect()
+}
+
+fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
+    if rayon::current_thread_index().is_some() {
+        return (0..count).into_par_iter().for_each(task);
+    }
+    if BARRIER_POOL_BUSY.swap(true, Ordering::Acquire) {
+        return (0..count).for_each(task);
+    }
+    // A panic that crossed the pool would poison it for all of Candle.
+    let panic = Mutex::new(None);
+    candle_core::utils::barrier_pool().execute_chunked(count, |indices| {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(|| indices.for_each(task))) {
+            *lock(&panic) = Some(payload);
+        }
+    });
+    BARRIER_POOL_BUSY.store(false, Ordering::Release);
+    if let Some(payload) = lock(&panic).take() {
+        resume_unwind(payload);
+    }
+}
+
+/// Locks a mutex whose contents stay valid even if a holder panicked.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,211 @@
+//! The vector loop under every CPU kernel, and the macros that kernels call it through.
+//!
+//! In each macro the closure's parameters name slices of equal length that are in scope, and
+//! inside the closure they stand for one vector of each. The ragged end is loaded with zeros past
+//! it, and whatever the closure makes of those lanes is neither stored nor summed.
+
+use fearless_simd::{Simd, SimdBase};
+
+use super::intrinsics::{load_prefix, store_prefix};
+use super::output::Writer;
+use super::vector::{Mask, Real, Vector};
+
+/// Compiles `body` for each instruction set, and runs it with the best that this CPU has.
+macro_rules! vectorized {
+    (|$simd:ident| $body:expr) => {{
+        let level = fearless_simd::Level::new();
+        #[cfg(target_arch = "x86_64")]
+        let result = if let Some(token) = level.as_avx512() {
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        } else if let Some(token) = level.as_avx2() {
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        } else {
+            let token = level.as_sse2().expect("x86-64 includes SSE2");
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let result = fearless_simd::dispatch!(level, $simd => $body);
+        result
+    }};
+    (@with $token:ident, $simd:ident, $body:expr) => {{
+        let $simd = $token;
+        fearless_simd::Simd::vectorize($token, #[inline(always)] || $body)
+    }};
+}
+
+/// `sum!(simd, |x, y| [x * y])`: the sums of the terms, lane by lane.
+macro_rules! sum {
+    ($simd:expr, |$($input:ident),+| $terms:expr) => {
+        $crate::cpu::sweep::update_slices(
+            $simd, [], [$(&$input[..]),+], #[inline(always)] |[], [$($input),+]| ([], $terms))
+    };
+}
+
+/// `map!(simd, [writer], |x, y| [x * y])`: appends one result to each writer.
+macro_rules! map {
+    ($simd:expr, [$($writer:expr),+], |$($input:ident),+| $results:expr) => {
+        $crate::cpu::sweep::map_slices(
+            $simd, [$(&mut *$writer),+], [$(&$input[..]),+], #[inline(always)] |[$($input),+]| $results)
+    };
+}
+
+/// `update!(simd, [total], |x| ([total + x], [x]))`: replaces the values of the slices in
+/// brackets, and returns the sums of the second list.
+macro_rules! update {
+    ($simd:expr, [$($target:ident),+], |$($input:ident),+| $results:expr) => {
+        $crate::cpu::sweep::update_slices(
+            $simd, [$(&mut $target[..]),+], [$(&$input[..]),+],
+            #[inline(always)] |#[allow(unused_variables)] [$($target),+], [$($input),+]| $results)
+    };
+}
+pub(crate) use {map, sum, update, vectorized};
+
+#[inline(always)]
+pub(crate) fn map_slices<S: Simd, A: Real, const I: usize, const O: usize>(
+    simd: S,
+    mut writers: [&mut Writer<'_, A>; O],
+    inputs: [&[A]; I],
+    f: impl Fn([Vector<S, A>; I]) -> [Vector<S, A>; O],
+) {
+    let len = inputs[0].len();
+    let mut outputs = [std::ptr::null_mut(); O];
+    for (output, writer) in outputs.iter_mut().zip(&mut writers) {
+        *output = writer.reserve(len);
+    }
+    // SAFETY: each pointer has room for `len` values, which are written and never read.
+    unsafe {
+        sweep::<_, _, _, _, 0, false>(
+            simd,
+            outputs,
+            inputs,
+            #[inline(always)]
+            |_, inputs| (f(inputs), []),
+        );
+        for writer in writers {
+            writer.commit(len);
+        }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn update_slices<S: Simd, A: Real, const I: usize, const O: usize, const K: usize>(
+    simd: S,
+    targets: [&mut [A]; O],
+    inputs: [&[A]; I],
+    f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
+) -> [Vector<S, A>; K] {
+    let mut outputs = [std::ptr::null_mut(); O];
+    for (output, target) in outputs.iter_mut().zip(targets) {
+        assert_eq!(target.len(), inputs[0].len());
+        *output = target.as_mut_ptr();
+    }
+    // SAFETY: each target is an exclusive, initialised slice as long as the inputs.
+    unsafe { sweep::<_, _, _, _, _, true>(simd, outputs, inputs, f) }
+}
+
+/// The largest value in each lane. NaN may or may not win.
+#[inline(always)]
+pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> {
+    let whole = values.chunks_exact(A::LANES);
+    let rest = whole.remainder();
+    let mut largest =
+        Mask::prefix(simd, rest.len()).select(load_prefix(simd, rest), f64::NEG_INFINITY);
+    for chunk in whole {
+        largest = largest.max(Vector::load(simd, chunk));
+    }
+    largest
+}
+
+/// Vectors summed apart before they join the total, which keeps long sums accurate.
+const RUN: usize = 32;
+
+/// # Safety
+/// Each output is valid for as many writes as the inputs are long, and for reads if `READ`.
+#[inline(always)]
+#[expect(
+    clippy::needless_range_loop,
+    reason = "iterator closures would not inherit the target features"
+)]
+unsafe fn sweep<
+    S: Simd,
+    A: Real,
+    const I: usize,
+    const O: usize,
+    const K: usize,
+    const READ: bool,
+>(
+    simd: S,
+    outputs: [*mut A; O],
+    inputs: [&[A]; I],
+    f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
+) -> [Vector<S, A>; K] {
+    let len = inputs[0].len();
+    for input in inputs {
+        assert_eq!(input.len(), len);
+    }
+    let zero = Vector::splat(simd, 0.0);
+    // Evaluates `f` on the `count` values from `at` on.
+    macro_rules! evaluate {
+        ($at:expr, $count:expr, $load:path) => {{
+            let (mut old, mut loaded) = ([zero; O], [zero; I]);
+            for i in 0..I {
+                // SAFETY: `at + count` is at most `len`.
+                loaded[i] = $load(simd, unsafe { inputs[i].get_unchecked($at..$at + $count) });
+            }
+            for o in 0..if READ { O } else { 0 } {
+                // SAFETY: as above, and the caller allows reads.
+                let values = unsafe { std::slice::from_raw_parts(outputs[o].add($at), $count) };
+                old[o] = $load(simd, values);
+            }
+            f(old, loaded)
+        }};
+    }
+    let whole = len - len % A::LANES;
+    let (mut at, mut totals) = (0, [zero; K]);
+    while at < whole {
+        let run_end = if K == 0 { whole } else { whole.min(at + RUN * A::LANES) };
+        let mut sums = [zero; K];
+        while at < run_end {
+            let (results, terms) = evaluate!(at, A::LANES, Vector::load);
+            for o in 0..O {
+                let lanes = results[o].0.as_slice().as_ptr();
+                // SAFETY: a whole vector fits before `len`.
+                unsafe { outputs[o].add(at).copy_from_nonoverlapping(lanes, A::LANES) };
+            }
+            for k in 0..K {
+                sums[k] = sums[k] + terms[k];
+            }
+            at += A::LANES;
+        }
+        for k in 0..K {
+            totals[k] = totals[k] + sums[k];
+        }
+    }
+    if at < len {
+        let (results, terms) = evaluate!(at, len - at, load_prefix);
+        for o in 0..O {
+            // SAFETY: these are the last values before `len`, fewer than a vector.
+            unsafe { store_prefix(results[o], outputs[o].add(at), len - at) };
+        }
+        for k in 0..K {
+            totals[k] = totals[k] + Mask::prefix(simd, len - at).select(terms[k], 0.0);
+        }
+    }
+    totals
+}
+
+/// Runs a test with every instruction set that `vectorized!` can choose and this CPU has.
+#[cfg(test)]
+macro_rules! on_every_level {
+    (|$simd:ident| $body:expr) => {{
+        $crate::cpu::vectorized!(|$simd| $body);
+        #[cfg(target_arch = "x86_64")]
+        {
+            let level = fearless_simd::Level::new();
+            level.as_avx2().map(|$simd| $body);
+            level.as_sse2().map(|$simd| $body);
+        }
+    }};
+}
+#[cfg(test)]
+pub(crate) use on_every_level;

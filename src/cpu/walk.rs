@@ -1,0 +1,215 @@
+//! Runs a kernel over every fiber of a tensor, in parallel, a cache-sized block at a time.
+//!
+//! Kernels see [`Strip`]s. Along the last dimension a strip is one row, reduced across the lanes
+//! of a vector. Along another dimension it is a vector's worth of neighbouring fibers, copied so
+//! that each has a lane to itself. A kernel written with the methods of `Strip` serves both.
+
+use fearless_simd::Simd;
+
+use super::vector::{Real, Vector};
+use super::{BLOCK, Input, JOB, Output, Writer, pool};
+use crate::op::Fibers;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Strip {
+    /// The index of the first fiber.
+    pub first: usize,
+    /// How many fibers the strip holds.
+    pub count: usize,
+    /// The distance between two elements of one fiber: 1 for a row, else the lane count.
+    pub step: usize,
+}
+
+impl Strip {
+    /// Turns sums by lane into each fiber's sum, in that fiber's lanes.
+    #[inline(always)]
+    pub fn sum<S: Simd, A: Real>(self, lanes: Vector<S, A>) -> Vector<S, A> {
+        if self.step == 1 { Vector::splat(lanes.simd(), lanes.total()) } else { lanes }
+    }
+
+    #[inline(always)]
+    pub fn max<S: Simd, A: Real>(self, simd: S, values: &[A]) -> Vector<S, A> {
+        let lanes = super::sweep::lane_max(simd, values);
+        if self.step == 1 { Vector::splat(simd, lanes.largest()) } else { lanes }
+    }
+
+    /// This strip's part of a list with one value per fiber.
+    #[inline(always)]
+    pub fn load<S: Simd, A: Real>(self, simd: S, per_fiber: &[A]) -> Vector<S, A> {
+        match self.step {
+            1 => Vector::splat(simd, per_fiber[self.first].to_f64()),
+            _ => Vector::load(simd, &per_fiber[self.first..][..self.count]),
+        }
+    }
+
+    /// Appends one value per fiber.
+    #[inline(always)]
+    pub fn push<S: Simd, A: Real>(self, values: Vector<S, A>, per_fiber: &mut Vec<A>) {
+        match self.step {
+            1 => per_fiber.push(values.lanes()[0]),
+            _ => per_fiber.extend_from_slice(&values.lanes()[..self.count]),
+        }
+    }
+}
+
+/// Consecutive strips of each input. The kernel appends as many values to each writer.
+pub(crate) struct Block<'a, A, const I: usize> {
+    pub inputs: [&'a [A]; I],
+    /// The index of the first fiber.
+    pub first: usize,
+    fibers: usize,
+    len: usize,
+    step: usize,
+}
+
+impl<'a, A, const I: usize> Block<'a, A, I> {
+    #[inline(always)]
+    pub fn strips(&self) -> impl Iterator<Item = (Strip, [&'a [A]; I])> + use<'a, A, I> {
+        let Self { inputs, first, fibers, len, step } = *self;
+        (0..fibers).step_by(step).map(move |at| {
+            let strip = Strip { first: first + at, count: step.min(fibers - at), step };
+            (strip, inputs.map(|input| input.get(at * len..(at + step) * len).unwrap_or_default()))
+        })
+    }
+}
+
+pub(crate) struct Walk {
+    fibers: Fibers,
+    outers_per_job: usize,
+}
+
+impl Walk {
+    pub fn new(fibers: Fibers) -> Self {
+        Self { fibers, outers_per_job: (JOB / (fibers.len * fibers.inner)).max(1) }
+    }
+
+    pub fn elements(count: usize) -> Self {
+        Self::new(Fibers::rows(count, 1))
+    }
+
+    /// For kernels that keep a sum per column: jobs have enough rows for those partial sums to be
+    /// cheap, and few enough for them to stay accurate.
+    pub fn summing_columns(mut self) -> Self {
+        self.outers_per_job = self.outers_per_job.max((self.fibers.outer / 16).clamp(8, 256));
+        self
+    }
+
+    /// The [`Strip::step`] of this walk.
+    pub fn step<A: Real>(&self) -> usize {
+        if self.fibers.inner == 1 { 1 } else { A::LANES }
+    }
+
+    /// Returns each job's state, in fiber order.
+    pub fn run<A: Real, State: Default + Send, const I: usize, const O: usize>(
+        &self,
+        inputs: [&Input; I],
+        outputs: [&mut Output; O],
+        kernel: impl Fn(Block<'_, A, I>, &mut [Writer<'_, A>; O], &mut State) + Sync,
+    ) -> Vec<State> {
+        let Fibers { outer, len, inner } = self.fibers;
+        let width = (JOB / len).max(1).next_multiple_of(2 * A::LANES).min(inner);
+        let outers = if width < inner { 1 } else { self.outers_per_job };
+        let mut writers = outputs.map(|output| match width < inner {
+            true => output.split_columns(len, inner, width).into_iter(),
+            false => output.split(outers * len * inner).into_iter(),
+        });
+        let mut jobs = Vec::new();
+        for start in (0..outer).step_by(outers) {
+            for column in (0..inner).step_by(width) {
+                let writers =
+                    writers.each_mut().map(|all| all.next().expect("a writer for each job"));
+                jobs.push((start..outer.min(start + outers), column, writers));
+            }
+        }
+        pool::run(outer * len * inner, jobs, |_, (outers, column, mut writers)| {
+            let mut state = State::default();
+            let mut staging: [Vec<A>; I] = std::array::from_fn(|_| Vec::new());
+            if inner == 1 {
+                let rows_per_block = (BLOCK / len).max(1);
+                for first in outers.clone().step_by(rows_per_block) {
+                    let fibers = rows_per_block.min(outers.end - first);
+                    let mut sources = inputs.iter();
+                    let inputs = staging.each_mut().map(|staging| {
+                        sources
+                            .next()
+                            .map_or(&[][..], |input| input.read(first * len, fibers * len, staging))
+                    });
+                    kernel(Block { inputs, first, fibers, len, step: 1 }, &mut writers, &mut state);
+                }
+                return state;
+            }
+            let panel = Panel { len, inner, width: width.min(inner - column) };
+            let mut buffers = std::array::from_fn(|_| Writer::buffer());
+            for outer in outers {
+                for (input, strips) in inputs.iter().zip(&mut staging) {
+                    panel.gather(input, outer * len * inner + column, strips);
+                }
+                let (inputs, first) =
+                    (staging.each_ref().map(Vec::as_slice), outer * inner + column);
+                let block = Block { inputs, first, fibers: panel.width, len, step: A::LANES };
+                kernel(block, &mut buffers, &mut state);
+                for (buffer, writer) in buffers.iter_mut().zip(&mut writers) {
+                    panel.scatter(buffer.buffered(), writer);
+                }
+            }
+            state
+        })
+    }
+}
+
+/// `width` neighbouring fibers whose elements lie `inner` apart.
+struct Panel {
+    len: usize,
+    inner: usize,
+    width: usize,
+}
+
+impl Panel {
+    fn gather<A: Real>(&self, input: &Input, start: usize, strips: &mut Vec<A>) {
+        if !input.is_present() {
+            return;
+        }
+        strips.resize(self.len * self.width.next_multiple_of(A::LANES), A::default());
+        let mut staging = Vec::new();
+        for at in 0..self.len {
+            let row = input.read(start + at * self.inner, self.width, &mut staging);
+            let whole = row.chunks_exact(A::LANES);
+            let (rest, mut to) = (whole.remainder(), at * A::LANES);
+            for lanes in whole {
+                strips[to..to + A::LANES].copy_from_slice(lanes);
+                to += self.len * A::LANES;
+            }
+            if !rest.is_empty() {
+                strips[to..to + rest.len()].copy_from_slice(rest);
+            }
+        }
+    }
+
+    fn scatter<A: Real>(&self, strips: &mut Vec<A>, writer: &mut Writer<'_, A>) {
+        if writer.is_wanted() {
+            let mut row = vec![A::default(); self.width.next_multiple_of(A::LANES)];
+            for at in 0..self.len {
+                for (strip, lanes) in row.chunks_exact_mut(A::LANES).enumerate() {
+                    lanes
+                        .copy_from_slice(&strips[(strip * self.len + at) * A::LANES..][..A::LANES]);
+                }
+                writer.append(&row[..self.width]);
+            }
+        }
+        strips.clear();
+    }
+}
+
+/// Adds the jobs' column sums in job order.
+pub(crate) fn add_partials<'a, A: Real>(
+    columns: usize,
+    partials: impl Iterator<Item = &'a Vec<A>>,
+) -> Vec<f64> {
+    let mut totals = vec![0.0; columns];
+    for partial in partials {
+        for (total, value) in totals.iter_mut().zip(partial) {
+            *total += value.to_f64();
+        }
+    }
+    totals
+}

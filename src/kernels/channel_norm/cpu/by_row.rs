@@ -1,0 +1,120 @@
+//! BatchNorm with short planes: each sample is a row, and each column has its channel's coefficients.
+
+use super::{Pass, Sums};
+use crate::cpu::{
+    Input, Moments, Output, Real, Standardizer, Walk, add_partials, map, update, vectorized,
+};
+use crate::op::Fibers;
+
+impl Pass<'_> {
+    fn rows(&self) -> Fibers {
+        let extent = self.op.extent();
+        Fibers::rows(extent.outer, extent.len * extent.inner)
+    }
+
+    fn per_column<A: Real>(&self, of_channel: impl Fn(usize) -> f64) -> Vec<A> {
+        let extent = self.op.extent();
+        (0..extent.len)
+            .flat_map(|channel| std::iter::repeat_n(A::from_f64(of_channel(channel)), extent.inner))
+            .collect()
+    }
+
+    /// Each channel's Σ g and Σ g (x - centre), where g is `dy`, or without that x - centre itself.
+    fn channel_sums<A: Real>(&self, centre: &[A], dy: &Input) -> Vec<(f64, f64)> {
+        let rows = self.rows();
+        let jobs = Walk::new(rows).summing_columns().run(
+            [&self.x, dy],
+            [],
+            |block, [], [plain, centred]: &mut [Vec<A>; 2]| {
+                plain.resize(rows.len, A::default());
+                centred.resize(rows.len, A::default());
+                vectorized!(|simd| for (_, [x, dy]) in block.strips() {
+                    if dy.is_empty() {
+                        update!(simd, [plain, centred], |x, centre| {
+                            let offset = x - centre;
+                            ([plain + offset, offset.mul_add(offset, centred)], [])
+                        });
+                    } else {
+                        update!(simd, [plain, centred], |x, dy, centre| (
+                            [plain + dy, dy.mul_add(x - centre, centred)],
+                            []
+                        ));
+                    }
+                })
+            },
+        );
+        let [plain, centred] =
+            [0, 1].map(|which| add_partials(rows.len, jobs.iter().map(|job| &job[which])));
+        let plane = self.op.extent().inner;
+        plain
+            .chunks(plane)
+            .zip(centred.chunks(plane))
+            .map(|(a, b)| (a.iter().sum(), b.iter().sum()))
+            .collect()
+    }
+
+    fn measure<A: Real>(&self) -> Vec<Moments> {
+        let (count, no_dy) = (self.op.set_size() as f64, Input::absent());
+        let rough = self.channel_sums(&self.per_column::<A>(|_| 0.0), &no_dy);
+        let guess = |channel: usize| A::from_f64(rough[channel].0 / count).to_f64();
+        let sums = self.channel_sums(&self.per_column::<A>(guess), &no_dy).into_iter().enumerate();
+        sums.map(|(channel, (offsets, squares))| {
+            self.adjusted(Moments::around(guess(channel), count, offsets, squares))
+        })
+        .collect()
+    }
+}
+
+pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
+    let moments = pass.frozen.clone().unwrap_or_else(|| pass.measure::<A>());
+    let standard: Vec<_> = moments.iter().map(|set| set.standardizer::<A>(pass.op.eps)).collect();
+    let (high, low) = (
+        pass.per_column::<A>(|c| standard[c].mean_high),
+        pass.per_column(|c| standard[c].mean_low),
+    );
+    let (gain, bias) = (
+        pass.per_column(|c| standard[c].scale * pass.weight[c]),
+        pass.per_column(|c| pass.bias[c]),
+    );
+    Walk::new(pass.rows()).run([&pass.x], [y], |block, [y], _: &mut ()| {
+        vectorized!(|simd| for (_, [x]) in block.strips() {
+            map!(simd, [y], |x, high, low, gain, bias| [(x - high - low).mul_add(gain, bias)]);
+        })
+    });
+    moments
+}
+
+pub(super) fn backward<A: Real>(
+    pass: &Pass,
+    saved: &[Standardizer],
+    dy: &Input,
+    dx: &mut Output,
+) -> Vec<Sums> {
+    let high = pass.per_column::<A>(|c| saved[c].mean_high);
+    let mut sums: Vec<_> = (pass.channel_sums(&high, dy).into_iter().zip(saved))
+        .map(|((dy, centred), standard)| Sums { dy, dy_centred: centred - dy * standard.mean_low })
+        .collect();
+    if pass.op.x.track_op() {
+        let correction = |c: usize| {
+            let mut weighted = Sums::default();
+            weighted.add(sums[c], pass.weight[c]);
+            pass.correction(saved[c], weighted)
+        };
+        let gain = pass.per_column(|c| saved[c].scale * pass.weight[c]);
+        let slope = pass.per_column(|c| correction(c).0);
+        let offset = pass.per_column(|c| correction(c).1 - correction(c).0 * saved[c].mean_low);
+        Walk::new(pass.rows()).run([&pass.x, dy], [dx], |block, [dx], _: &mut ()| {
+            vectorized!(|simd| for (_, [x, dy]) in block.strips() {
+                if pass.frozen.is_some() {
+                    map!(simd, [dx], |dy, gain| [dy * gain]);
+                } else {
+                    map!(simd, [dx], |x, dy, high, gain, slope, offset| [
+                        dy.mul_add(gain, (x - high).mul_add(slope, offset))
+                    ]);
+                }
+            })
+        });
+    }
+    sums.iter_mut().zip(saved).for_each(|(sums, standard)| sums.dy_centred *= standard.scale);
+    sums
+}

@@ -1,0 +1,145 @@
+//! A job takes whole sets, so its second pass over each finds it in cache.
+
+use std::ops::Range;
+
+use super::{Pass, Sums};
+use crate::cpu::{
+    BLOCK, Input, JOB, Moments, Output, Real, Standardizer, Writer, map, pool, sum, vectorized,
+};
+use crate::kernels::channel_norm::Sets;
+use crate::op::Fibers;
+
+/// Up to a block of one plane.
+struct Piece {
+    start: usize,
+    len: usize,
+    channel: usize,
+}
+
+/// Cuts `len` values from `start` on into blocks.
+fn blocks(start: usize, len: usize, channel: usize) -> impl Iterator<Item = Piece> {
+    (0..len).step_by(BLOCK).map(move |at| Piece {
+        start: start + at,
+        len: BLOCK.min(len - at),
+        channel,
+    })
+}
+
+impl Pass<'_> {
+    fn channels_of(&self, set: usize) -> Range<usize> {
+        match self.op.sets {
+            Sets::Groups(groups) => {
+                let size = self.op.extent().len / groups;
+                set % groups * size..(set % groups + 1) * size
+            }
+            Sets::Channels(_) => set..set + 1,
+        }
+    }
+
+    /// The pieces of a set, in memory order.
+    fn pieces(&self, set: usize) -> impl Iterator<Item = Piece> {
+        let (Fibers { outer: samples, len: channels, inner: plane }, own) =
+            (self.op.extent(), self.channels_of(set));
+        let (first, count, stride, channel_step) = match self.op.sets {
+            Sets::Groups(_) => (set * own.len(), own.len(), 1, 1),
+            Sets::Channels(_) => (set, samples, channels, 0),
+        };
+        (0..count).flat_map(move |at| {
+            blocks((first + at * stride) * plane, plane, own.start + at * channel_step)
+        })
+    }
+
+    fn for_each_set<A: Real, R: Send>(
+        &self,
+        output: &mut Output,
+        kernel: impl Fn(usize, &mut Writer<'_, A>, &mut [Vec<A>; 2], &mut Vec<R>) + Sync,
+    ) -> Vec<R> {
+        let Fibers { outer: samples, len: channels, inner: plane } = self.op.extent();
+        let (sets_per_job, writers) = match self.op.sets {
+            Sets::Groups(_) => {
+                let sets = JOB.div_ceil(self.op.set_size());
+                (sets, output.split(sets * self.op.set_size()))
+            }
+            Sets::Channels(_) => (1, output.split_columns(samples, channels * plane, plane)),
+        };
+        let jobs = pool::run(self.op.x.elem_count(), writers, |job, mut writer| {
+            let (mut staging, mut results) = Default::default();
+            for set in (job * sets_per_job..self.op.set_count()).take(sets_per_job) {
+                kernel(set, &mut writer, &mut staging, &mut results);
+            }
+            results
+        });
+        jobs.into_iter().flatten().collect()
+    }
+}
+
+pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
+    let set_size = pass.op.set_size();
+    pass.for_each_set::<A, _>(y, |set, y, [staging, _], results| {
+        // A group is contiguous, so it is measured in blocks that span its planes.
+        let (mut whole, mut planes) = (blocks(set * set_size, set_size, 0), pass.pieces(set));
+        let measured: &mut dyn Iterator<Item = Piece> = match pass.op.sets {
+            Sets::Groups(_) => &mut whole,
+            Sets::Channels(_) => &mut planes,
+        };
+        vectorized!(|simd| {
+            let moments = if let Some(frozen) = &pass.frozen {
+                frozen[set]
+            } else {
+                let mut moments = Moments::default();
+                for piece in measured {
+                    moments = moments
+                        .merge(Moments::of(simd, pass.x.read(piece.start, piece.len, staging)));
+                }
+                pass.adjusted(moments)
+            };
+            let standard = moments.standardizer::<A>(pass.op.eps);
+            for Piece { start, len, channel } in pass.pieces(set) {
+                let (gain, bias) = (standard.scale * pass.weight[channel], pass.bias[channel]);
+                let x = pass.x.read(start, len, staging);
+                map!(simd, [y], |x| [standard.centre(x).mul_add(gain, bias)]);
+            }
+            results.push(moments);
+        })
+    })
+}
+
+pub(super) fn backward<A: Real>(
+    pass: &Pass,
+    saved: &[Standardizer],
+    dy: &Input,
+    dx: &mut Output,
+) -> Vec<Sums> {
+    pass.for_each_set::<A, _>(dx, |set, dx, [x_staging, dy_staging], results| {
+        let (standard, channels, first) = (saved[set], pass.channels_of(set), results.len());
+        results.resize(first + channels.len(), Sums::default());
+        let by_channel = &mut results[first..];
+        vectorized!(|simd| {
+            let mut weighted = Sums::default();
+            for Piece { start, len, channel } in pass.pieces(set) {
+                let (x, dy) = (pass.x.read(start, len, x_staging), dy.read(start, len, dy_staging));
+                let [plain, centred] = sum!(simd, |x, dy| [dy, dy * standard.centre(x)]);
+                let sums = Sums { dy: plain.total(), dy_centred: centred.total() };
+                weighted.add(sums, pass.weight[channel]);
+                by_channel[channel - channels.start].add(sums, 1.0);
+            }
+            by_channel.iter_mut().for_each(|sums| sums.dy_centred *= standard.scale);
+            if !dx.is_wanted() {
+                return;
+            }
+            let (slope, offset) = pass.correction(standard, weighted);
+            for Piece { start, len, channel } in pass.pieces(set) {
+                let (gain, dy) =
+                    (standard.scale * pass.weight[channel], dy.read(start, len, dy_staging));
+                if pass.frozen.is_some() {
+                    map!(simd, [dx], |dy| [dy * gain]);
+                } else {
+                    let x = pass.x.read(start, len, x_staging);
+                    map!(simd, [dx], |x, dy| [
+                        dy.mul_add(gain, standard.centre(x).mul_add(slope, offset))
+                    ]);
+                }
+            }
+        })
+    })
+}

@@ -1,0 +1,150 @@
+//! Losses that are a sum of terms in one prediction p and its target t.
+//!
+//! ```text
+//! squared error   (p - t)²
+//! binary          -t ln p̃ - (1 - t) ln q̃          p̃ = max(p, 1e-7), q̃ = max(1 - p, 1e-7)
+//! categorical     -t ln p̃, summed over the last dimension
+//! logits          w t softplus(-p) + (1 - t) softplus(p)
+//! ```
+//!
+//! Where either clamp acts on a probability, the probability gets no gradient.
+
+mod cpu;
+
+use candle_core::{D, Result, Shape, Tensor};
+
+use super::reduction::Reduction;
+use crate::op::check::{Check, require};
+use crate::op::{self, Operator, compute_dtype, widened};
+
+const MIN_PROBABILITY: f64 = 1e-7;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Formula {
+    SquaredError,
+    Binary,
+    Categorical,
+    Logits,
+}
+
+struct PointwiseLoss {
+    name: &'static str,
+    formula: Formula,
+    prediction: Tensor,
+    target: Tensor,
+    /// Has the trailing dimensions of the prediction, so it repeats along the flat elements.
+    pos_weight: Option<Tensor>,
+    reduction: Reduction,
+}
+
+pub(crate) fn pointwise_loss(
+    formula: Formula,
+    prediction: &Tensor,
+    target: &Tensor,
+    pos_weight: Option<&Tensor>,
+    reduction: Reduction,
+) -> Result<Tensor> {
+    let check = Check(match formula {
+        Formula::SquaredError => "mse",
+        Formula::Binary => "binary_cross_entropy",
+        Formula::Categorical => "categorical_cross_entropy",
+        Formula::Logits => "binary_cross_entropy_with_logits",
+    });
+    check.float("prediction", prediction)?;
+    check.min_rank("prediction", prediction, usize::from(formula == Formula::Categorical))?;
+    check.operand("target", target, prediction)?;
+    check.shape("target", target, prediction.dims())?;
+    let pos_weight = pos_weight.map(|weight| repeating(check, weight, prediction)).transpose()?;
+    let (prediction, target) = (prediction.clone(), target.clone());
+    op::apply(PointwiseLoss { name: check.0, formula, prediction, target, pos_weight, reduction })
+}
+
+/// `weight` broadcast to the fewest trailing dimensions of `prediction` that hold it.
+fn repeating(check: Check, weight: &Tensor, prediction: &Tensor) -> Result<Tensor> {
+    check.constant("pos_weight", weight, prediction)?;
+    require!(
+        check,
+        weight.broadcast_as(prediction.shape()).is_ok(),
+        "pos_weight has shape {:?}, expected one that broadcasts to {:?}",
+        weight.dims(),
+        prediction.dims()
+    );
+    let dims = &weight.dims()[weight.dims().iter().take_while(|&&dim| dim == 1).count()..];
+    let trailing = &prediction.dims()[prediction.rank() - dims.len()..];
+    weight.to_dtype(compute_dtype(prediction.dtype()))?.reshape(dims)?.broadcast_as(trailing)
+}
+
+impl PointwiseLoss {
+    /// The shape of the unreduced loss.
+    fn term_dims(&self) -> &[usize] {
+        let dims = self.prediction.dims();
+        &dims[..dims.len() - usize::from(self.formula == Formula::Categorical)]
+    }
+
+    fn term_count(&self) -> usize {
+        self.term_dims().iter().product()
+    }
+
+    /// How many neighbouring elements share one output, unless all of them do.
+    fn row_len(&self) -> usize {
+        if self.reduction == Reduction::None {
+            self.prediction.elem_count() / self.term_count()
+        } else {
+            1
+        }
+    }
+
+    fn scale(&self) -> f64 {
+        self.reduction.scale(self.term_count() as f64)
+    }
+}
+
+impl Operator for PointwiseLoss {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn inputs(&self) -> Vec<&Tensor> {
+        vec![&self.prediction, &self.target]
+    }
+
+    fn output_shape(&self) -> Shape {
+        self.reduction.output_shape(self.term_dims())
+    }
+
+    fn when_empty(&self) -> Option<f64> {
+        // As in PyTorch, a mean over no elements is NaN. The class losses give 0 for no rows.
+        let undefined = self.reduction == Reduction::Mean && self.formula != Formula::Categorical;
+        (self.prediction.elem_count() == 0).then_some(if undefined { f64::NAN } else { 0.0 })
+    }
+
+    fn compose(&self) -> Result<Tensor> {
+        let (p, t) = (widened(&self.prediction)?, widened(&self.target)?);
+        let clamped_logs = || -> Result<[Tensor; 2]> {
+            let clamped = p.lt(MIN_PROBABILITY)?.maximum(&(1.0 - &p)?.lt(MIN_PROBABILITY)?)?;
+            let p = clamped.where_cond(&p.detach(), &p)?;
+            let log =
+                |p: &Tensor| clamped.where_cond(&p.detach().clamp(MIN_PROBABILITY, 1.0)?, p)?.log();
+            Ok([log(&p)?, log(&(1.0 - &p)?)?])
+        };
+        let terms = match self.formula {
+            Formula::SquaredError => (&p - &t)?.sqr()?,
+            Formula::Binary => {
+                let [log_p, log_q] = clamped_logs()?;
+                (((&t - 1.0)? * log_q)? - (&t * log_p)?)?
+            }
+            Formula::Categorical => (&t * &clamped_logs()?[0])?.sum(D::Minus1)?.neg()?,
+            Formula::Logits => {
+                // softplus(x) = m + ln(exp(x - m) + exp(-m)) for any constant m, and has no kink.
+                let softplus = |x: &Tensor| {
+                    let m = x.detach().relu()?;
+                    ((x - &m)?.exp()? + m.neg()?.exp()?)?.log()? + m
+                };
+                let positive =
+                    self.pos_weight.as_ref().map_or(Ok(t.clone()), |w| t.broadcast_mul(w))?;
+                ((positive * softplus(&p.neg()?)?)? + ((1.0 - &t)? * softplus(&p)?)?)?
+            }
+        };
+        self.reduction.compose(terms, self.term_count() as f64)?.to_dtype(self.prediction.dtype())
+    }
+}

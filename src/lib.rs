@@ -1,0 +1,59 @@
+//! A drop-in `candle-nn` whose fast layers have gradients.
+//!
+//! Candle's fused LayerNorm, RmsNorm, softmax and rotary embeddings record no backward, so a model
+//! built from them trains only its last layer, with no error. This crate has every public item of
+//! candle-nn at the same path, and replaces those that matter for training with fused ops whose
+//! backwards are derived by hand. One line of `Cargo.toml` switches to it:
+//!
+//! ```toml
+//! candle-nn = { package = "candle-fused", version = "0.1" }
+//! ```
+//!
+//! ```
+//! # use candle_fused as candle_nn;
+//! use candle_core::{DType, Device, Tensor};
+//! use candle_nn::{Module, VarBuilder, VarMap, gradcheck};
+//!
+//! let vars = VarMap::new();
+//! let vb = VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu);
+//! let norm = candle_nn::layer_norm(8, 1e-5, vb)?;
+//! let x = Tensor::randn(0f32, 1.0, (4, 8), &Device::Cpu)?;
+//! let loss = candle_nn::loss::mse(&norm.forward(&x)?, &x)?;
+//! assert!(gradcheck::audit(&vars, &loss.backward()?)?.passed());
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+//!
+//! # What holds for every op of this crate
+//!
+//! - It takes f32, f64, f16 and bf16, with any strides or offset, and empty tensors.
+//! - Half types are computed in f32 and rounded once. The output has the input's dtype.
+//! - Every tracked float input gets its gradient. Where none is offered, as for a class weight, a
+//!   tracked input is an error in forward.
+//! - Results are the same bit for bit from run to run, whatever the number of threads.
+//! - Inputs are never changed, apart from running statistics and the variables of an optimizer.
+//! - Bad input is an error that names the op and the argument, and it changes nothing.
+//! - Where the docs are silent, the op does what PyTorch's does.
+
+pub mod batch_norm;
+pub mod embedding;
+pub mod gradcheck;
+pub mod group_norm;
+pub mod layer_norm;
+pub mod loss;
+pub mod ops;
+pub mod rotary_emb;
+
+mod cpu;
+mod kernels;
+mod named;
+mod op;
+
+// A local item shadows the item of the same name in this glob.
+pub use candle_nn::*;
+
+pub use batch_norm::{BatchNorm, batch_norm};
+pub use embedding::{Embedding, embedding};
+pub use group_norm::{GroupNorm, group_norm};
+pub use layer_norm::{
+    LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_bias, rms_norm, rms_norm_nd,
+};

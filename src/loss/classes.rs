@@ -1,0 +1,92 @@
+//! Cross-entropy of logits.
+
+use std::fmt;
+use std::sync::Arc;
+
+use candle_core::shape::Dim;
+use candle_core::{D, Result, Tensor};
+
+use super::{Loss, Reduction};
+use crate::kernels::cross_entropy::{Options, cross_entropy};
+
+/// `-sum(target * log_softmax(logits))` over the classes, as PyTorch's `CrossEntropyLoss`.
+///
+/// The logits have any rank, with the classes last unless [`class_dim`](Self::class_dim) says
+/// otherwise. The target holds either class indices (u8, u32, i32 or i64) and lacks that dimension,
+/// or probabilities of the same shape and dtype as the logits.
+///
+/// An ignored row adds nothing and gets a zero gradient, whatever it holds. A class with no target
+/// weight adds nothing, even at a logit of minus infinity. The mean divides by the total weight of
+/// the target classes, or for probabilities by the number of rows; it is 0 if that is 0.
+#[derive(Clone)]
+pub struct CrossEntropy {
+    options: Options,
+    class_dim: Arc<dyn Dim + Send + Sync>,
+}
+
+impl CrossEntropy {
+    /// The mean over rows, with no smoothing or weights, ignoring the target -100.
+    pub fn new() -> Self {
+        let options = Options {
+            reduction: Reduction::Mean,
+            ignore_index: -100,
+            smoothing: 0.0,
+            weight: None,
+        };
+        Self { options, class_dim: Arc::new(D::Minus1) }
+    }
+
+    /// Sets how the rows' losses are combined.
+    #[must_use]
+    pub fn reduction(mut self, reduction: Reduction) -> Self {
+        self.options.reduction = reduction;
+        self
+    }
+
+    /// Ignores rows with this target instead of -100. The largest u32 is always ignored.
+    #[must_use]
+    pub fn ignore_index(mut self, index: i64) -> Self {
+        self.options.ignore_index = index;
+        self
+    }
+
+    /// Spreads this share of each target, from 0 to 1, evenly over the classes.
+    #[must_use]
+    pub fn label_smoothing(mut self, smoothing: f64) -> Self {
+        self.options.smoothing = smoothing;
+        self
+    }
+
+    /// Weighs each class. The tensor has the shape `[classes]`, and must not be tracked.
+    #[must_use]
+    pub fn weight(mut self, weight: Tensor) -> Self {
+        self.options.weight = Some(weight);
+        self
+    }
+
+    /// Sets the dimension of the classes, such as `1` for `[N, C, H, W]`, or `D::Minus2`.
+    #[must_use]
+    pub fn class_dim(mut self, dim: impl Dim + Send + Sync + 'static) -> Self {
+        self.class_dim = Arc::new(dim);
+        self
+    }
+}
+
+impl Default for CrossEntropy {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl fmt::Debug for CrossEntropy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CrossEntropy").field("options", &self.options).finish_non_exhaustive()
+    }
+}
+
+impl Loss for CrossEntropy {
+    fn forward(&self, logits: &Tensor, target: &Tensor) -> Result<Tensor> {
+        let dim = self.class_dim.to_index(logits.shape(), "cross_entropy: class_dim of logits")?;
+        cross_entropy(logits, target, dim, &self.options)
+    }
+}

@@ -1,0 +1,54 @@
+//! Losses. The prediction always comes first, and a tracked float target gets its gradient too.
+//!
+//! ```
+//! use candle_core::{Device, Tensor};
+//! use candle_fused::loss::{self, CrossEntropy, Loss};
+//!
+//! let logits = Tensor::new(&[[0f32, 0.0], [5.0, 1.0]], &Device::Cpu)?;
+//! let classes = Tensor::new(&[0i64, -100], &Device::Cpu)?;
+//! let smoothed = CrossEntropy::new().label_smoothing(0.1).forward(&logits, &classes)?;
+//! let by_name = loss::get("cross_entropy")?.forward(&logits, &classes)?;
+//! assert_eq!(by_name.to_scalar::<f32>()?, 2f32.ln());
+//! # Ok::<(), candle_core::Error>(())
+//! ```
+
+mod classes;
+mod elementwise;
+mod registry;
+
+use candle_core::{Result, Tensor};
+pub use candle_nn::loss::*;
+
+pub use crate::kernels::reduction::Reduction;
+pub use classes::CrossEntropy;
+pub use elementwise::{
+    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, Mse,
+};
+pub use registry::{get, names};
+
+/// A function of a prediction and its target. Any such closure is one.
+pub trait Loss: Send + Sync {
+    /// The loss, in the prediction's dtype.
+    fn forward(&self, prediction: &Tensor, target: &Tensor) -> Result<Tensor>;
+}
+
+impl<F: Fn(&Tensor, &Tensor) -> Result<Tensor> + Send + Sync> Loss for F {
+    fn forward(&self, prediction: &Tensor, target: &Tensor) -> Result<Tensor> {
+        self(prediction, target)
+    }
+}
+
+/// [`Mse`] with its defaults.
+pub fn mse(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    Mse::new().forward(inp, target)
+}
+
+/// [`CrossEntropy`] with its defaults: classes last, and targets of -100 or the largest u32 ignored.
+pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    CrossEntropy::new().forward(inp, target)
+}
+
+/// [`BinaryCrossEntropyWithLogits`] with its defaults.
+pub fn binary_cross_entropy_with_logit(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    BinaryCrossEntropyWithLogits::new().forward(inp, target)
+}
