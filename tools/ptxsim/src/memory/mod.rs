@@ -1,0 +1,7 @@
+//! Checked device memory.
+
+pub mod heap;
+pub mod race;
+mod region;
+
+pub use region::Region;

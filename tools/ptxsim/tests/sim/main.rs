@@ -1,0 +1,9 @@
+//! Drives the simulator through its C functions, on kernels that nvcc compiles from `kernels/`.
+
+mod bugs;
+mod driver;
+mod gemm;
+mod harness;
+mod language;
+mod numbers;
+mod traffic;
