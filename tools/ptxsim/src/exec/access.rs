@@ -84,9 +84,6 @@ impl Request<'_> {
             }
             _ => {}
         }
-        if let Some(history) = &mut target.history {
-            history.prepare(self.width, target.size);
-        }
 
         // Every thread loads the same parameters, and in a small kernel that is most of its loads.
         let uniform =

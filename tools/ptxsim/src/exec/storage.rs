@@ -61,7 +61,8 @@ impl<'a> Storage<'a> {
                     Region::holding(bytes)
                 }
             };
-            let history = (variable.space == Space::Shared).then(|| History::new(Scope::Block));
+            let history =
+                (variable.space == Space::Shared).then(|| History::new(Scope::Block, size));
             Instance { variable, size, region, history }
         };
         let variables = kernel.variables.iter().enumerate().map(instantiate).collect();
@@ -104,8 +105,8 @@ impl<'a> Storage<'a> {
         let index = match self.buffers.iter().position(|buffer| buffer.start == start) {
             Some(index) => index,
             None => {
-                let (allocation, history) =
-                    (heap::find(address)?, History::new(*GLOBAL_RACE_SCOPE));
+                let allocation = heap::find(address)?;
+                let history = History::new(*GLOBAL_RACE_SCOPE, lock(&allocation).size());
                 self.buffers.push(Buffer { start, allocation, history });
                 self.buffers.len() - 1
             }

@@ -70,30 +70,45 @@ struct Cell {
     reads: [Stamp; 2],
 }
 
-/// The last accesses to each part of a region.
-pub struct History {
-    scope: Scope,
+/// Only the pages that are touched get cells, so a small launch on a large buffer stays cheap.
+const PAGE_BYTES: usize = 512;
+
+#[derive(Clone, Default)]
+struct Page {
     /// A cell is as wide as the narrowest access so far, so most accesses touch just one.
     cell_bits: u32,
     cells: Vec<Cell>,
+}
+
+impl Page {
+    /// `offset` must be a multiple of `width`, which must be a power of two.
+    #[inline(always)]
+    fn cells(&mut self, offset: usize, width: usize) -> &mut [Cell] {
+        if self.cells.is_empty() || width < 1 << self.cell_bits {
+            self.split_cells(width.ilog2());
+        }
+        &mut self.cells[offset >> self.cell_bits..(offset + width) >> self.cell_bits]
+    }
+
+    #[cold]
+    fn split_cells(&mut self, cell_bits: u32) {
+        let parent = |cell: usize| self.cells.get(cell << cell_bits >> self.cell_bits).copied();
+        let cells = (0..PAGE_BYTES >> cell_bits).map(|cell| parent(cell).unwrap_or_default());
+        *self = Self { cell_bits, cells: cells.collect() };
+    }
+}
+
+/// The last accesses to each part of a region.
+pub struct History {
+    scope: Scope,
+    pages: Vec<Page>,
     pub distinct_bytes_read: u64,
 }
 
 impl History {
-    pub fn new(scope: Scope) -> Self {
-        Self { scope, cell_bits: u32::MAX, cells: vec![], distinct_bytes_read: 0 }
-    }
-
-    /// Must precede accesses of `width` bytes, a power of two, to a region of `size` bytes.
-    pub fn prepare(&mut self, width: usize, size: usize) {
-        let cell_bits = width.ilog2();
-        if self.cell_bits == u32::MAX {
-            self.cells = vec![Cell::default(); size.div_ceil(width)];
-        } else if cell_bits < self.cell_bits {
-            let shift = self.cell_bits - cell_bits;
-            self.cells = (0..size.div_ceil(width)).map(|cell| self.cells[cell >> shift]).collect();
-        }
-        self.cell_bits = self.cell_bits.min(cell_bits);
+    pub fn new(scope: Scope, region_size: usize) -> Self {
+        let pages = vec![Page::default(); region_size.div_ceil(PAGE_BYTES)];
+        Self { scope, pages, distinct_bytes_read: 0 }
     }
 
     /// The access must be aligned and in bounds.
@@ -123,7 +138,9 @@ impl History {
                 && !(thread.is_atomic() && old.thread.is_atomic())
         };
         let stamp = Stamp { thread, time: clock.now };
-        for cell in &mut self.cells[offset >> self.cell_bits..(offset + width) >> self.cell_bits] {
+        let cells = self.pages[offset / PAGE_BYTES].cells(offset % PAGE_BYTES, width);
+        let cell_bytes = width as u64 >> cells.len().trailing_zeros();
+        for cell in cells {
             if unordered(cell.write) {
                 return Err(describe(access, "write", cell.write.thread, offset));
             }
@@ -134,7 +151,7 @@ impl History {
                 cell.write = stamp;
             }
             if access != Access::Write {
-                self.distinct_bytes_read += u64::from(cell.reads[0].time == 0) << self.cell_bits;
+                self.distinct_bytes_read += u64::from(cell.reads[0].time == 0) * cell_bytes;
                 let distance =
                     |old: Stamp| if unordered(old) { thread.distance(old.thread) } else { 0 };
                 let [newer, older] = cell.reads;
