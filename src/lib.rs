@@ -39,14 +39,22 @@ pub mod embedding;
 pub mod gradcheck;
 pub mod group_norm;
 pub mod layer_norm;
+pub mod linear;
 pub mod loss;
 pub mod ops;
+pub mod optim;
 pub mod rotary_emb;
 
+mod checkpoint;
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod dropout;
+mod hooks;
 mod kernels;
 mod named;
 mod op;
+mod pooling;
 
 // A local item shadows the item of the same name in this glob.
 pub use candle_nn::*;
@@ -57,3 +65,11 @@ pub use group_norm::{GroupNorm, group_norm};
 pub use layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_bias, rms_norm, rms_norm_nd,
 };
+pub use checkpoint::checkpoint;
+pub use dropout::Dropout;
+pub use hooks::{BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked, ForwardHookedT, LayerStats, Recorder, Stats};
+pub use kernels::pooling::Window;
+pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use op::pass::backward;
+pub use optim::AdamW;
+pub use pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};

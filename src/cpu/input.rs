@@ -4,7 +4,8 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
 
 use super::intrinsics::Half;
-use super::output::allocate;
+use super::output::{Output, allocate};
+use super::walk::Walk;
 use super::vector::Real;
 use crate::op::compute_dtype;
 
@@ -57,6 +58,17 @@ impl<'a> Input<'a> {
             Source::Copied(data) => Some((data, 0)),
             Source::Absent => None,
         }
+    }
+
+    /// All `len` elements. Half types are widened into `staging`, in parallel.
+    pub fn read_all<'s, A: Real>(&'s self, len: usize, staging: &'s mut Vec<A>) -> Result<&'s [A]> {
+        if self.data().is_none_or(|(data, _)| data.dtype() == A::DTYPE) {
+            return Ok(self.read(0, len, staging));
+        }
+        let mut wide = Output::new(A::DTYPE, len)?;
+        Walk::elements(len).run::<A, (), 1, 1>([self], [&mut wide], |block, [wide], _| wide.append(block.inputs[0]));
+        *staging = wide.into_values();
+        Ok(staging)
     }
 
     /// `len` elements from `start` on. Half types are widened into `staging`.

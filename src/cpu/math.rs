@@ -1,6 +1,6 @@
 //! Elementary functions on vectors. Each doc gives an error bound, which the tests hold it to.
 
-use std::f64::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use fearless_simd::{Simd, SimdFloat};
 
@@ -32,6 +32,24 @@ const LN_SERIES: [f64; 11] = {
     terms
 };
 
+/// Chebyshev fits of Φ(-a) exp(a² / 2) / t as a polynomial in 2t - 1, where t = 5 / (5 + a), for
+/// a up to 14 and 38.5: past those the exponential underflows.
+#[rustfmt::skip]
+const NORMAL_TAIL_F32: [f64; 10] = [
+    0.15383860828909968, 0.13307648611474665, 0.09906129457029736, 0.06270710528230611,
+    0.033001001202329704, 0.013820819793279234, 0.004178708436239979, 0.0005966372353788705,
+    -0.0002040833940390796, -7.658036366048214e-05,
+];
+#[rustfmt::skip]
+const NORMAL_TAIL_F64: [f64; 22] = [
+    0.15383860995001258, 0.13307650057801135, 0.09906112319399485, 0.0627066313342592,
+    0.033004073234099034, 0.013823727741302918, 0.00415901335953071, 0.000598675353718881,
+    -0.00015957387508894072, -0.00010897981176647444, -1.187517296917346e-05, 9.952567173585997e-06,
+    3.3363412831181248e-06, -7.962274013875799e-07, -5.540690835310937e-07, 6.748558889352113e-08,
+    8.689973087655844e-08, -8.741854786113436e-09, -1.334826341090726e-08, 2.1227965874845322e-09,
+    1.531759247572169e-09, -4.4683415900983613e-10,
+];
+
 impl<S: Simd, A: Real> Vector<S, A> {
     const FRACTION_BITS: u32 = if A::IS_DOUBLE { 52 } else { 23 };
     const EXPONENT_BIAS: f64 = if A::IS_DOUBLE { 1023.0 } else { 127.0 };
@@ -50,18 +68,39 @@ impl<S: Simd, A: Real> Vector<S, A> {
             sum
         }
 
-        /// eˣ for x ≤ 0, within 2 ε. Results too small to be normal numbers are zero.
-        pub fn exp_nonpositive(self) -> Self {
-            // x = n ln 2 + r with |r| ≤ ln 2 / 2, so eˣ = 2ⁿ eʳ.
+        /// 2ⁿ, r and (eʳ - 1) / r, where x = n ln 2 + r with |r| ≤ ln 2 / 2. Where eˣ is too small to
+        /// be a normal number, the first two are zero: that keeps slow subnormals out of products.
+        fn exp_parts(self) -> [Self; 3] {
             let shift = Self::INTEGER_SHIFT + Self::EXPONENT_BIAS;
             let underflows = self.lt(if A::IS_DOUBLE { -708.0 } else { -87.0 });
             let shifted = self.mul_add(LOG2_E, shift);
             let n = shifted - shift;
-            let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
+            let r = underflows.select(0.0, n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self)));
             let power = Self(SimdFloat::from_bits(shifted.0.to_bits() << Self::FRACTION_BITS));
-            let series = r.polynomial(&EXP_SERIES[..if A::IS_DOUBLE { 14 } else { 8 }]);
-            // Zeroing both factors keeps subnormal products, which are slow, out of the multiplier.
-            underflows.select(0.0, series) * underflows.select(0.0, power)
+            [underflows.select(0.0, power), r, r.polynomial(&EXP_SERIES[1..if A::IS_DOUBLE { 14 } else { 8 }])]
+        }
+
+        /// eˣ for x ≤ 0, within 2 ε. Results too small to be normal numbers are zero.
+        pub fn exp_nonpositive(self) -> Self {
+            let [power, r, series] = self.exp_parts();
+            series.mul_add(r, 1.0) * power
+        }
+
+        /// tanh x, within 4 ε.
+        pub fn tanh(self) -> Self {
+            let [power, r, series] = (self.abs() * -2.0).exp_parts();
+            let exp_m1 = (series * r).mul_add(power, power - 1.0);
+            let ratio = exp_m1 / (exp_m1 + 2.0);
+            self.lt(0.0).select(ratio, -ratio)
+        }
+
+        /// The standard normal distribution function and density, each within (4 + x²) ε.
+        pub fn normal(self) -> [Self; 2] {
+            let bell = (self * self * -0.5).exp_nonpositive();
+            let t = 5.0 / (self.abs() + 5.0);
+            let fit: &[f64] = if A::IS_DOUBLE { &NORMAL_TAIL_F64 } else { &NORMAL_TAIL_F32 };
+            let tail = t.mul_add(2.0, -1.0).polynomial(fit) * t * bell;
+            [self.lt(0.0).select(tail, 1.0 - tail), bell * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2 / 2.0)]
         }
 
         /// ln x for a positive, normal, finite x, within 3 ε. NaN stays NaN.
@@ -146,6 +185,13 @@ mod tests {
         check((-80.0, 80.0, 3.0), |x| x.sigmoids()[0], |x| 1.0 / (1.0 + (-x).exp()));
         check((-80.0, 80.0, 3.0), |x| x.sigmoids()[1], |x| 1.0 / (1.0 + x.exp()));
         check((-80.0, 80.0, 4.0), |x| x.softpluses()[0], |x| x.exp().ln_1p());
+        for limit in [1e-6, 1.0, 400.0] {
+            check((-limit, limit, 4.0), Vector::tanh, f64::tanh);
+        }
+        for (from, to) in [(-1.0, 1.0), (-4.0, -1.0), (-12.0, -4.0), (1.0, 4.0)] {
+            let bound = 4.0 + f64::max(from * from, to * to);
+            check((from, to, bound), |x| x.normal()[0], |x| libm::erfc(-x * FRAC_1_SQRT_2) / 2.0);
+        }
         for x in [f64::NEG_INFINITY, -1e30, lowest - 1.0] {
             assert_eq!(Vector::<S, A>::splat(simd, x).exp_nonpositive().total(), 0.0);
         }

@@ -3,9 +3,11 @@
 //! Kernels compute in a [`Real`] type. Half types are widened a cache-sized block at a time by
 //! [`Input`] and rounded by [`Output`], so each kernel is compiled for `f32` and `f64` only.
 
+mod in_place;
 mod input;
 mod intrinsics;
 mod math;
+mod matrix;
 mod moments;
 mod output;
 pub(crate) mod pool;
@@ -14,11 +16,13 @@ mod vector;
 mod walk;
 
 pub(crate) use fearless_simd::Simd;
+pub(crate) use in_place::{modify, wide};
+pub(crate) use matrix::Matrix;
 pub(crate) use input::{Input, values};
 pub(crate) use moments::{Moments, Standardizer};
-pub(crate) use output::{Output, Writer, allocate, gradient_from, storage_from};
+pub(crate) use output::{Output, Writer, allocate, gradient_from, storage_from, storage_of};
 pub(crate) use sweep::{map, sum, update, vectorized};
-pub(crate) use vector::{Real, Vector};
+pub(crate) use vector::{Mask, Real, Vector};
 pub(crate) use walk::{Strip, Walk, add_partials};
 
 /// Elements that a kernel handles at once, so that its later passes find them in the L1 cache.

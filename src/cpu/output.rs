@@ -63,6 +63,18 @@ pub(crate) fn storage_from(dtype: DType, values: impl IntoIterator<Item = f64>) 
     })
 }
 
+/// `values` as a storage of `dtype`, whose compute type is `A`.
+pub(crate) fn storage_of<A: Real>(dtype: DType, values: Vec<A>) -> Result<Storage> {
+    if dtype == A::DTYPE {
+        return Ok(Storage::Cpu(A::to_cpu_storage_owned(values)));
+    }
+    let mut output = Output::new(dtype, values.len())?;
+    super::pool::run(values.len(), output.split(super::JOB), |job, mut writer| {
+        writer.append(&values[job * super::JOB..values.len().min((job + 1) * super::JOB)]);
+    });
+    Ok(output.finish())
+}
+
 pub(crate) struct Output {
     /// `None` for a gradient that nobody wants: its writers discard what they get.
     storage: Option<CpuStorage>,
@@ -97,6 +109,11 @@ impl Output {
             true => Self::like(input),
             false => Ok(Self::discarded(input.dtype(), input.elem_count())),
         }
+    }
+
+    /// The same for an input that may be absent, and otherwise has the size and dtype of `like`.
+    pub fn optional_gradient_of(input: Option<&Tensor>, like: &Tensor) -> Result<Self> {
+        input.map_or_else(|| Ok(Self::discarded(like.dtype(), like.elem_count())), Self::gradient_of)
     }
 
     /// One writer for each `size` consecutive elements.
@@ -147,6 +164,13 @@ impl Output {
         // SAFETY: disjoint writers have appended `len` values in all.
         with_floats!(&mut storage, |data| unsafe { data.set_len(self.len) });
         Some(Storage::Cpu(storage))
+    }
+
+    /// The values of an output of the compute type.
+    pub fn into_values<A: Real>(self) -> Vec<A> {
+        let Storage::Cpu(mut storage) = self.finish() else { unreachable!("outputs are on the CPU") };
+        let values: &mut Vec<A> = super::wide(&mut storage);
+        std::mem::take(values)
     }
 
     pub fn finish(self) -> Storage {

@@ -22,7 +22,7 @@ pub(crate) fn run<J: Send, R: Send>(
     jobs: Vec<J>,
     task: impl Fn(usize, J) -> R + Sync,
 ) -> Vec<R> {
-    if jobs.len() < 2 || work < MIN_PARALLEL_WORK {
+    if jobs.len() < 2 || !is_worth_threads(work) {
         return jobs.into_iter().enumerate().map(|(index, job)| task(index, job)).collect();
     }
     let slots: Vec<_> = jobs.into_iter().map(|job| Mutex::new((Some(job), None))).collect();
@@ -33,9 +33,22 @@ pub(crate) fn run<J: Send, R: Send>(
     slots.iter().filter_map(|slot| lock(slot).1.take()).collect()
 }
 
+pub(crate) fn is_worth_threads(work: usize) -> bool {
+    work >= MIN_PARALLEL_WORK
+}
+
+/// How many threads [`run`] would use now.
+pub(crate) fn threads() -> usize {
+    match rayon::current_thread_index() {
+        Some(_) => rayon::current_num_threads(),
+        None if BARRIER_POOL_BUSY.load(Ordering::Relaxed) => 1,
+        None => candle_core::utils::barrier_pool().n_workers() + 1,
+    }
+}
+
 fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
     if rayon::current_thread_index().is_some() {
-        return (0..count).into_par_iter().for_each(task);
+        return crate::op::replay::suspended(|| (0..count).into_par_iter().for_each(task));
     }
     if BARRIER_POOL_BUSY.swap(true, Ordering::Acquire) {
         return (0..count).for_each(task);

@@ -52,10 +52,13 @@ macro_rules! map {
 /// `update!(simd, [total], |x| ([total + x], [x]))`: replaces the values of the slices in
 /// brackets, and returns the sums of the second list.
 macro_rules! update {
-    ($simd:expr, [$($target:ident),+], |$($input:ident),+| $results:expr) => {
+    ($simd:expr, [$($target:ident),+], || $results:expr) => {
+        $crate::cpu::update!($simd, [$($target),+], | | $results)
+    };
+    ($simd:expr, [$($target:ident),+], |$($input:ident),*| $results:expr) => {
         $crate::cpu::sweep::update_slices(
-            $simd, [$(&mut $target[..]),+], [$(&$input[..]),+],
-            #[inline(always)] |#[allow(unused_variables)] [$($target),+], [$($input),+]| $results)
+            $simd, [$(&mut $target[..]),+], [$(&$input[..]),*],
+            #[inline(always)] |#[allow(unused_variables)] [$($target),+], [$($input),*]| $results)
     };
 }
 pub(crate) use {map, sum, update, vectorized};
@@ -76,6 +79,7 @@ pub(crate) fn map_slices<S: Simd, A: Real, const I: usize, const O: usize>(
     unsafe {
         sweep::<_, _, _, _, 0, false>(
             simd,
+            len,
             outputs,
             inputs,
             #[inline(always)]
@@ -94,13 +98,14 @@ pub(crate) fn update_slices<S: Simd, A: Real, const I: usize, const O: usize, co
     inputs: [&[A]; I],
     f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
 ) -> [Vector<S, A>; K] {
+    let len = targets.first().map_or_else(|| inputs[0].len(), |target| target.len());
     let mut outputs = [std::ptr::null_mut(); O];
     for (output, target) in outputs.iter_mut().zip(targets) {
-        assert_eq!(target.len(), inputs[0].len());
+        assert_eq!(target.len(), len);
         *output = target.as_mut_ptr();
     }
-    // SAFETY: each target is an exclusive, initialised slice as long as the inputs.
-    unsafe { sweep::<_, _, _, _, _, true>(simd, outputs, inputs, f) }
+    // SAFETY: each target is an exclusive, initialised slice of `len` values.
+    unsafe { sweep::<_, _, _, _, _, true>(simd, len, outputs, inputs, f) }
 }
 
 /// The largest value in each lane. NaN may or may not win.
@@ -120,7 +125,7 @@ pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> 
 const RUN: usize = 32;
 
 /// # Safety
-/// Each output is valid for as many writes as the inputs are long, and for reads if `READ`.
+/// Each output is valid for `len` writes, and for reads if `READ`.
 #[inline(always)]
 #[expect(
     clippy::needless_range_loop,
@@ -135,11 +140,11 @@ unsafe fn sweep<
     const READ: bool,
 >(
     simd: S,
+    len: usize,
     outputs: [*mut A; O],
     inputs: [&[A]; I],
     f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
 ) -> [Vector<S, A>; K] {
-    let len = inputs[0].len();
     for input in inputs {
         assert_eq!(input.len(), len);
     }

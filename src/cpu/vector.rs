@@ -3,7 +3,7 @@
 //! The width is fixed so that sums have the same shape on AVX-512, AVX2 and NEON. Scalars are
 //! always `f64`, and are rounded to the lane type where they meet a vector.
 
-use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Sub};
+use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
 use candle_core::WithDType;
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdFloatElement, SimdMask, f32x16, f64x8};
@@ -83,6 +83,7 @@ impl<S: Simd, A: Real> Vector<S, A> {
         pub fn lanes(&self) -> &[A] { self.0.as_slice() }
         pub fn total(self) -> f64 { self.0.reduce_sum().to_f64() }
         pub fn largest(self) -> f64 { self.0.reduce_max().to_f64() }
+        pub fn sqrt(self) -> Self { Self(self.0.sqrt()) }
         pub fn abs(self) -> Self { Self(self.0.abs()) }
 
         /// `self * factor + addend`, rounded once where the hardware can.
@@ -97,6 +98,10 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         pub fn lt(self, other: impl Operand<S, A>) -> Mask<S, A> {
             Mask(self.0.simd_lt(other.native(self.simd())))
+        }
+
+        pub fn le(self, other: impl Operand<S, A>) -> Mask<S, A> {
+            Mask(self.0.simd_le(other.native(self.simd())))
         }
 
         pub fn gt(self, other: impl Operand<S, A>) -> Mask<S, A> {
@@ -121,9 +126,9 @@ impl<S: Simd, A: Real> Vector<S, A> {
 impl<S: Simd, A: Real> Mask<S, A> {
     inlined! {
         /// True in the first `count` lanes.
-        pub fn prefix(simd: S, count: usize) -> Self {
-            Self(SimdMask::from_bitmask(simd, (1 << count) - 1))
-        }
+        pub fn prefix(simd: S, count: usize) -> Self { Self::from_bits(simd, (1 << count) - 1) }
+
+        pub fn from_bits(simd: S, bits: u64) -> Self { Self(SimdMask::from_bitmask(simd, bits)) }
 
         pub fn select(self, yes: impl Operand<S, A>, no: impl Operand<S, A>) -> Vector<S, A> {
             let simd = fearless_simd::ExtractToken::token(&self.0);
@@ -171,5 +176,12 @@ impl<S: Simd, A: Real> BitAnd for Mask<S, A> {
     type Output = Self;
     inlined! {
         fn bitand(self, other: Self) -> Self { Self(self.0 & other.0) }
+    }
+}
+
+impl<S: Simd, A: Real> Not for Mask<S, A> {
+    type Output = Self;
+    inlined! {
+        fn not(self) -> Self { Self(!self.0) }
     }
 }

@@ -6,7 +6,7 @@ use candle_core::Result;
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;
 
-use super::probe::to_host;
+use crate::op::to_host;
 
 /// Which parameters have a usable gradient. Each list is sorted by name.
 #[derive(Clone, Debug)]

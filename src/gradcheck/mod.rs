@@ -25,6 +25,7 @@ use candle_core::{DType, Result, Tensor, Var};
 use candle_nn::VarMap;
 
 use crate::op::check::{Check, require};
+use crate::op::to_host;
 pub use audit::{Audit, audit};
 use compare::Tolerance;
 use probe::Probe;
@@ -194,12 +195,12 @@ impl GradCheck {
         let probe = Probe::new(f, |y| {
             let Some(y_grad) = y_grad else { return random.upstream(y) };
             CHECK.shape("y_grad", y_grad, y.dims())?;
-            probe::to_host(&y_grad.detach().to_dtype(y.dtype())?)
+            to_host(&y_grad.detach().to_dtype(y.dtype())?)
         })?;
         let gradients = probe.backprop()?;
         let reports = inputs.iter().map(|(name, var)| {
             let backprop =
-                gradients.as_ref().and_then(|all| all.get(var)).map(probe::to_host).transpose()?;
+                gradients.as_ref().and_then(|all| all.get(var)).map(to_host).transpose()?;
             let comparison = compare::Comparison::new(name, probe.input(var)?, backprop, tolerance);
             if self.fast { comparison.directional(&mut random) } else { comparison.elementwise() }
         });

@@ -10,13 +10,7 @@ use rand::{Rng, SeedableRng};
 
 use super::CHECK;
 use crate::op::check::require;
-
-pub(super) fn to_host(tensor: &Tensor) -> Result<Vec<f64>> {
-    if tensor.elem_count() == 0 {
-        return Ok(Vec::new());
-    }
-    tensor.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
-}
+use crate::op::to_host;
 
 fn from_host(values: &[f64], like: &Tensor) -> Result<Tensor> {
     Tensor::from_slice(values, like.shape(), &Device::Cpu)?

@@ -7,6 +7,7 @@ use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
 use super::{Loss, Reduction};
+use crate::kernels::cross_entropy::linear::linear_cross_entropy;
 use crate::kernels::cross_entropy::{Options, cross_entropy};
 
 /// `-sum(target * log_softmax(logits))` over the classes, as PyTorch's `CrossEntropyLoss`.
@@ -69,6 +70,17 @@ impl CrossEntropy {
     pub fn class_dim(mut self, dim: impl Dim + Send + Sync + 'static) -> Self {
         self.class_dim = Arc::new(dim);
         self
+    }
+
+    /// The loss of the logits `hidden · weightᵀ + bias`, which are made for a sixteenth of the rows
+    /// at a time, and at least 256 rows.
+    ///
+    /// `hidden` is `[..., features]`, `weight` is `[classes, features]` and `bias` is `[classes]`, so
+    /// the classes come last. For a mean or a sum of tracked inputs this call already computes the
+    /// gradients; detach the inputs if no backward will follow.
+    pub fn forward_linear(&self, hidden: &Tensor, weight: &Tensor, bias: Option<&Tensor>, target: &Tensor) -> Result<Tensor> {
+        let dim = self.class_dim.to_index(hidden.shape(), "cross_entropy: class_dim of hidden")?;
+        linear_cross_entropy(hidden, weight, bias, target, dim, &self.options)
     }
 }
 

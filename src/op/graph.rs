@@ -1,20 +1,27 @@
 //! Puts a computed result into Candle's graph. These are the crate's only `CustomOp` impls.
 
-use std::sync::Mutex;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use candle_core::op::BackpropOp;
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, MetalStorage, Result, Shape,
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Result, Shape,
     Storage, Tensor, bail,
 };
 
+use super::pass::{self, PassId};
 use crate::cpu::pool::lock;
 
-/// Maps the output's gradient to one entry per input.
-type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+/// Maps a node's result and its gradient to one entry per argument.
+type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 
 pub(crate) fn untracked(storage: Storage, shape: impl Into<Shape>) -> Tensor {
     Tensor::from_storage(storage, shape, BackpropOp::none(), false)
+}
+
+/// A variable that takes over `storage`.
+pub(crate) fn leaf(storage: Storage, shape: impl Into<Shape>) -> Tensor {
+    Tensor::from_storage(storage, shape, BackpropOp::none(), true)
 }
 
 /// The elements of `tensor`, in a storage of their own.
@@ -42,41 +49,67 @@ pub(crate) fn keeps_gradient_graphs() -> bool {
     KEEPS.with(|keeps| *keeps)
 }
 
-/// Makes `storage` a tensor that depends on `inputs` through `backward`. If none of them is
-/// tracked, `backward` is dropped with all that it holds.
+/// Makes `storage` a tensor that depends on `inputs` through `backward`, which maps that tensor and
+/// its gradient to one new tensor for each tracked input. If no input is tracked, `backward` is
+/// dropped with all that it holds.
 pub(crate) fn attach(
     name: &'static str,
     inputs: Vec<Tensor>,
     storage: Storage,
     shape: Shape,
-    backward: impl Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
+    backward: impl Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let tracked: Vec<bool> = inputs.iter().map(Tensor::track_op).collect();
     let arguments = inputs.into_iter().filter(Tensor::track_op).collect();
-    let backward = move |grad: &Tensor| {
-        let gradients = backward(grad)?.into_iter().zip(&tracked);
+    let backward = move |result: &Tensor, grad: &Tensor| {
+        let gradients = backward(result, grad)?.into_iter().zip(&tracked);
         Ok(gradients.filter_map(|(gradient, tracked)| tracked.then_some(gradient)).collect())
     };
     record(name, arguments, storage, shape, Box::new(backward))
 }
 
-fn record(
+/// Like [`attach`] for one input, whose gradient other tensors may share.
+pub(crate) fn attach_shared(
     name: &'static str,
-    arguments: Vec<Tensor>,
+    input: &Tensor,
     storage: Storage,
     shape: Shape,
-    backward: Backward,
+    backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    if arguments.is_empty() {
-        return Ok(untracked(storage, shape));
+    let backward: Backward = Box::new(move |_, grad| Ok(vec![Some(backward(grad)?)]));
+    input.apply_op1(Node { name, output: Mutex::new(Some(storage)), shape, backward, owns_gradients: false })
+}
+
+fn record(name: &'static str, mut arguments: Vec<Tensor>, storage: Storage, shape: Shape, mut backward: Backward) -> Result<Tensor> {
+    if arguments.len() > 3 {
+        backward = link(name, &mut arguments, backward)?;
     }
-    let node = Node { name, output: Mutex::new(Some(storage)), shape, backward };
+    let node = |storage, shape| Node { name, output: Mutex::new(Some(storage)), shape, backward, owns_gradients: true };
     match &arguments[..] {
-        [a] => a.apply_op1(node),
-        [a, b] => a.apply_op2(b, node),
-        [a, b, c] => a.apply_op3(b, c, node),
-        _ => bail!("{name}: a node holds at most three tracked inputs"),
+        [] => Ok(untracked(storage, shape)),
+        [a] => a.apply_op1(node(storage, shape)),
+        [a, b] => a.apply_op2(b, node(storage, shape)),
+        [a, b, c, ..] => a.apply_op3(b, c, node(storage, shape)),
     }
+}
+
+/// A Candle node has at most three arguments. This moves all but two behind a scalar node, whose
+/// backward collects their gradients from a mailbox.
+fn link(name: &'static str, arguments: &mut Vec<Tensor>, backward: Backward) -> Result<Backward> {
+    let rest = arguments.split_off(2);
+    let scalar = copy_of(&Tensor::zeros((), DType::F32, rest[0].device())?)?;
+    let mailbox = Arc::new(Mutex::new(HashMap::new()));
+    let inbox = Arc::clone(&mailbox);
+    let collect = move |_: &Tensor, grad: &Tensor| match lock(&inbox).remove(&PassId::of(grad)) {
+        Some(gradients) => Ok(gradients),
+        None => bail!("{name}: the gradients of some inputs were not delivered"),
+    };
+    arguments.push(record(name, rest, scalar, ().into(), Box::new(collect))?);
+    Ok(Box::new(move |result, grad| {
+        let mut gradients = backward(result, grad)?;
+        lock(&mailbox).insert(PassId::of(grad), gradients.split_off(2));
+        Ok(gradients)
+    }))
 }
 
 /// The kernels run before the node is made, so its forward only hands their result to Candle.
@@ -85,21 +118,20 @@ struct Node {
     output: Mutex<Option<Storage>>,
     shape: Shape,
     backward: Backward,
+    /// Whether nothing else refers to the gradients, so that a pass may keep and change them.
+    owns_gradients: bool,
 }
 
 impl Node {
-    fn gradients<const N: usize>(
-        &self,
-        arguments: [&Tensor; N],
-        grad: &Tensor,
-    ) -> Result<[Option<Tensor>; N]> {
-        let mut computed = (self.backward)(grad)?.into_iter();
+    fn gradients<const N: usize>(&self, arguments: [&Tensor; N], result: &Tensor, grad: &Tensor) -> Result<[Option<Tensor>; N]> {
+        let mut computed = (self.backward)(result, grad)?.into_iter();
         let mut gradients = [const { None }; N];
         for (gradient, argument) in gradients.iter_mut().zip(arguments) {
-            *gradient = match computed.next().flatten() {
+            *gradient = match (computed.next().flatten(), argument.is_variable()) {
                 // Candle panics if a tracked intermediate is left without a gradient.
-                None if !argument.is_variable() => Some(argument.zeros_like()?),
-                computed => computed,
+                (None, false) => Some(argument.zeros_like()?),
+                (Some(gradient), true) if self.owns_gradients => pass::offer(PassId::of(grad), argument, gradient)?,
+                (computed, _) => computed,
             };
         }
         Ok(gradients)
@@ -117,8 +149,8 @@ macro_rules! custom_op {
             custom_op!(@forward cuda_fwd, Cuda, CudaStorage, $($argument),+);
             custom_op!(@forward metal_fwd, Metal, MetalStorage, $($argument),+);
 
-            fn bwd(&self, $($argument: &Tensor,)+ _: &Tensor, grad: &Tensor) -> Result<$gradients> {
-                let [$($argument),+] = self.gradients([$($argument),+], grad)?;
+            fn bwd(&self, $($argument: &Tensor,)+ result: &Tensor, grad: &Tensor) -> Result<$gradients> {
+                let [$($argument),+] = self.gradients([$($argument),+], result, grad)?;
                 Ok(($($argument),+))
             }
         }

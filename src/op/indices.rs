@@ -36,6 +36,11 @@ impl Indices {
         Ok(Self { tensor: tensor.detach(), bound, skipped, op: check.0, name })
     }
 
+    /// Some rows of the flattened indices.
+    pub fn narrow(&self, start: usize, len: usize) -> Result<Self> {
+        Ok(Self { tensor: self.tensor.flatten_all()?.narrow(0, start, len)?, ..self.clone() })
+    }
+
     /// The indices in row-major order, each in range or [`SKIPPED`].
     pub fn resolve_on_host(&self) -> Result<Vec<i64>> {
         if self.tensor.elem_count() == 0 {

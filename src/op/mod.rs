@@ -6,11 +6,15 @@
 
 pub(crate) mod check;
 pub(crate) mod graph;
+mod in_place;
 mod indices;
+pub(crate) mod pass;
+pub(crate) mod replay;
 
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
 use crate::cpu::Real;
+pub(crate) use in_place::{StorageMut, in_place, shares_storage};
 pub(crate) use indices::{Indices, SKIPPED};
 
 pub(crate) trait Operator: Send + Sync + 'static {
@@ -48,40 +52,83 @@ pub(crate) trait CpuKernel<A: Real>: Operator {
     fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients>;
 }
 
-pub(crate) trait Kernels: CpuKernel<f32> + CpuKernel<f64> {}
-impl<O: CpuKernel<f32> + CpuKernel<f64>> Kernels for O {}
+#[cfg(feature = "cuda")]
+pub(crate) trait CudaKernel: Operator {
+    /// What backward needs besides the inputs.
+    type Saved: Send + Sync + 'static;
 
-/// Runs an op whose arguments have been checked.
-pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
-    let first = op.inputs()[0].clone();
-    let tracked = op.inputs().iter().any(|input| input.track_op());
-    if let Some(value) = op.when_empty() {
-        return empty(op, value);
-    }
-    match first.device() {
-        // A fused backward is not itself differentiable, and would drop terms silently.
-        _ if tracked && graph::keeps_gradient_graphs() => op.compose(),
-        Device::Cpu if first.dtype() == DType::F64 => {
-            fused(op, <O as CpuKernel<f64>>::forward, <O as CpuKernel<f64>>::backward)
+    fn forward(&self, gpu: &crate::cuda::Gpu) -> Result<(Storage, Self::Saved)>;
+    fn backward(&self, gpu: &crate::cuda::Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients>;
+}
+#[cfg(not(feature = "cuda"))]
+use Operator as CudaKernel;
+
+/// Maps the output's gradient to one entry per input, present exactly when that input is tracked.
+pub(crate) type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+
+/// An op that can run on the CPU and on CUDA. Ops that are made of other kernels implement this
+/// themselves; the rest get it from their kernel traits.
+pub(crate) trait Kernels: Operator {
+    fn run(self) -> Result<(Storage, Backward)>;
+}
+
+impl<O: CpuKernel<f32> + CpuKernel<f64> + CudaKernel> Kernels for O {
+    fn run(self) -> Result<(Storage, Backward)> {
+        let first = self.inputs()[0];
+        match (first.device(), first.dtype()) {
+            #[cfg(feature = "cuda")]
+            (Device::Cuda(device), _) => {
+                let gpu = crate::cuda::Gpu::new(device)?;
+                let forward = CudaKernel::forward(&self, &gpu)?;
+                Ok(bind(self, forward, move |op, saved, grad| CudaKernel::backward(op, &gpu, saved, grad)))
+            }
+            (_, DType::F64) => {
+                let forward = CpuKernel::<f64>::forward(&self)?;
+                Ok(bind(self, forward, CpuKernel::<f64>::backward))
+            }
+            _ => {
+                let forward = CpuKernel::<f32>::forward(&self)?;
+                Ok(bind(self, forward, CpuKernel::<f32>::backward))
+            }
         }
-        Device::Cpu => fused(op, <O as CpuKernel<f32>>::forward, <O as CpuKernel<f32>>::backward),
-        _ if tracked => op.compose(),
-        _ => op.stock().map_or_else(|| op.compose(), Ok),
     }
 }
 
-fn fused<O: Operator, Saved: Send + Sync + 'static>(
+fn bind<O: Operator, Saved: Send + Sync + 'static>(
     op: O,
-    forward: fn(&O) -> Result<(Storage, Saved)>,
-    backward: fn(&O, &Saved, &Tensor) -> Result<Gradients>,
-) -> Result<Tensor> {
-    let (storage, saved) = forward(&op)?;
-    let inputs = op.inputs().into_iter().cloned().collect();
-    graph::attach(op.name(), inputs, storage, op.output_shape(), move |grad| {
+    (output, saved): (Storage, Saved),
+    backward: impl Fn(&O, &Saved, &Tensor) -> Result<Gradients> + Send + Sync + 'static,
+) -> (Storage, Backward) {
+    let backward = move |grad: &Tensor| {
         let gradients = backward(&op, &saved, grad)?.into_iter().zip(op.inputs());
-        Ok(gradients
-            .map(|(storage, input)| Some(graph::untracked(storage?, input.shape())))
-            .collect())
+        Ok(gradients.map(|(storage, input)| Some(graph::untracked(storage?, input.shape()))).collect())
+    };
+    (output, Box::new(backward))
+}
+
+/// Whether the crate has kernels for this device.
+pub(crate) fn has_kernels(device: &Device) -> bool {
+    device.is_cpu() || cfg!(feature = "cuda") && device.is_cuda()
+}
+
+/// Runs an op whose arguments have been checked.
+pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
+    let inputs: Vec<Tensor> = op.inputs().into_iter().cloned().collect();
+    let tracked = inputs.iter().any(Tensor::track_op);
+    if let Some(value) = op.when_empty() {
+        return empty(op, value);
+    }
+    if !has_kernels(inputs[0].device()) && !tracked {
+        return op.stock().map_or_else(|| op.compose(), Ok);
+    }
+    // A fused backward is not itself differentiable, and would drop terms silently.
+    if !has_kernels(inputs[0].device()) || tracked && graph::keeps_gradient_graphs() {
+        return op.compose();
+    }
+    let (name, shape) = (op.name(), op.output_shape());
+    let (storage, backward) = tracing::trace_span!("forward", op = name).in_scope(|| op.run())?;
+    graph::attach(name, inputs, storage, shape, move |_, grad| {
+        tracing::trace_span!("backward", op = name).in_scope(|| backward(grad))
     })
 }
 
@@ -92,7 +139,7 @@ fn empty(op: impl Operator, value: f64) -> Result<Tensor> {
     if value != 0.0 && shape.elem_count() > 0 {
         output = (output + value)?;
     }
-    graph::attach(op.name(), inputs, graph::copy_of(&output)?, shape, move |_| {
+    graph::attach(op.name(), inputs, graph::copy_of(&output)?, shape, move |_, _| {
         op.inputs()
             .iter()
             .map(|input| input.track_op().then(|| input.zeros_like()).transpose())
@@ -111,6 +158,14 @@ pub(crate) fn compute_dtype(dtype: DType) -> DType {
 /// `tensor` in its compute type, for compositions.
 pub(crate) fn widened(tensor: &Tensor) -> Result<Tensor> {
     tensor.to_dtype(compute_dtype(tensor.dtype()))
+}
+
+/// The elements of `tensor`, from any device.
+pub(crate) fn to_host(tensor: &Tensor) -> Result<Vec<f64>> {
+    if tensor.elem_count() == 0 {
+        return Ok(Vec::new());
+    }
+    tensor.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
 }
 
 /// A row-major tensor seen as `[outer, len, inner]`. A fiber is the `len` values along the middle.

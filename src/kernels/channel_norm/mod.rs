@@ -143,6 +143,9 @@ impl ChannelNorm {
 impl Running {
     /// Called last in a forward pass, so that a failed pass changes nothing.
     fn replace(&self, mean: Storage, variance: Storage) -> Result<()> {
+        if op::replay::is_replaying() {
+            return Ok(());
+        }
         if self.centred {
             self.mean.set(&graph::untracked(mean, self.mean.shape()))?;
         }

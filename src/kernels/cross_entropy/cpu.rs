@@ -151,10 +151,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
             })
             .collect();
         let mut dx = Output::gradient_of(&self.logits)?;
-        let mut dt = match self.target.soft() {
-            Some(target) => Output::gradient_of(target)?,
-            None => Output::discarded(self.logits.dtype(), self.logits.elem_count()),
-        };
+        let mut dt = Output::optional_gradient_of(self.target.soft(), &self.logits)?;
         let wants_dt = self.target.soft().is_some_and(Tensor::track_op);
         let inputs = [&Input::new(&self.logits)?, &Input::optional(self.target.soft())?];
         Walk::new(self.fibers()).run(

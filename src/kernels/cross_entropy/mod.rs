@@ -10,6 +10,7 @@
 //! throughout. The mean divides by the rows' Σ w t for indices, and by the row count otherwise.
 
 mod cpu;
+pub(crate) mod linear;
 
 use candle_core::{DType, Result, Shape, Tensor};
 

@@ -1,0 +1,107 @@
+//! Matrix products by the `gemm` crate, split over the crate's own thread pool.
+
+use candle_core::Result;
+
+use super::vector::Real;
+use super::{allocate, pool};
+
+/// A strided view whose elements all lie in `data`.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrix<'a, A> {
+    data: &'a [A],
+    shape: [usize; 2],
+    strides: [usize; 2],
+}
+
+/// Where a product goes: `rows` × `columns` values in row-major order.
+#[derive(Clone, Copy)]
+struct Destination<A>(*mut A);
+
+// SAFETY: the threads of a product write disjoint tiles.
+unsafe impl<A: Send> Sync for Destination<A> {}
+
+/// Multiply-adds that take about as long as one element of a memory-bound kernel.
+const PRODUCTS_PER_ELEMENT: usize = 16;
+
+impl<'a, A: Real> Matrix<'a, A> {
+    /// The first `rows` × `columns` values of `data`, in row-major order.
+    pub fn new(data: &'a [A], rows: usize, columns: usize) -> Self {
+        Self { data: &data[..rows * columns], shape: [rows, columns], strides: [columns, 1] }
+    }
+
+    pub fn t(self) -> Self {
+        let Self { data, shape: [rows, columns], strides: [down, across] } = self;
+        Self { data, shape: [columns, rows], strides: [across, down] }
+    }
+
+    /// `self · rhs` in a new vector.
+    pub fn times(self, rhs: Self) -> Result<Vec<A>> {
+        let mut product = allocate(self.shape[0] * rhs.shape[1])?;
+        self.times_into(rhs, &mut product);
+        Ok(product)
+    }
+
+    /// Replaces the contents of `product` with `self · rhs`.
+    pub fn times_into(self, rhs: Self, product: &mut Vec<A>) {
+        let len = self.shape[0] * rhs.shape[1];
+        product.clear();
+        product.reserve(len);
+        // SAFETY: there is room for `len` values, and the product writes all of them and reads none.
+        unsafe {
+            self.multiply(rhs, Destination(product.as_mut_ptr()), false);
+            product.set_len(len);
+        }
+    }
+
+    /// Adds `self · rhs` to the first rows of `total`.
+    pub fn add_times(self, rhs: Self, total: &mut [A]) {
+        let total = &mut total[..self.shape[0] * rhs.shape[1]];
+        // SAFETY: `total` is initialised, exclusive and of the product's size.
+        unsafe { self.multiply(rhs, Destination(total.as_mut_ptr()), true) }
+    }
+
+    /// # Safety
+    /// `to` is valid for writes of the whole product, and for reads if `adds`.
+    unsafe fn multiply(self, rhs: Self, to: Destination<A>, adds: bool) {
+        let ([rows, depth], [rhs_depth, columns]) = (self.shape, rhs.shape);
+        assert!(depth == rhs_depth && depth > 0);
+        let work = (rows * columns).saturating_mul(depth) / PRODUCTS_PER_ELEMENT;
+        let [height, width] = tile_shape(rows, columns, if pool::is_worth_threads(work) { pool::threads() } else { 1 });
+        let corners = (0..rows).step_by(height).flat_map(|row| (0..columns).step_by(width).map(move |column| (row, column)));
+        let (to, one) = (&to, A::from_f64(1.0));
+        pool::run(work, corners.collect(), |_, (row, column)| {
+            // SAFETY: the tile lies within the product, and its rows and columns within the operands.
+            unsafe {
+                gemm::gemm(
+                    height.min(rows - row),
+                    width.min(columns - column),
+                    depth,
+                    to.0.add(row * columns + column),
+                    1,
+                    columns as isize,
+                    adds,
+                    self.data.as_ptr().add(row * self.strides[0]),
+                    self.strides[1] as isize,
+                    self.strides[0] as isize,
+                    rhs.data.as_ptr().add(column * rhs.strides[1]),
+                    rhs.strides[1] as isize,
+                    rhs.strides[0] as isize,
+                    one,
+                    one,
+                    false,
+                    false,
+                    false,
+                    gemm::Parallelism::None,
+                );
+            }
+        });
+    }
+}
+
+/// Cuts a product into one tile per thread, as near to square as the count allows, since each tile
+/// reads its own rows and columns of the operands.
+fn tile_shape(rows: usize, columns: usize, threads: usize) -> [usize; 2] {
+    let shapes = (1..=threads).filter(|down| threads.is_multiple_of(*down)).map(|down| [rows.div_ceil(down), columns.div_ceil(threads / down)]);
+    let [height, width] = shapes.min_by_key(|[height, width]| height + width).unwrap_or([rows, columns]);
+    [height.max(1), width.max(1).next_multiple_of(16)]
+}
