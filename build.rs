@@ -1,4 +1,4 @@
-//! Tells the crate whether it is being optimised.
+//! Compiles the CUDA kernels to PTX under the feature `cuda`.
 
 use std::env;
 
@@ -8,5 +8,74 @@ fn main() {
     println!("cargo::rustc-check-cfg=cfg(optimized)");
     if env::var("OPT_LEVEL").is_ok_and(|level| level != "0") {
         println!("cargo::rustc-cfg=optimized");
+    }
+    #[cfg(feature = "cuda")]
+    if let Err(message) = ptx::compile_all() {
+        message.to_string().lines().for_each(|line| println!("cargo::error={line}"));
+    }
+}
+
+#[cfg(feature = "cuda")]
+mod ptx {
+    use std::error::Error;
+    use std::path::{Path, PathBuf};
+    use std::process::Command;
+    use std::{env, fs, thread};
+
+    const SOURCES: &str = "src/cuda";
+
+    pub fn compile_all() -> Result<(), Box<dyn Error>> {
+        for variable in ["CUDA_COMPUTE_CAP", "NVCC", "NVCC_CCBIN", "CUDA_HOME", "DOCS_RS"] {
+            println!("cargo::rerun-if-env-changed={variable}");
+        }
+        // The whole folder, so that headers and new files count.
+        println!("cargo::rerun-if-changed={SOURCES}");
+        let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+        let output = |source: &Path| {
+            out_dir.join(source.file_name().unwrap_or_default()).with_extension("ptx")
+        };
+        let mut sources = fs::read_dir(SOURCES)?
+            .map(|entry| Ok(entry?.path()))
+            .collect::<std::io::Result<Vec<_>>>()?;
+        sources.retain(|path| path.extension().is_some_and(|extension| extension == "cu"));
+        if env::var_os("DOCS_RS").is_some() {
+            return Ok(sources.iter().try_for_each(|source| fs::write(output(source), ""))?);
+        }
+        let toolkit = cudaforge::CudaToolkit::detect().map_err(|error| {
+            format!("the feature `cuda` needs nvcc: install the CUDA toolkit and put nvcc on PATH, or set NVCC ({error})")
+        })?;
+        let architecture = cudaforge::detect_compute_cap().map_err(|error| {
+            format!("no GPU was found to compile for: set CUDA_COMPUTE_CAP, such as 80 for an A100 or 90 for an H100 ({error})")
+        })?;
+        let compile = |source: &PathBuf| {
+            let mut nvcc = Command::new(&toolkit.nvcc_path);
+            nvcc.args(["--ptx", "-std=c++17", "-O3", "-arch", &architecture.to_nvcc_arch(), "-o"])
+                .arg(output(source))
+                .arg(source);
+            if let Some(host_compiler) = env::var_os("NVCC_CCBIN") {
+                nvcc.args(["-allow-unsupported-compiler", "-ccbin"]).arg(host_compiler);
+            }
+            let ran = nvcc
+                .output()
+                .map_err(|error| format!("cannot run {}: {error}", toolkit.nvcc_path.display()))?;
+            match ran.status.success() {
+                true => Ok(()),
+                false => Err(format!(
+                    "nvcc failed on {}:\n{}",
+                    source.display(),
+                    String::from_utf8_lossy(&ran.stderr)
+                )),
+            }
+        };
+        let jobs: usize = env::var("NUM_JOBS")?.parse()?;
+        thread::scope(|scope| {
+            let shares = sources.chunks(sources.len().div_ceil(jobs));
+            let workers: Vec<_> =
+                shares.map(|share| scope.spawn(|| share.iter().try_for_each(compile))).collect();
+            workers
+                .into_iter()
+                .try_for_each(|worker| worker.join().expect("running nvcc does not panic"))
+        })?;
+        Ok(())
     }
 }

@@ -30,7 +30,10 @@ const CHECK: Check = Check("checkpoint");
 /// assert!(gradcheck::audit(&vars, &y.sum_all()?.backward()?)?.passed());
 /// # Ok::<(), candle_core::Error>(())
 /// ```
-pub fn checkpoint(segment: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static, inputs: &[Tensor]) -> Result<Tensor> {
+pub fn checkpoint(
+    segment: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+    inputs: &[Tensor],
+) -> Result<Tensor> {
     if graph::keeps_gradient_graphs() {
         return segment(inputs);
     }
@@ -44,19 +47,25 @@ pub fn checkpoint(segment: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 
         CHECK.device("a tracked input or variable", tracked, &output)?;
     }
     let (sources, input_count) = (arguments.clone(), inputs.len());
-    graph::attach(CHECK.0, arguments, graph::copy_of(&output)?, output.shape().clone(), move |result, grad| {
-        let mut leaves = sources.clone();
-        for input in leaves[..input_count].iter_mut().filter(|input| input.track_op()) {
-            *input = match has_kernels(input.device()) {
-                true => graph::leaf(graph::copy_of(input)?, input.shape()),
-                false => Var::from_tensor(&input.detach())?.into_inner(),
-            };
-        }
-        let again = replay::replay(draws.clone(), || segment(&leaves[..input_count]))?;
-        require_same(&result.detach(), &again.detach())?;
-        let mut store = pass::backward_from(&again, grad.clone())?;
-        Ok(leaves.iter().map(|leaf| store.remove(leaf)).collect())
-    })
+    graph::attach(
+        CHECK.0,
+        arguments,
+        graph::copy_of(&output)?,
+        output.shape().clone(),
+        move |result, grad| {
+            let mut leaves = sources.clone();
+            for input in leaves[..input_count].iter_mut().filter(|input| input.track_op()) {
+                *input = match has_kernels(input.device()) {
+                    true => graph::leaf(graph::copy_of(input)?, input.shape()),
+                    false => Var::from_tensor(&input.detach())?.into_inner(),
+                };
+            }
+            let again = replay::replay(draws.clone(), || segment(&leaves[..input_count]))?;
+            require_same(&result.detach(), &again.detach())?;
+            let mut store = pass::backward_from(&again, grad.clone())?;
+            Ok(leaves.iter().map(|leaf| store.remove(leaf)).collect())
+        },
+    )
 }
 
 /// Allows for the last bits, which sums by atomics change from run to run.
@@ -71,9 +80,15 @@ fn require_same(first: &Tensor, second: &Tensor) -> Result<()> {
         _ => 1e-2,
     };
     let (first, second) = (widened(first)?, widened(second)?);
-    let squared_norm = |of: &Tensor| Ok::<_, candle_core::Error>(to_host(&crate::kernels::update::square_sum(of)?)?[0]);
+    let squared_norm = |of: &Tensor| {
+        Ok::<_, candle_core::Error>(to_host(&crate::kernels::update::square_sum(of)?)?[0])
+    };
     let gap = squared_norm(&(&first - second)?)?;
     let differs = gap > 0.0 && gap > tolerance * tolerance * squared_norm(&first)?;
-    require!(CHECK, !differs, "the segment gave another output when it ran again, expected the same; it may not draw random numbers except through this crate's dropout, and its variables may not change before backward");
+    require!(
+        CHECK,
+        !differs,
+        "the segment gave another output when it ran again, expected the same; it may not draw random numbers except through this crate's dropout, and its variables may not change before backward"
+    );
     Ok(())
 }

@@ -7,7 +7,11 @@ use crate::op::replay;
 
 /// Zeroes each element with probability `drop_p`, and divides the rest by `1 - drop_p`.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
-    require!(Check("dropout"), (0.0..1.0).contains(&drop_p), "drop_p is {drop_p}, expected 0 or more, and less than 1");
+    require!(
+        Check("dropout"),
+        (0.0..1.0).contains(&drop_p),
+        "drop_p is {drop_p}, expected 0 or more, and less than 1"
+    );
     let kept = replay::remembered(|| Tensor::rand(0f32, 1.0, xs.shape(), xs.device())?.ge(drop_p))?;
     xs * (kept.to_dtype(xs.dtype())? / (1.0 - f64::from(drop_p)))?
 }

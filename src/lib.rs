@@ -56,19 +56,26 @@ mod named;
 mod op;
 mod pooling;
 
+// The table of ops, which the unit tests share, uses the crate's name.
+#[cfg(test)]
+extern crate self as candle_fused;
+
 // A local item shadows the item of the same name in this glob.
 pub use candle_nn::*;
 
 pub use batch_norm::{BatchNorm, batch_norm};
+pub use checkpoint::checkpoint;
+pub use dropout::Dropout;
 pub use embedding::{Embedding, embedding};
 pub use group_norm::{GroupNorm, group_norm};
+pub use hooks::{
+    BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
+    ForwardHookedT, LayerStats, Recorder, Stats,
+};
+pub use kernels::pooling::Window;
 pub use layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_bias, rms_norm, rms_norm_nd,
 };
-pub use checkpoint::checkpoint;
-pub use dropout::Dropout;
-pub use hooks::{BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked, ForwardHookedT, LayerStats, Recorder, Stats};
-pub use kernels::pooling::Window;
 pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use op::pass::backward;
 pub use optim::AdamW;

@@ -74,7 +74,15 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
 ///   cache needs. A query that sees no key gives zeros.
 /// - Unless `softcapping` is 1, each score `s` becomes `softcapping * tanh(s / softcapping)` before
 ///   the mask is added.
-pub fn sdpa(q: &Tensor, k: &Tensor, v: &Tensor, mask: Option<&Tensor>, do_causal: bool, scale: f32, softcapping: f32) -> Result<Tensor> {
+pub fn sdpa(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    scale: f32,
+    softcapping: f32,
+) -> Result<Tensor> {
     kernels::attention::attention([q, k, v], mask, do_causal, scale.into(), softcapping.into())
 }
 

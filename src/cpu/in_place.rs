@@ -23,8 +23,10 @@ pub(crate) fn modify<A: Real, const K: usize>(
         CpuStorage::BF16(halves) => halves[..len].chunks_mut(JOB).map(Part::BF16).collect(),
         target => wide(target)[..len].chunks_mut(JOB).map(Part::Wide).collect(),
     };
-    let jobs = parts.into_iter().map(|part| (part, states.each_mut().map(|state| state.next().unwrap_or_default())));
-    pool::run(len, jobs.collect(), |job, (mut part, mut states)| {
+    let jobs = parts
+        .into_iter()
+        .map(|part| (part, states.each_mut().map(|state| state.next().unwrap_or_default())));
+    pool::run(len, jobs.collect(), &|job, (mut part, mut states)| {
         let (mut widened, mut staging) = (Vec::new(), Vec::new());
         let job_len = JOB.min(len - job * JOB);
         for start in (0..job_len).step_by(BLOCK) {
@@ -58,7 +60,11 @@ pub(crate) fn wide<A: Real>(storage: &mut CpuStorage) -> &mut Vec<A> {
     values.downcast_mut::<Vec<A>>().expect("the op has checked its dtypes")
 }
 
-fn through<H: Half, A: Real>(halves: &mut [H], widened: &mut Vec<A>, change: impl FnOnce(&mut [A])) {
+fn through<H: Half, A: Real>(
+    halves: &mut [H],
+    widened: &mut Vec<A>,
+    change: impl FnOnce(&mut [A]),
+) {
     widened.resize(halves.len(), A::default());
     H::widen(halves, widened);
     change(widened);

@@ -5,8 +5,8 @@ use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
 
 use super::intrinsics::Half;
 use super::output::{Output, allocate};
-use super::walk::Walk;
 use super::vector::Real;
+use super::walk::Walk;
 use crate::op::compute_dtype;
 
 /// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
@@ -66,7 +66,9 @@ impl<'a> Input<'a> {
             return Ok(self.read(0, len, staging));
         }
         let mut wide = Output::new(A::DTYPE, len)?;
-        Walk::elements(len).run::<A, (), 1, 1>([self], [&mut wide], |block, [wide], _| wide.append(block.inputs[0]));
+        Walk::elements(len).run::<A, (), 1, 1>([self], [&mut wide], |block, [wide], _| {
+            wide.append(block.inputs[0])
+        });
         *staging = wide.into_values();
         Ok(staging)
     }

@@ -3,7 +3,7 @@
 use candle_core::Result;
 
 use super::vector::Real;
-use super::{allocate, pool};
+use super::{SHORT_SUM, allocate, pool};
 
 /// A strided view whose elements all lie in `data`.
 #[derive(Clone, Copy)]
@@ -66,42 +66,85 @@ impl<'a, A: Real> Matrix<'a, A> {
         let ([rows, depth], [rhs_depth, columns]) = (self.shape, rhs.shape);
         assert!(depth == rhs_depth && depth > 0);
         let work = (rows * columns).saturating_mul(depth) / PRODUCTS_PER_ELEMENT;
-        let [height, width] = tile_shape(rows, columns, if pool::is_worth_threads(work) { pool::threads() } else { 1 });
-        let corners = (0..rows).step_by(height).flat_map(|row| (0..columns).step_by(width).map(move |column| (row, column)));
-        let (to, one) = (&to, A::from_f64(1.0));
-        pool::run(work, corners.collect(), |_, (row, column)| {
-            // SAFETY: the tile lies within the product, and its rows and columns within the operands.
-            unsafe {
-                gemm::gemm(
-                    height.min(rows - row),
-                    width.min(columns - column),
-                    depth,
-                    to.0.add(row * columns + column),
-                    1,
-                    columns as isize,
-                    adds,
-                    self.data.as_ptr().add(row * self.strides[0]),
-                    self.strides[1] as isize,
-                    self.strides[0] as isize,
-                    rhs.data.as_ptr().add(column * rhs.strides[1]),
-                    rhs.strides[1] as isize,
-                    rhs.strides[0] as isize,
-                    one,
-                    one,
-                    false,
-                    false,
-                    false,
-                    gemm::Parallelism::None,
-                );
-            }
+        let [height, width] = tile_shape(
+            rows,
+            columns,
+            if pool::is_worth_threads(work) { pool::threads() } else { 1 },
+        );
+        let corners = (0..rows)
+            .step_by(height)
+            .flat_map(|row| (0..columns).step_by(width).map(move |column| (row, column)));
+        let to = &to;
+        pool::run(work, corners.collect(), &|_, (row, column)| {
+            let a = self.part([row, 0], [height.min(rows - row), depth]);
+            let b = rhs.part([0, column], [depth, width.min(columns - column)]);
+            // SAFETY: the tile lies within the product, and no other job has any of it.
+            unsafe { a.multiply_tile(b, to.0.add(row * columns + column), columns, adds) }
         });
+    }
+
+    fn part(self, corner: [usize; 2], shape: [usize; 2]) -> Self {
+        Self {
+            data: &self.data[corner[0] * self.strides[0] + corner[1] * self.strides[1]..],
+            shape,
+            ..self
+        }
+    }
+
+    /// # Safety
+    /// As for [`multiply`](Self::multiply), with the rows of the product `row_stride` apart.
+    unsafe fn multiply_tile(self, rhs: Self, to: *mut A, row_stride: usize, adds: bool) {
+        let ([rows, depth], columns, run) = (self.shape, rhs.shape[1], 2 * SHORT_SUM);
+        // For a single row, gemm would add up all the rows of `rhs` one after another.
+        if rows == 1 && rhs.strides[1] == 1 && depth > run {
+            let (mut totals, mut sums) = (vec![0.0; columns], vec![A::default(); columns]);
+            for start in (0..depth).step_by(run) {
+                let len = run.min(depth - start);
+                // SAFETY: `sums` holds the one row of this product.
+                unsafe {
+                    self.part([0, start], [1, len]).multiply_tile(
+                        rhs.part([start, 0], [len, columns]),
+                        sums.as_mut_ptr(),
+                        columns,
+                        false,
+                    )
+                };
+                totals.iter_mut().zip(&sums).for_each(|(total, sum)| *total += sum.to_f64());
+            }
+            for (column, total) in totals.into_iter().enumerate() {
+                // SAFETY: the caller's promise.
+                unsafe {
+                    to.add(column).write(A::from_f64(
+                        total + if adds { to.add(column).read().to_f64() } else { 0.0 },
+                    ))
+                };
+            }
+            return;
+        }
+        let ([a_down, a_across], [b_down, b_across]) =
+            (self.strides.map(usize::cast_signed), rhs.strides.map(usize::cast_signed));
+        let (a, b, one) = (self.data.as_ptr(), rhs.data.as_ptr(), A::from_f64(1.0));
+        // SAFETY: both operands lie within their slices, and the caller vouches for `to`.
+        #[rustfmt::skip]
+        unsafe {
+            gemm::gemm(
+                rows, columns, depth,
+                to, 1, row_stride.cast_signed(), adds,
+                a, a_across, a_down,
+                b, b_across, b_down,
+                one, one, false, false, false, gemm::Parallelism::None,
+            );
+        };
     }
 }
 
 /// Cuts a product into one tile per thread, as near to square as the count allows, since each tile
 /// reads its own rows and columns of the operands.
 fn tile_shape(rows: usize, columns: usize, threads: usize) -> [usize; 2] {
-    let shapes = (1..=threads).filter(|down| threads.is_multiple_of(*down)).map(|down| [rows.div_ceil(down), columns.div_ceil(threads / down)]);
-    let [height, width] = shapes.min_by_key(|[height, width]| height + width).unwrap_or([rows, columns]);
+    let shapes = (1..=threads)
+        .filter(|down| threads.is_multiple_of(*down))
+        .map(|down| [rows.div_ceil(down), columns.div_ceil(threads / down)]);
+    let [height, width] =
+        shapes.min_by_key(|[height, width]| height + width).unwrap_or([rows, columns]);
     [height.max(1), width.max(1).next_multiple_of(16)]
 }

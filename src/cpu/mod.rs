@@ -17,8 +17,8 @@ mod walk;
 
 pub(crate) use fearless_simd::Simd;
 pub(crate) use in_place::{modify, wide};
-pub(crate) use matrix::Matrix;
 pub(crate) use input::{Input, values};
+pub(crate) use matrix::Matrix;
 pub(crate) use moments::{Moments, Standardizer};
 pub(crate) use output::{Output, Writer, allocate, gradient_from, storage_from, storage_of};
 pub(crate) use sweep::{map, sum, update, vectorized};
@@ -31,3 +31,6 @@ pub(crate) const BLOCK: usize = 2048;
 /// Elements in one job of the thread pool. Jobs depend on the tensor alone, never on the number
 /// of threads, and that makes every sum repeatable.
 pub(crate) const JOB: usize = 32 * 1024;
+
+/// Terms that may be added one after another in `f32` before their sum must join a wider total.
+pub(crate) const SHORT_SUM: usize = 16;

@@ -69,7 +69,7 @@ pub(crate) fn storage_of<A: Real>(dtype: DType, values: Vec<A>) -> Result<Storag
         return Ok(Storage::Cpu(A::to_cpu_storage_owned(values)));
     }
     let mut output = Output::new(dtype, values.len())?;
-    super::pool::run(values.len(), output.split(super::JOB), |job, mut writer| {
+    super::pool::run(values.len(), output.split(super::JOB), &|job, mut writer| {
         writer.append(&values[job * super::JOB..values.len().min((job + 1) * super::JOB)]);
     });
     Ok(output.finish())
@@ -113,7 +113,8 @@ impl Output {
 
     /// The same for an input that may be absent, and otherwise has the size and dtype of `like`.
     pub fn optional_gradient_of(input: Option<&Tensor>, like: &Tensor) -> Result<Self> {
-        input.map_or_else(|| Ok(Self::discarded(like.dtype(), like.elem_count())), Self::gradient_of)
+        input
+            .map_or_else(|| Ok(Self::discarded(like.dtype(), like.elem_count())), Self::gradient_of)
     }
 
     /// One writer for each `size` consecutive elements.
@@ -168,7 +169,9 @@ impl Output {
 
     /// The values of an output of the compute type.
     pub fn into_values<A: Real>(self) -> Vec<A> {
-        let Storage::Cpu(mut storage) = self.finish() else { unreachable!("outputs are on the CPU") };
+        let Storage::Cpu(mut storage) = self.finish() else {
+            unreachable!("outputs are on the CPU")
+        };
         let values: &mut Vec<A> = super::wide(&mut storage);
         std::mem::take(values)
     }

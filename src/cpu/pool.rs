@@ -16,21 +16,27 @@ const MIN_PARALLEL_WORK: usize = 96 * 1024;
 /// The barrier pool serves one caller at a time, and deadlocks if that caller nests.
 static BARRIER_POOL_BUSY: AtomicBool = AtomicBool::new(false);
 
-/// Runs `task` on each job and returns the results in job order. `work` is the total element count.
-pub(crate) fn run<J: Send, R: Send>(
+/// Runs `task` on each job. `work` is the total element count.
+///
+/// Tasks are trait objects so that this is not compiled again for every kernel.
+pub(crate) fn run<J: Send>(work: usize, jobs: Vec<J>, task: &(dyn Fn(usize, J) + Sync)) {
+    let slots: Vec<_> = jobs.into_iter().map(|job| Mutex::new(Some(job))).collect();
+    for_each_index(work, slots.len(), &|index| {
+        lock(&slots[index]).take().map_or((), |job| task(index, job))
+    });
+}
+
+/// Like [`run`], and returns the results in job order.
+pub(crate) fn map<J: Send, R: Send>(
     work: usize,
     jobs: Vec<J>,
-    task: impl Fn(usize, J) -> R + Sync,
+    task: &(dyn Fn(usize, J) -> R + Sync),
 ) -> Vec<R> {
-    if jobs.len() < 2 || !is_worth_threads(work) {
-        return jobs.into_iter().enumerate().map(|(index, job)| task(index, job)).collect();
-    }
-    let slots: Vec<_> = jobs.into_iter().map(|job| Mutex::new((Some(job), None))).collect();
-    for_each_index(slots.len(), &|index| {
-        let mut slot = lock(&slots[index]);
-        slot.1 = slot.0.take().map(|job| task(index, job));
+    let mut results: Vec<Option<R>> = jobs.iter().map(|_| None).collect();
+    run(work, jobs.into_iter().zip(&mut results).collect(), &|index, (job, result)| {
+        *result = Some(task(index, job))
     });
-    slots.iter().filter_map(|slot| lock(slot).1.take()).collect()
+    results.into_iter().flatten().collect()
 }
 
 pub(crate) fn is_worth_threads(work: usize) -> bool {
@@ -46,7 +52,10 @@ pub(crate) fn threads() -> usize {
     }
 }
 
-fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
+fn for_each_index(work: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
+    if count < 2 || !is_worth_threads(work) {
+        return (0..count).for_each(task);
+    }
     if rayon::current_thread_index().is_some() {
         return crate::op::replay::suspended(|| (0..count).into_par_iter().for_each(task));
     }

@@ -4,7 +4,7 @@
 //! inside the closure they stand for one vector of each. The ragged end is loaded with zeros past
 //! it, and whatever the closure makes of those lanes is neither stored nor summed.
 
-use fearless_simd::{Simd, SimdBase};
+use fearless_simd::Simd;
 
 use super::intrinsics::{load_prefix, store_prefix};
 use super::output::Writer;
@@ -116,7 +116,7 @@ pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> 
     let mut largest =
         Mask::prefix(simd, rest.len()).select(load_prefix(simd, rest), f64::NEG_INFINITY);
     for chunk in whole {
-        largest = largest.max(Vector::load(simd, chunk));
+        largest = largest.max(Vector::load_whole(simd, chunk));
     }
     largest
 }
@@ -149,51 +149,71 @@ unsafe fn sweep<
         assert_eq!(input.len(), len);
     }
     let zero = Vector::splat(simd, 0.0);
-    // Evaluates `f` on the `count` values from `at` on.
-    macro_rules! evaluate {
-        ($at:expr, $count:expr, $load:path) => {{
-            let (mut old, mut loaded) = ([zero; O], [zero; I]);
+    let (mut at, mut totals, mut sums) = (0, [zero; K], [zero; K]);
+    // Handles the `count` values from `at` on, where `ragged` says that they are fewer than a vector.
+    macro_rules! step {
+        ($count:expr, $ragged:expr) => {{
+            let (count, ragged, mut old, mut loaded) = ($count, $ragged, [zero; O], [zero; I]);
             for i in 0..I {
                 // SAFETY: `at + count` is at most `len`.
-                loaded[i] = $load(simd, unsafe { inputs[i].get_unchecked($at..$at + $count) });
+                let values =
+                    unsafe { std::slice::from_raw_parts(inputs[i].as_ptr().add(at), count) };
+                loaded[i] = if ragged {
+                    load_prefix(simd, values)
+                } else {
+                    Vector::load_whole(simd, values)
+                };
             }
             for o in 0..if READ { O } else { 0 } {
                 // SAFETY: as above, and the caller allows reads.
-                let values = unsafe { std::slice::from_raw_parts(outputs[o].add($at), $count) };
-                old[o] = $load(simd, values);
+                let values = unsafe { std::slice::from_raw_parts(outputs[o].add(at), count) };
+                old[o] = if ragged {
+                    load_prefix(simd, values)
+                } else {
+                    Vector::load_whole(simd, values)
+                };
             }
-            f(old, loaded)
-        }};
-    }
-    let whole = len - len % A::LANES;
-    let (mut at, mut totals) = (0, [zero; K]);
-    while at < whole {
-        let run_end = if K == 0 { whole } else { whole.min(at + RUN * A::LANES) };
-        let mut sums = [zero; K];
-        while at < run_end {
-            let (results, terms) = evaluate!(at, A::LANES, Vector::load);
+            let (results, terms) = f(old, loaded);
             for o in 0..O {
-                let lanes = results[o].0.as_slice().as_ptr();
-                // SAFETY: a whole vector fits before `len`.
-                unsafe { outputs[o].add(at).copy_from_nonoverlapping(lanes, A::LANES) };
+                // SAFETY: as above, for writes.
+                unsafe {
+                    match ragged {
+                        true => store_prefix(results[o], outputs[o].add(at), count),
+                        false => outputs[o]
+                            .add(at)
+                            .copy_from_nonoverlapping(results[o].lanes().as_ptr(), A::LANES),
+                    }
+                }
             }
             for k in 0..K {
-                sums[k] = sums[k] + terms[k];
+                sums[k] = sums[k]
+                    + if ragged {
+                        Mask::prefix(simd, count).select(terms[k], 0.0)
+                    } else {
+                        terms[k]
+                    };
             }
-            at += A::LANES;
-        }
-        for k in 0..K {
-            totals[k] = totals[k] + sums[k];
-        }
+            at += count;
+        }};
     }
-    if at < len {
-        let (results, terms) = evaluate!(at, len - at, load_prefix);
-        for o in 0..O {
-            // SAFETY: these are the last values before `len`, fewer than a vector.
-            unsafe { store_prefix(results[o], outputs[o].add(at), len - at) };
+    while at < len {
+        let end = if K == 0 { len } else { len.min(at + RUN * A::LANES) };
+        // A second copy of the kernel keeps the ragged end out of the main loop, at a price in
+        // build time that f64 and the baseline x86 instructions do not repay.
+        if const { A::IS_DOUBLE || cfg!(target_arch = "x86_64") && size_of::<S::f32s>() == 16 } {
+            while at < end {
+                step!(A::LANES.min(end - at), end - at < A::LANES);
+            }
+        } else {
+            while at + A::LANES <= end {
+                step!(A::LANES, false);
+            }
+            if at < end {
+                step!(end - at, true);
+            }
         }
         for k in 0..K {
-            totals[k] = totals[k] + Mask::prefix(simd, len - at).select(terms[k], 0.0);
+            (totals[k], sums[k]) = (totals[k] + sums[k], zero);
         }
     }
     totals

@@ -79,6 +79,9 @@ impl<S: Simd, A: Real> Vector<S, A> {
             }
         }
 
+        /// The first `A::LANES` values, which must exist.
+        pub fn load_whole(simd: S, values: &[A]) -> Self { Self(SimdBase::from_slice(simd, &values[..A::LANES])) }
+
         pub fn simd(self) -> S { fearless_simd::ExtractToken::token(&self.0) }
         pub fn lanes(&self) -> &[A] { self.0.as_slice() }
         pub fn total(self) -> f64 { self.0.reduce_sum().to_f64() }

@@ -4,6 +4,9 @@
 //! of a vector. Along another dimension it is a vector's worth of neighbouring fibers, copied so
 //! that each has a lane to itself. A kernel written with the methods of `Strip` serves both.
 
+use std::ops::Range;
+use std::sync::Mutex;
+
 use fearless_simd::Simd;
 
 use super::vector::{Real, Vector};
@@ -106,55 +109,96 @@ impl Walk {
         outputs: [&mut Output; O],
         kernel: impl Fn(Block<'_, A, I>, &mut [Writer<'_, A>; O], &mut State) + Sync,
     ) -> Vec<State> {
+        let jobs = self.jobs(outputs.into());
+        let states: Vec<Mutex<State>> = jobs.iter().map(|_| Mutex::default()).collect();
+        self.run_jobs(&inputs, jobs, &|job, inputs, [first, fibers], writers| {
+            let inputs = inputs[..I].try_into().expect("a slice for each input");
+            let block =
+                Block { inputs, first, fibers, len: self.fibers.len, step: self.step::<A>() };
+            kernel(
+                block,
+                writers.try_into().expect("a writer for each output"),
+                &mut pool::lock(&states[job]),
+            );
+        });
+        states.iter().map(|state| std::mem::take(&mut *pool::lock(state))).collect()
+    }
+
+    fn jobs<'a, A: Real>(&self, outputs: Vec<&'a mut Output>) -> Vec<Job<'a, A>> {
         let Fibers { outer, len, inner } = self.fibers;
         let width = (JOB / len).max(1).next_multiple_of(2 * A::LANES).min(inner);
         let outers = if width < inner { 1 } else { self.outers_per_job };
-        let mut writers = outputs.map(|output| match width < inner {
-            true => output.split_columns(len, inner, width).into_iter(),
-            false => output.split(outers * len * inner).into_iter(),
-        });
+        let split = |output: &'a mut Output| {
+            if width < inner {
+                output.split_columns(len, inner, width)
+            } else {
+                output.split(outers * len * inner)
+            }
+        };
+        let mut writers: Vec<_> =
+            outputs.into_iter().map(|output| split(output).into_iter()).collect();
         let mut jobs = Vec::new();
         for start in (0..outer).step_by(outers) {
             for column in (0..inner).step_by(width) {
-                let writers =
-                    writers.each_mut().map(|all| all.next().expect("a writer for each job"));
-                jobs.push((start..outer.min(start + outers), column, writers));
+                let writers = writers.iter_mut().filter_map(Iterator::next).collect();
+                jobs.push(Job {
+                    outers: start..outer.min(start + outers),
+                    columns: column..inner.min(column + width),
+                    writers,
+                });
             }
         }
-        pool::run(outer * len * inner, jobs, |_, (outers, column, mut writers)| {
-            let mut state = State::default();
-            let mut staging: [Vec<A>; I] = std::array::from_fn(|_| Vec::new());
+        jobs
+    }
+
+    fn run_jobs<A: Real>(&self, inputs: &[&Input], jobs: Vec<Job<A>>, kernel: &Kernel<A>) {
+        let Fibers { outer, len, inner } = self.fibers;
+        pool::run(outer * len * inner, jobs, &|job, Job { outers, columns, mut writers }| {
+            let mut staging: [Vec<A>; MAX_INPUTS] = Default::default();
             if inner == 1 {
                 let rows_per_block = (BLOCK / len).max(1);
                 for first in outers.clone().step_by(rows_per_block) {
-                    let fibers = rows_per_block.min(outers.end - first);
-                    let mut sources = inputs.iter();
-                    let inputs = staging.each_mut().map(|staging| {
+                    let (fibers, mut sources) =
+                        (rows_per_block.min(outers.end - first), inputs.iter());
+                    let slices = staging.each_mut().map(|staging| {
                         sources
                             .next()
                             .map_or(&[][..], |input| input.read(first * len, fibers * len, staging))
                     });
-                    kernel(Block { inputs, first, fibers, len, step: 1 }, &mut writers, &mut state);
+                    kernel(job, slices, [first, fibers], &mut writers);
                 }
-                return state;
+                return;
             }
-            let panel = Panel { len, inner, width: width.min(inner - column) };
-            let mut buffers = std::array::from_fn(|_| Writer::buffer());
+            let panel = Panel { len, inner, width: columns.len() };
+            let mut buffers: Vec<_> = writers.iter().map(|_| Writer::buffer()).collect();
             for outer in outers {
                 for (input, strips) in inputs.iter().zip(&mut staging) {
-                    panel.gather(input, outer * len * inner + column, strips);
+                    panel.gather(input, outer * len * inner + columns.start, strips);
                 }
-                let (inputs, first) =
-                    (staging.each_ref().map(Vec::as_slice), outer * inner + column);
-                let block = Block { inputs, first, fibers: panel.width, len, step: A::LANES };
-                kernel(block, &mut buffers, &mut state);
+                kernel(
+                    job,
+                    staging.each_ref().map(Vec::as_slice),
+                    [outer * inner + columns.start, panel.width],
+                    &mut buffers,
+                );
                 for (buffer, writer) in buffers.iter_mut().zip(&mut writers) {
                     panel.scatter(buffer.buffered(), writer);
                 }
             }
-            state
-        })
+        });
     }
+}
+
+const MAX_INPUTS: usize = 3;
+
+/// Takes the job, the inputs, the first fiber and the number of fibers, and the writers.
+type Kernel<'a, A> =
+    dyn Fn(usize, [&[A]; MAX_INPUTS], [usize; 2], &mut [Writer<'_, A>]) + Sync + 'a;
+
+struct Job<'a, A> {
+    outers: Range<usize>,
+    columns: Range<usize>,
+    writers: Vec<Writer<'a, A>>,
 }
 
 /// `width` neighbouring fibers whose elements lie `inner` apart.

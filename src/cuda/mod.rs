@@ -1,0 +1,39 @@
+//! What the CUDA launch code is built from. The kernels are the `.cu` files beside this one.
+//!
+//! A kernel takes two structs of 8-byte fields: its geometry, which [`Gpu`] fills in, and its own
+//! arguments, which the caller lists with [`args!`] in the order of the struct's fields.
+
+mod args;
+mod blas;
+mod buffer;
+mod indices;
+mod launch;
+
+pub(crate) use args::{Any, Args, Parameter, args};
+pub(crate) use blas::Matrices;
+pub(crate) use buffer::Input;
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::CudaStream;
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use candle_core::{CudaDevice, CudaStorage, Result, Storage};
+pub(crate) use launch::{FiberPlan, Module, Span, module, pack_len};
+
+/// One of Candle's CUDA devices, whose stream runs all kernels.
+pub(crate) struct Gpu {
+    device: CudaDevice,
+    stream: std::sync::Arc<CudaStream>,
+    multiprocessors: usize,
+}
+
+impl Gpu {
+    pub fn new(device: &CudaDevice) -> Result<Self> {
+        let stream = device.cuda_stream();
+        let multiprocessors =
+            stream.context().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()? as usize;
+        Ok(Self { device: device.clone(), stream, multiprocessors })
+    }
+}
+
+pub(crate) fn gradients<const N: usize>(buffers: [Option<CudaStorage>; N]) -> crate::op::Gradients {
+    buffers.into_iter().map(|buffer| buffer.map(Storage::Cuda)).collect()
+}

@@ -34,7 +34,8 @@ impl FiniteGuard {
         let name = name.to_owned();
         move |ctx| {
             let Some(fault) = first_fault(ctx.output())? else { return Ok(()) };
-            let origin = if first_fault(ctx.input())?.is_some() { "not finite either" } else { "finite" };
+            let origin =
+                if first_fault(ctx.input())?.is_some() { "not finite either" } else { "finite" };
             bail!("finite guard: the output of layer `{name}` has {fault}; its input is {origin}")
         }
     }
@@ -51,5 +52,7 @@ impl FiniteGuard {
 
 fn first_fault(tensor: &Tensor) -> Result<Option<String>> {
     let fault = to_host(tensor)?.into_iter().enumerate().find(|(_, value)| !value.is_finite());
-    Ok(fault.map(|(position, value)| format!("{value} at position {position} of shape {:?}", tensor.dims())))
+    Ok(fault.map(|(position, value)| {
+        format!("{value} at position {position} of shape {:?}", tensor.dims())
+    }))
 }

@@ -77,12 +77,20 @@ fn observe_backward(hook: &Hook<BackwardHookCtx>, _: &Tensor, output: Tensor) ->
     }
     let mut inverse: Vec<usize> = (0..output.rank()).collect();
     inverse.sort_by_key(|&dim| order[dim]);
-    let permuted = |tensor: &Tensor, order: &[usize]| if order.is_sorted() { Ok(tensor.clone()) } else { tensor.permute(order) };
+    let permuted = |tensor: &Tensor, order: &[usize]| {
+        if order.is_sorted() { Ok(tensor.clone()) } else { tensor.permute(order) }
+    };
     let (stored, hook, back) = (permuted(&output, &order)?, Arc::clone(hook), inverse.clone());
-    let observed = graph::attach_shared("backward_hook", &stored, graph::copy_of(&stored)?, stored.shape().clone(), move |grad| {
-        hook(&BackwardHookCtx { grad_output: permuted(grad, &back)? })?;
-        Ok(grad.clone())
-    })?;
+    let observed = graph::attach_shared(
+        "backward_hook",
+        &stored,
+        graph::copy_of(&stored)?,
+        stored.shape().clone(),
+        move |grad| {
+            hook(&BackwardHookCtx { grad_output: permuted(grad, &back)? })?;
+            Ok(grad.clone())
+        },
+    )?;
     permuted(&observed, &inverse)
 }
 
@@ -153,13 +161,21 @@ hooked! {
 macro_rules! watch_methods {
     () => {
         /// Wraps `layer` in both hooks, under this name.
-        pub fn watch<M>(&self, name: &str, layer: M) -> $crate::ForwardHooked<$crate::BackwardHooked<M>> {
+        pub fn watch<M>(
+            &self,
+            name: &str,
+            layer: M,
+        ) -> $crate::ForwardHooked<$crate::BackwardHooked<M>> {
             let layer = $crate::BackwardHooked::new(layer, self.backward_hook(name));
             $crate::ForwardHooked::new(layer, self.forward_hook(name))
         }
 
         /// [`watch`](Self::watch) for a layer with a training flag.
-        pub fn watch_t<M>(&self, name: &str, layer: M) -> $crate::ForwardHookedT<$crate::BackwardHookedT<M>> {
+        pub fn watch_t<M>(
+            &self,
+            name: &str,
+            layer: M,
+        ) -> $crate::ForwardHookedT<$crate::BackwardHookedT<M>> {
             let layer = $crate::BackwardHookedT::new(layer, self.backward_hook(name));
             $crate::ForwardHookedT::new(layer, self.forward_hook(name))
         }

@@ -101,16 +101,25 @@ impl Display for Recorder {
         let label = |layer: &LayerStats| format!("{} {:?}", layer.name, layer.shape);
         let width = layers.iter().map(|layer| label(layer).chars().count()).fold(5, usize::max);
         write!(f, "{:width$}  {:8}", "layer", "")?;
-        ["mean", "std", "min", "max", "zeros", "not finite"].iter().try_for_each(|title| write!(f, " {title:>10}"))?;
+        ["mean", "std", "min", "max", "zeros", "not finite"]
+            .iter()
+            .try_for_each(|title| write!(f, " {title:>10}"))?;
         for layer in &layers {
-            for (label, kind, stats) in [(label(layer), "output", layer.activation), (String::new(), "gradient", layer.gradient)] {
+            for (label, kind, stats) in [
+                (label(layer), "output", layer.activation),
+                (String::new(), "gradient", layer.gradient),
+            ] {
                 write!(f, "\n{label:width$}  {kind:8}")?;
                 let Some(Stats { count, non_finite, zeros, mean, std, min, max }) = stats else {
                     write!(f, " {:>10}", "none")?;
                     continue;
                 };
                 [mean, std, min, max].iter().try_for_each(|value| write!(f, " {value:>10.2e}"))?;
-                write!(f, " {:>9.1}% {non_finite:>10}", 100.0 * zeros as f64 / count.max(1) as f64)?;
+                write!(
+                    f,
+                    " {:>9.1}% {non_finite:>10}",
+                    100.0 * zeros as f64 / count.max(1) as f64
+                )?;
             }
         }
         Ok(())

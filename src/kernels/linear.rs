@@ -15,17 +15,33 @@ const CHECK: Check = Check("linear");
 struct Linear {
     x: Tensor,
     weight: Tensor,
-    /// One value per output.
+    /// One value per output, unless there are none.
     bias: Option<Tensor>,
 }
 
 /// Checks `x` against `weight`, and returns the shape of `x · weightᵀ`.
-pub(super) fn product_dims(check: Check, name: &str, x: &Tensor, weight: &Tensor) -> Result<Vec<usize>> {
+pub(super) fn product_dims(
+    check: Check,
+    name: &str,
+    x: &Tensor,
+    weight: &Tensor,
+) -> Result<Vec<usize>> {
     check.float(name, x)?;
     check.operand("weight", weight, x)?;
-    require!(check, weight.rank() == 2, "weight has shape {:?}, expected [outputs, inputs]", weight.dims());
+    require!(
+        check,
+        weight.rank() == 2,
+        "weight has shape {:?}, expected [outputs, inputs]",
+        weight.dims()
+    );
     let (outputs, inputs) = weight.dims2()?;
-    require!(check, x.dims().last() == Some(&inputs), "{name} has shape {:?}, expected [..., {inputs}] for a weight of shape {:?}", x.dims(), weight.dims());
+    require!(
+        check,
+        x.dims().last() == Some(&inputs),
+        "{name} has shape {:?}, expected [..., {inputs}] for a weight of shape {:?}",
+        x.dims(),
+        weight.dims()
+    );
     let dims = [&x.dims()[..x.rank() - 1], &[outputs]].concat();
     check.size("the output", &dims)?;
     Ok(dims)
@@ -35,9 +51,20 @@ pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resu
     let dims = product_dims(CHECK, "input", x, weight)?;
     if let Some(bias) = bias {
         CHECK.operand("bias", bias, x)?;
-        if bias.dims() != &dims[dims.len() - 1..] || x.elem_count() == 0 && !dims.contains(&0) {
-            let fits = Shape::from(&dims[..]).broadcast_shape_binary_op(bias.shape(), CHECK.0).is_ok();
-            require!(CHECK, fits, "bias has shape {:?}, expected one that broadcasts with {dims:?}", bias.dims());
+        let Ok(shape) = Shape::from(&dims[..]).broadcast_shape_binary_op(bias.shape(), CHECK.0)
+        else {
+            candle_core::bail!(
+                "{}: bias has shape {:?}, expected one that broadcasts with {dims:?}",
+                CHECK.0,
+                bias.dims()
+            )
+        };
+        let is_fused = if dims.contains(&0) {
+            shape.dims() == dims
+        } else {
+            bias.dims() == &dims[dims.len() - 1..] && x.elem_count() > 0
+        };
+        if !is_fused {
             // In the compute type, so that the output is rounded once and db is summed in f32.
             let y = linear(&widened(x)?, &widened(weight)?, None)?;
             return y.broadcast_add(&widened(bias)?)?.to_dtype(x.dtype());
@@ -65,7 +92,10 @@ impl Operator for Linear {
 
     fn compose(&self) -> Result<Tensor> {
         let x = widened(&self.x)?.reshape(((), self.weight.dim(1)?))?;
-        let layer = candle_nn::Linear::new(widened(&self.weight)?.contiguous()?, self.bias.as_ref().map(widened).transpose()?);
+        let layer = candle_nn::Linear::new(
+            widened(&self.weight)?.contiguous()?,
+            self.bias.as_ref().map(widened).transpose()?,
+        );
         layer.forward(&x)?.reshape(self.output_shape())?.to_dtype(self.x.dtype())
     }
 

@@ -1,17 +1,17 @@
 //! One folder for each family of ops: `mod.rs` has the checks, the formulas and the composition,
 //! and each other file the kernels of one device.
 
+pub(crate) mod activation;
+pub(crate) mod attention;
 pub(crate) mod channel_norm;
 pub(crate) mod cross_entropy;
 pub(crate) mod embedding;
+pub(crate) mod linear;
+mod matmul;
 pub(crate) mod pointwise_loss;
+pub(crate) mod pooling;
 pub(crate) mod reduction;
 pub(crate) mod rope;
 pub(crate) mod row_norm;
 pub(crate) mod softmax;
-pub(crate) mod activation;
-pub(crate) mod attention;
-pub(crate) mod linear;
-mod matmul;
-pub(crate) mod pooling;
 pub(crate) mod update;

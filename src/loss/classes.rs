@@ -78,7 +78,13 @@ impl CrossEntropy {
     /// `hidden` is `[..., features]`, `weight` is `[classes, features]` and `bias` is `[classes]`, so
     /// the classes come last. For a mean or a sum of tracked inputs this call already computes the
     /// gradients; detach the inputs if no backward will follow.
-    pub fn forward_linear(&self, hidden: &Tensor, weight: &Tensor, bias: Option<&Tensor>, target: &Tensor) -> Result<Tensor> {
+    pub fn forward_linear(
+        &self,
+        hidden: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+        target: &Tensor,
+    ) -> Result<Tensor> {
         let dim = self.class_dim.to_index(hidden.shape(), "cross_entropy: class_dim of hidden")?;
         linear_cross_entropy(hidden, weight, bias, target, dim, &self.options)
     }

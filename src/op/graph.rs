@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::op::BackpropOp;
 use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Result, Shape,
-    Storage, Tensor, bail,
+    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Result,
+    Shape, Storage, Tensor, bail,
 };
 
 use super::pass::{self, PassId};
@@ -31,6 +31,8 @@ pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
     Ok(match &*storage {
         _ if tensor.elem_count() == 0 => storage.try_clone(layout)?,
         Storage::Cpu(data) => Storage::Cpu(data.to_dtype(layout, tensor.dtype())?),
+        #[cfg(feature = "cuda")]
+        Storage::Cuda(data) => Storage::Cuda(crate::cuda::Gpu::new(&data.device)?.copy_of(tensor)?),
         _ => {
             let dense = tensor.detach().force_contiguous()?;
             let (storage, layout) = dense.storage_and_layout();
@@ -77,14 +79,32 @@ pub(crate) fn attach_shared(
     backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let backward: Backward = Box::new(move |_, grad| Ok(vec![Some(backward(grad)?)]));
-    input.apply_op1(Node { name, output: Mutex::new(Some(storage)), shape, backward, owns_gradients: false })
+    input.apply_op1(Node {
+        name,
+        output: Mutex::new(Some(storage)),
+        shape,
+        backward,
+        owns_gradients: false,
+    })
 }
 
-fn record(name: &'static str, mut arguments: Vec<Tensor>, storage: Storage, shape: Shape, mut backward: Backward) -> Result<Tensor> {
+fn record(
+    name: &'static str,
+    mut arguments: Vec<Tensor>,
+    storage: Storage,
+    shape: Shape,
+    mut backward: Backward,
+) -> Result<Tensor> {
     if arguments.len() > 3 {
         backward = link(name, &mut arguments, backward)?;
     }
-    let node = |storage, shape| Node { name, output: Mutex::new(Some(storage)), shape, backward, owns_gradients: true };
+    let node = |storage, shape| Node {
+        name,
+        output: Mutex::new(Some(storage)),
+        shape,
+        backward,
+        owns_gradients: true,
+    };
     match &arguments[..] {
         [] => Ok(untracked(storage, shape)),
         [a] => a.apply_op1(node(storage, shape)),
@@ -123,14 +143,21 @@ struct Node {
 }
 
 impl Node {
-    fn gradients<const N: usize>(&self, arguments: [&Tensor; N], result: &Tensor, grad: &Tensor) -> Result<[Option<Tensor>; N]> {
+    fn gradients<const N: usize>(
+        &self,
+        arguments: [&Tensor; N],
+        result: &Tensor,
+        grad: &Tensor,
+    ) -> Result<[Option<Tensor>; N]> {
         let mut computed = (self.backward)(result, grad)?.into_iter();
         let mut gradients = [const { None }; N];
         for (gradient, argument) in gradients.iter_mut().zip(arguments) {
             *gradient = match (computed.next().flatten(), argument.is_variable()) {
                 // Candle panics if a tracked intermediate is left without a gradient.
                 (None, false) => Some(argument.zeros_like()?),
-                (Some(gradient), true) if self.owns_gradients => pass::offer(PassId::of(grad), argument, gradient)?,
+                (Some(gradient), true) if self.owns_gradients => {
+                    pass::offer(PassId::of(grad), argument, gradient)?
+                }
                 (computed, _) => computed,
             };
         }

@@ -19,9 +19,16 @@ pub(crate) fn shares_storage(a: &Tensor, b: &Tensor) -> bool {
 
 /// Calls `change` with the storage of a tensor that is contiguous from the start of it. The storage
 /// is locked meanwhile, so `change` must not touch a tensor that shares it.
-pub(crate) fn in_place(tensor: &Tensor, change: impl FnOnce(StorageMut) -> Result<()>) -> Result<()> {
+pub(crate) fn in_place(
+    tensor: &Tensor,
+    change: impl FnOnce(StorageMut) -> Result<()>,
+) -> Result<()> {
     let layout = tensor.layout();
-    require!(Check("in_place"), layout.is_contiguous() && layout.start_offset() == 0, "the tensor is a view, expected a whole storage");
+    require!(
+        Check("in_place"),
+        layout.is_contiguous() && layout.start_offset() == 0,
+        "the tensor is a view, expected a whole storage"
+    );
     tensor.inplace_op1(&Change(Cell::new(Some(change))))
 }
 

@@ -10,6 +10,8 @@ mod in_place;
 mod indices;
 pub(crate) mod pass;
 pub(crate) mod replay;
+#[cfg(test)]
+mod tests;
 
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
@@ -22,6 +24,10 @@ pub(crate) trait Operator: Send + Sync + 'static {
 
     /// The inputs that can have a gradient. The first decides the device and the output's dtype.
     fn inputs(&self) -> Vec<&Tensor>;
+
+    fn is_tracked(&self) -> bool {
+        self.inputs().iter().any(|input| input.track_op())
+    }
 
     fn output_shape(&self) -> Shape {
         self.inputs()[0].shape().clone()
@@ -58,7 +64,12 @@ pub(crate) trait CudaKernel: Operator {
     type Saved: Send + Sync + 'static;
 
     fn forward(&self, gpu: &crate::cuda::Gpu) -> Result<(Storage, Self::Saved)>;
-    fn backward(&self, gpu: &crate::cuda::Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients>;
+    fn backward(
+        &self,
+        gpu: &crate::cuda::Gpu,
+        saved: &Self::Saved,
+        grad: &Tensor,
+    ) -> Result<Gradients>;
 }
 #[cfg(not(feature = "cuda"))]
 use Operator as CudaKernel;
@@ -80,7 +91,9 @@ impl<O: CpuKernel<f32> + CpuKernel<f64> + CudaKernel> Kernels for O {
             (Device::Cuda(device), _) => {
                 let gpu = crate::cuda::Gpu::new(device)?;
                 let forward = CudaKernel::forward(&self, &gpu)?;
-                Ok(bind(self, forward, move |op, saved, grad| CudaKernel::backward(op, &gpu, saved, grad)))
+                Ok(bind(self, forward, move |op, saved, grad| {
+                    CudaKernel::backward(op, &gpu, saved, grad)
+                }))
             }
             (_, DType::F64) => {
                 let forward = CpuKernel::<f64>::forward(&self)?;
@@ -101,7 +114,9 @@ fn bind<O: Operator, Saved: Send + Sync + 'static>(
 ) -> (Storage, Backward) {
     let backward = move |grad: &Tensor| {
         let gradients = backward(&op, &saved, grad)?.into_iter().zip(op.inputs());
-        Ok(gradients.map(|(storage, input)| Some(graph::untracked(storage?, input.shape()))).collect())
+        Ok(gradients
+            .map(|(storage, input)| Some(graph::untracked(storage?, input.shape())))
+            .collect())
     };
     (output, Box::new(backward))
 }
@@ -114,9 +129,13 @@ pub(crate) fn has_kernels(device: &Device) -> bool {
 /// Runs an op whose arguments have been checked.
 pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
     let inputs: Vec<Tensor> = op.inputs().into_iter().cloned().collect();
-    let tracked = inputs.iter().any(Tensor::track_op);
+    let tracked = op.is_tracked();
     if let Some(value) = op.when_empty() {
         return empty(op, value);
+    }
+    #[cfg(test)]
+    if let Some(detour) = tests::DETOUR.get() {
+        return detour.take(op);
     }
     if !has_kernels(inputs[0].device()) && !tracked {
         return op.stock().map_or_else(|| op.compose(), Ok);

@@ -48,6 +48,14 @@ impl Drop for Enclosing {
 /// Candle adds each gradient into a fresh tensor of zeros. Here the crate's ops hand theirs over as
 /// they are. [`AdamW`](crate::AdamW)'s `backward_step` calls this already.
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
+    if loss.elem_count() == 0 {
+        // Candle would launch kernels of no blocks, which CUDA refuses.
+        let mut store = GradStore::default();
+        for variable in loss.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
+            store.insert(variable, variable.zeros_like()?);
+        }
+        return Ok(store);
+    }
     if graph::keeps_gradient_graphs() || !loss.track_op() || !super::has_kernels(loss.device()) {
         return loss.backward();
     }
@@ -81,7 +89,9 @@ pub(super) fn offer(id: PassId, variable: &Tensor, gradient: Tensor) -> Result<O
     // No borrow may span the kernel: while it waits, rayon can run another pass on this thread.
     match CURRENT.with_borrow(|pass| pass.gradients.get(&variable.id()).cloned()) {
         Some(total) => update::add_into(&total, &gradient)?,
-        None => drop(CURRENT.with_borrow_mut(|pass| pass.gradients.insert(variable.id(), gradient))),
+        None => {
+            drop(CURRENT.with_borrow_mut(|pass| pass.gradients.insert(variable.id(), gradient)))
+        }
     }
     Ok(None)
 }

@@ -32,7 +32,11 @@ fn run<T>(run: Run, segment: impl FnOnce() -> T) -> (T, Draws) {
     RUNS.with_borrow_mut(|runs| runs.push(run));
     let _running = Running;
     let result = segment();
-    (result, RUNS.with_borrow_mut(|runs| runs.last_mut().map(|run| std::mem::take(&mut run.draws))).unwrap_or_default())
+    (
+        result,
+        RUNS.with_borrow_mut(|runs| runs.last_mut().map(|run| std::mem::take(&mut run.draws)))
+            .unwrap_or_default(),
+    )
 }
 
 pub(crate) fn record<T>(segment: impl FnOnce() -> T) -> (T, Draws) {
@@ -49,14 +53,21 @@ pub(crate) fn is_replaying() -> bool {
 
 /// The result of `draw`, or in a replay what it gave the first time.
 pub(crate) fn remembered(draw: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
-    let earlier = RUNS.with_borrow_mut(|runs| runs.iter_mut().rfind(|run| run.replays).map(|run| run.draws.pop_front()));
+    let earlier = RUNS.with_borrow_mut(|runs| {
+        runs.iter_mut().rfind(|run| run.replays).map(|run| run.draws.pop_front())
+    });
     let drawn = match earlier {
         None => draw()?,
         Some(Some(drawn)) => drawn,
-        Some(None) => bail!("checkpoint: the segment used dropout more often when it ran again, expected the same calls"),
+        Some(None) => bail!(
+            "checkpoint: the segment used dropout more often when it ran again, expected the same calls"
+        ),
     };
     RUNS.with_borrow_mut(|runs| {
-        runs.iter_mut().rev().take_while(|run| !run.replays).for_each(|run| run.draws.push_back(drawn.clone()));
+        runs.iter_mut()
+            .rev()
+            .take_while(|run| !run.replays)
+            .for_each(|run| run.draws.push_back(drawn.clone()));
     });
     Ok(drawn)
 }

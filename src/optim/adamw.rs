@@ -29,11 +29,17 @@ pub(super) struct Slot {
 }
 
 pub(super) fn check_params(check: Check, params: &ParamsAdamW) -> Result<()> {
-    for (name, value) in [("lr", params.lr), ("eps", params.eps), ("weight_decay", params.weight_decay)] {
+    for (name, value) in
+        [("lr", params.lr), ("eps", params.eps), ("weight_decay", params.weight_decay)]
+    {
         check.nonnegative(name, value)?;
     }
     for (name, beta) in [("beta1", params.beta1), ("beta2", params.beta2)] {
-        require!(check, (0.0..1.0).contains(&beta), "{name} is {beta}, expected 0 or more, and less than 1");
+        require!(
+            check,
+            (0.0..1.0).contains(&beta),
+            "{name} is {beta}, expected 0 or more, and less than 1"
+        );
     }
     Ok(())
 }
@@ -43,7 +49,8 @@ impl Optimizer for AdamW {
 
     fn new(vars: Vec<Var>, params: ParamsAdamW) -> Result<Self> {
         check_params(CHECK, &params)?;
-        let slots = super::distinct(&vars).map(|var| Slot { var: var.clone(), steps: 0, moments: None });
+        let slots =
+            super::distinct(&vars).map(|var| Slot { var: var.clone(), steps: 0, moments: None });
         Ok(Self { slots: slots.collect(), params })
     }
 
@@ -56,12 +63,21 @@ impl Optimizer for AdamW {
             CHECK.float("a variable", &slot.var)?;
             CHECK.parameter("a gradient", gradient, &slot.var)?;
             CHECK.shape("a gradient", gradient, slot.var.dims())?;
-            let zeros = || Var::zeros(slot.var.shape(), compute_dtype(slot.var.dtype()), slot.var.device());
-            let moments = slot.moments.clone().map_or_else(|| Ok::<_, candle_core::Error>([zeros()?, zeros()?]), Ok)?;
+            let zeros =
+                || Var::zeros(slot.var.shape(), compute_dtype(slot.var.dtype()), slot.var.device());
+            let moments = slot
+                .moments
+                .clone()
+                .map_or_else(|| Ok::<_, candle_core::Error>([zeros()?, zeros()?]), Ok)?;
             work.push((update::readable_beside(gradient, &slot.var)?, moments, slot));
         }
         for (gradient, moments, slot) in work {
-            update::adamw(&slot.var, &moments, &gradient, AdamStep::new(&self.params, slot.steps + 1))?;
+            update::adamw(
+                &slot.var,
+                &moments,
+                &gradient,
+                AdamStep::new(&self.params, slot.steps + 1),
+            )?;
             (slot.steps, slot.moments) = (slot.steps + 1, Some(moments));
         }
         Ok(())

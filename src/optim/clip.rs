@@ -29,7 +29,8 @@ pub fn clip_grad_norm(grads: &mut GradStore, vars: &[Var], max_norm: f64) -> Res
     if factor < 1.0 || norm.is_nan() {
         for var in vars {
             // A new tensor, since the caller may hold a clone of the old one.
-            let scaled: Option<Tensor> = grads.get(var).map(|gradient| update::scaled(gradient, factor)).transpose()?;
+            let scaled: Option<Tensor> =
+                grads.get(var).map(|gradient| update::scaled(gradient, factor)).transpose()?;
             scaled.and_then(|scaled| grads.insert(var, scaled));
         }
     }

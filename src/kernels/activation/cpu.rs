@@ -1,7 +1,9 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::{Activation, Function, GELU_CUBIC, GELU_LINEAR};
-use crate::cpu::{BLOCK, Input, JOB, Output, Real, Simd, Vector, Walk, Writer, map, pool, vectorized};
+use crate::cpu::{
+    BLOCK, Input, JOB, Output, Real, Simd, Vector, Walk, Writer, map, pool, vectorized,
+};
 use crate::op::{CpuKernel, Gradients};
 
 /// f(x) and f'(x). Whichever a caller does not use is optimised away.
@@ -51,11 +53,18 @@ impl<A: Real> CpuKernel<A> for Activation {
     type Saved = ();
 
     fn forward(&self) -> Result<(Storage, ())> {
-        Ok((if self.packed { self.packed_pass::<A>(None) } else { with_curve!(self.values()) }?, ()))
+        Ok((
+            if self.packed { self.packed_pass::<A>(None) } else { with_curve!(self.values()) }?,
+            (),
+        ))
     }
 
     fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
-        if self.packed { Ok(vec![Some(self.packed_pass::<A>(Some(grad))?)]) } else { with_curve!(self.gradients(grad)) }
+        if self.packed {
+            Ok(vec![Some(self.packed_pass::<A>(Some(grad))?)])
+        } else {
+            with_curve!(self.gradients(grad))
+        }
     }
 }
 
@@ -63,57 +72,78 @@ impl Activation {
     fn values<A: Real, F: Curve>(&self) -> Result<Storage> {
         let mut y = Output::like(&self.x)?;
         let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?];
-        Walk::elements(self.x.elem_count()).run::<A, (), 2, 1>(inputs, [&mut y], |block, [y], _| {
-            vectorized!(|simd| match block.inputs {
-                [x, []] => map!(simd, [y], |x| [F::at(x)[0]]),
-                [x, up] => map!(simd, [y], |x, up| [F::at(x)[0] * up]),
-            })
-        });
+        Walk::elements(self.x.elem_count()).run::<A, (), 2, 1>(
+            inputs,
+            [&mut y],
+            |block, [y], _| {
+                vectorized!(|simd| match block.inputs {
+                    [x, []] => map!(simd, [y], |x| [F::at(x)[0]]),
+                    [x, up] => map!(simd, [y], |x, up| [F::at(x)[0] * up]),
+                })
+            },
+        );
         Ok(y.finish())
     }
 
     fn gradients<A: Real, F: Curve>(&self, grad: &Tensor) -> Result<Gradients> {
-        let (mut dx, mut dup) = (Output::gradient_of(&self.x)?, Output::optional_gradient_of(self.up.as_ref(), &self.x)?);
-        let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?, &Input::new(grad)?];
-        Walk::elements(self.x.elem_count()).run::<A, (), 3, 2>(inputs, [&mut dx, &mut dup], |block, [dx, dup], _| {
-            vectorized!(|simd| match block.inputs {
-                [x, [], dy] => map!(simd, [dx], |x, dy| [F::at(x)[1] * dy]),
-                [x, up, dy] => map!(simd, [dx, dup], |x, up, dy| {
-                    let [value, slope] = F::at(x);
-                    [dy * up * slope, dy * value]
-                }),
-            })
-        });
+        let (mut dx, mut dup) = (
+            Output::gradient_of(&self.x)?,
+            Output::optional_gradient_of(self.up.as_ref(), &self.x)?,
+        );
+        let inputs =
+            [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?, &Input::new(grad)?];
+        Walk::elements(self.x.elem_count()).run::<A, (), 3, 2>(
+            inputs,
+            [&mut dx, &mut dup],
+            |block, [dx, dup], _| {
+                vectorized!(|simd| match block.inputs {
+                    [x, [], dy] => map!(simd, [dx], |x, dy| [F::at(x)[1] * dy]),
+                    [x, up, dy] => map!(simd, [dx, dup], |x, up, dy| {
+                        let [value, slope] = F::at(x);
+                        [dy * up * slope, dy * value]
+                    }),
+                })
+            },
+        );
         Ok(vec![dx.finish_optional(), dup.finish_optional()])
     }
 
     /// SwiGLU's output, or given the gradient of that, the gradient of its input.
     fn packed_pass<A: Real>(&self, grad: Option<&Tensor>) -> Result<Storage> {
         let (half, x, dy) = (self.half(), Input::new(&self.x)?, Input::optional(grad)?);
-        let (rows, row_len) = (self.x.elem_count() / (2 * half), if grad.is_some() { 2 * half } else { half });
+        let (rows, row_len) =
+            (self.x.elem_count() / (2 * half), if grad.is_some() { 2 * half } else { half });
         let (rows_per_job, rows_per_block) = (JOB.div_ceil(half), BLOCK.div_ceil(half));
         let mut output = Output::new(self.x.dtype(), rows * row_len)?;
-        pool::run(self.x.elem_count(), output.split::<A>(rows_per_job * row_len), |job, mut output| {
-            let (mut x_staging, mut dy_staging, mut dup) = (Vec::new(), Vec::new(), Writer::buffer());
-            let end = rows.min((job + 1) * rows_per_job);
-            for first in (job * rows_per_job..end).step_by(rows_per_block) {
-                let (start, len) = (first * half, rows_per_block.min(end - first) * half);
-                let (x, dy) = (x.read(2 * start, 2 * len, &mut x_staging), dy.read(start, len, &mut dy_staging));
-                vectorized!(|simd| for (row, x) in x.chunks_exact(2 * half).enumerate() {
-                    let (gate, up) = x.split_at(half);
-                    let Some(dy) = dy.get(row * half..(row + 1) * half) else {
-                        map!(simd, [&mut output], |gate, up| [Silu::at(gate)[0] * up]);
-                        continue;
-                    };
-                    map!(simd, [&mut output, &mut dup], |gate, up, dy| {
-                        let [value, slope] = Silu::at(gate);
-                        [dy * up * slope, dy * value]
-                    });
-                    output.append(dup.buffered());
-                    dup.buffered().clear();
-                })
-            }
-        });
+        pool::run(
+            self.x.elem_count(),
+            output.split::<A>(rows_per_job * row_len),
+            &|job, mut output| {
+                let (mut x_staging, mut dy_staging, mut dup) =
+                    (Vec::new(), Vec::new(), Writer::buffer());
+                let end = rows.min((job + 1) * rows_per_job);
+                for first in (job * rows_per_job..end).step_by(rows_per_block) {
+                    let (start, len) = (first * half, rows_per_block.min(end - first) * half);
+                    let (x, dy) = (
+                        x.read(2 * start, 2 * len, &mut x_staging),
+                        dy.read(start, len, &mut dy_staging),
+                    );
+                    vectorized!(|simd| for (row, x) in x.chunks_exact(2 * half).enumerate() {
+                        let (gate, up) = x.split_at(half);
+                        let Some(dy) = dy.get(row * half..(row + 1) * half) else {
+                            map!(simd, [&mut output], |gate, up| [Silu::at(gate)[0] * up]);
+                            continue;
+                        };
+                        map!(simd, [&mut output, &mut dup], |gate, up, dy| {
+                            let [value, slope] = Silu::at(gate);
+                            [dy * up * slope, dy * value]
+                        });
+                        output.append(dup.buffered());
+                        dup.buffered().clear();
+                    })
+                }
+            },
+        );
         Ok(output.finish())
     }
 }

@@ -19,6 +19,7 @@ use crate::op::{self, Operator, widened};
 const GELU_LINEAR: f64 = FRAC_2_SQRT_PI * SQRT_2;
 const GELU_CUBIC: f64 = GELU_LINEAR * 0.044715;
 
+/// In the order of the enum in activation.cu.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Function {
     Silu,
@@ -35,7 +36,12 @@ struct Activation {
     packed: bool,
 }
 
-pub(crate) fn activate(name: &'static str, function: Function, x: &Tensor, up: Option<&Tensor>) -> Result<Tensor> {
+pub(crate) fn activate(
+    name: &'static str,
+    function: Function,
+    x: &Tensor,
+    up: Option<&Tensor>,
+) -> Result<Tensor> {
     let check = Check(name);
     check.float(if up.is_some() { "gate" } else { "input" }, x)?;
     if let Some(up) = up {
@@ -48,8 +54,19 @@ pub(crate) fn activate(name: &'static str, function: Function, x: &Tensor, up: O
 pub(crate) fn swiglu(x: &Tensor) -> Result<Tensor> {
     let check = Check("swiglu");
     check.float("input", x)?;
-    require!(check, x.dims().last().is_some_and(|len| len % 2 == 0), "input has shape {:?}, expected an even last dimension", x.dims());
-    op::apply(Activation { name: check.0, function: Function::Silu, x: x.clone(), up: None, packed: true })
+    require!(
+        check,
+        x.dims().last().is_some_and(|len| len % 2 == 0),
+        "input has shape {:?}, expected an even last dimension",
+        x.dims()
+    );
+    op::apply(Activation {
+        name: check.0,
+        function: Function::Silu,
+        x: x.clone(),
+        up: None,
+        packed: true,
+    })
 }
 
 impl Activation {
@@ -78,12 +95,17 @@ impl Operator for Activation {
     fn compose(&self) -> Result<Tensor> {
         let (mut x, mut up) = (widened(&self.x)?, self.up.as_ref().map(widened).transpose()?);
         if self.packed {
-            (x, up) = (x.narrow(D::Minus1, 0, self.half())?, Some(x.narrow(D::Minus1, self.half(), self.half())?));
+            (x, up) = (
+                x.narrow(D::Minus1, 0, self.half())?,
+                Some(x.narrow(D::Minus1, self.half(), self.half())?),
+            );
         }
         // Candle's own GELU gradients use constants of six digits.
         let centred = match self.function {
             Function::Silu => (&x / 2.0)?.tanh()?,
-            Function::GeluTanh => (x.sqr()?.affine(GELU_CUBIC / 2.0, GELU_LINEAR / 2.0)? * &x)?.tanh()?,
+            Function::GeluTanh => {
+                (x.sqr()?.affine(GELU_CUBIC / 2.0, GELU_LINEAR / 2.0)? * &x)?.tanh()?
+            }
             Function::GeluErf => (&x * FRAC_1_SQRT_2)?.erf()?,
         };
         let y = (x * centred.affine(0.5, 0.5)?)?;

@@ -27,33 +27,57 @@ struct Scratch<A> {
 
 impl<'a> Pass<'a> {
     fn new(op: &'a Attention) -> Result<Self> {
-        Ok(Self { op, inputs: [Input::new(&op.q)?, Input::new(&op.k)?, Input::new(&op.v)?], mask: Input::optional(op.mask.as_ref())? })
+        Ok(Self {
+            op,
+            inputs: [Input::new(&op.q)?, Input::new(&op.k)?, Input::new(&op.v)?],
+            mask: Input::optional(op.mask.as_ref())?,
+        })
     }
 
     fn work(&self) -> usize {
-        (self.op.batch * self.op.heads * self.op.queries).saturating_mul(self.op.keys * (1 + self.op.dim / 8))
+        (self.op.batch * self.op.heads * self.op.queries)
+            .saturating_mul(self.op.keys * (1 + self.op.dim / 8))
     }
 
-    fn keys_and_values<'s, A: Real>(&'s self, kv_head: usize, [k, v]: &'s mut [Vec<A>; 2]) -> [&'s [A]; 2] {
+    fn keys_and_values<'s, A: Real>(
+        &'s self,
+        kv_head: usize,
+        [k, v]: &'s mut [Vec<A>; 2],
+    ) -> [&'s [A]; 2] {
         let [k_len, v_len] = [self.op.dim, self.op.v_dim].map(|dim| self.op.keys * dim);
-        [self.inputs[1].read(kv_head * k_len, k_len, k), self.inputs[2].read(kv_head * v_len, v_len, v)]
+        [
+            self.inputs[1].read(kv_head * k_len, k_len, k),
+            self.inputs[2].read(kv_head * v_len, v_len, v),
+        ]
     }
 
     /// Each block's queries, and how many keys the last of them sees.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
         let rows = self.op.queries.div_ceil(self.op.queries.div_ceil(BLOCK_ROWS));
-        let blocks = (0..self.op.queries).step_by(rows).map(move |first| first..self.op.queries.min(first + rows));
+        let blocks = (0..self.op.queries)
+            .step_by(rows)
+            .map(move |first| first..self.op.queries.min(first + rows));
         blocks.map(|queries| (queries.clone(), self.op.visible(queries.end - 1)))
     }
 
     /// Fills `scratch` for some queries of one head, which see at most `keys` keys.
-    fn probabilities<A: Real>(&self, head: usize, queries: Range<usize>, q: Matrix<A>, k: Matrix<A>, scratch: &mut Scratch<A>) {
+    fn probabilities<A: Real>(
+        &self,
+        head: usize,
+        queries: Range<usize>,
+        q: Matrix<A>,
+        k: Matrix<A>,
+        scratch: &mut Scratch<A>,
+    ) {
         let (op, Scratch { p, cap_slopes }) = (self.op, scratch);
         q.times_into(k.t(), p);
-        let (keys, [per_sample, per_head, per_query, per_key]) = (p.len() / queries.len(), op.mask_strides());
+        let (keys, [per_sample, per_head, per_query, per_key]) =
+            (p.len() / queries.len(), op.mask_strides());
         cap_slopes.resize(if op.cap.is_some() { p.len() } else { 0 }, A::default());
         let mut unused = Vec::<A>::new();
-        vectorized!(|simd| for (row, (query, scores)) in queries.clone().zip(p.chunks_exact_mut(keys)).enumerate() {
+        vectorized!(|simd| for (row, (query, scores)) in
+            queries.clone().zip(p.chunks_exact_mut(keys)).enumerate()
+        {
             let (s, hidden) = scores.split_at_mut(op.visible(query));
             hidden.fill(A::default());
             match op.cap {
@@ -66,7 +90,8 @@ impl<'a> Pass<'a> {
                     })
                 }
             };
-            let start = head / op.heads * per_sample + head % op.heads * per_head + query * per_query;
+            let start =
+                head / op.heads * per_sample + head % op.heads * per_head + query * per_query;
             match self.mask.read(start, if per_key == 0 { 1 } else { s.len() }, &mut unused) {
                 [] => [],
                 &[shift] => update!(simd, [s], || ([s + shift.to_f64()], [])),
@@ -96,7 +121,7 @@ impl<A: Real> CpuKernel<A> for Attention {
     fn forward(&self) -> Result<(Storage, ())> {
         let (pass, length, dim, v_dim) = (Pass::new(self)?, self.queries, self.dim, self.v_dim);
         let mut y = Output::new(self.q.dtype(), self.batch * self.heads * length * v_dim)?;
-        pool::run(pass.work(), y.split::<A>(length * v_dim), |head, mut y| {
+        pool::run(pass.work(), y.split::<A>(length * v_dim), &|head, mut y| {
             let (mut kv_staging, mut q_staging, mut scratch, mut rows) = Default::default();
             let [k, v] = pass.keys_and_values::<A>(head / self.group(), &mut kv_staging);
             for (queries, keys) in pass.blocks() {
@@ -105,9 +130,20 @@ impl<A: Real> CpuKernel<A> for Attention {
                     y.append_zeros(count * v_dim);
                     continue;
                 }
-                let q = pass.inputs[0].read((head * length + queries.start) * dim, count * dim, &mut q_staging);
-                pass.probabilities(head, queries, Matrix::new(q, count, dim), Matrix::new(k, keys, dim), &mut scratch);
-                Matrix::new(&scratch.p, count, keys).times_into(Matrix::new(v, keys, v_dim), &mut rows);
+                let q = pass.inputs[0].read(
+                    (head * length + queries.start) * dim,
+                    count * dim,
+                    &mut q_staging,
+                );
+                pass.probabilities(
+                    head,
+                    queries,
+                    Matrix::new(q, count, dim),
+                    Matrix::new(k, keys, dim),
+                    &mut scratch,
+                );
+                Matrix::new(&scratch.p, count, keys)
+                    .times_into(Matrix::new(v, keys, v_dim), &mut rows);
                 y.append(&rows);
             }
         });
@@ -116,22 +152,36 @@ impl<A: Real> CpuKernel<A> for Attention {
 
     fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
         let (pass, dy) = (Pass::new(self)?, Input::new(grad)?);
-        let [mut dq, mut dk, mut dv] = [Output::gradient_of(&self.q)?, Output::gradient_of(&self.k)?, Output::gradient_of(&self.v)?];
-        let by_kv_head = dq.split::<A>(self.group() * self.queries * self.dim).into_iter().zip(dk.split(self.keys * self.dim)).zip(dv.split(self.keys * self.v_dim));
+        let [mut dq, mut dk, mut dv] = [
+            Output::gradient_of(&self.q)?,
+            Output::gradient_of(&self.k)?,
+            Output::gradient_of(&self.v)?,
+        ];
+        let by_kv_head = dq
+            .split::<A>(self.group() * self.queries * self.dim)
+            .into_iter()
+            .zip(dk.split(self.keys * self.dim))
+            .zip(dv.split(self.keys * self.v_dim));
         let jobs = by_kv_head.map(|((dq, dk), dv)| [dq, dk, dv]).collect();
-        pool::run(pass.work(), jobs, |kv_head, writers| pass.differentiate(kv_head, &dy, writers));
+        pool::run(pass.work(), jobs, &|kv_head, writers| pass.differentiate(kv_head, &dy, writers));
         Ok(vec![dq.finish_optional(), dk.finish_optional(), dv.finish_optional()])
     }
 }
 
 impl Pass<'_> {
     /// The gradients of one head of keys and values, and of the query heads that share it.
-    fn differentiate<A: Real>(&self, kv_head: usize, dy: &Input, [mut dq, mut dk, mut dv]: [Writer<'_, A>; 3]) {
+    fn differentiate<A: Real>(
+        &self,
+        kv_head: usize,
+        dy: &Input,
+        [mut dq, mut dk, mut dv]: [Writer<'_, A>; 3],
+    ) {
         let (op, length, dim, v_dim) = (self.op, self.op.queries, self.op.dim, self.op.v_dim);
         let (mut kv_staging, mut scratch) = (Default::default(), Scratch::default());
         let [mut q_staging, mut dy_staging, mut ds, mut rows] = Default::default();
         let [k, v] = self.keys_and_values::<A>(kv_head, &mut kv_staging);
-        let (mut dk_total, mut dv_total) = (vec![A::default(); k.len()], vec![A::default(); v.len()]);
+        let (mut dk_total, mut dv_total) =
+            (vec![A::default(); k.len()], vec![A::default(); v.len()]);
         for head in kv_head * op.group()..(kv_head + 1) * op.group() {
             for (queries, keys) in self.blocks() {
                 let (first, count) = (head * length + queries.start, queries.len());
@@ -139,15 +189,25 @@ impl Pass<'_> {
                     dq.append_zeros(count * dim);
                     continue;
                 }
-                let q = Matrix::new(self.inputs[0].read(first * dim, count * dim, &mut q_staging), count, dim);
-                let dy = Matrix::new(dy.read(first * v_dim, count * v_dim, &mut dy_staging), count, v_dim);
+                let q = Matrix::new(
+                    self.inputs[0].read(first * dim, count * dim, &mut q_staging),
+                    count,
+                    dim,
+                );
+                let dy = Matrix::new(
+                    dy.read(first * v_dim, count * v_dim, &mut dy_staging),
+                    count,
+                    v_dim,
+                );
                 let (k, v) = (Matrix::new(k, keys, dim), Matrix::new(v, keys, v_dim));
                 self.probabilities(head, queries, q, k, &mut scratch);
                 if dv.is_wanted() {
                     Matrix::new(&scratch.p, count, keys).t().add_times(dy, &mut dv_total);
                 }
                 dy.times_into(v.t(), &mut ds);
-                vectorized!(|simd| for (row, (d, p)) in ds.chunks_exact_mut(keys).zip(scratch.p.chunks_exact(keys)).enumerate() {
+                vectorized!(|simd| for (row, (d, p)) in
+                    ds.chunks_exact_mut(keys).zip(scratch.p.chunks_exact(keys)).enumerate()
+                {
                     let mean = sum!(simd, |p, d| [p * d])[0].total();
                     update!(simd, [d], |p| ([p * (d - mean) * op.scale], []));
                     if let Some(slopes) = scratch.cap_slopes.get(row * keys..(row + 1) * keys) {

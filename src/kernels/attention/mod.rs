@@ -37,30 +37,75 @@ struct Attention {
     v_dim: usize,
 }
 
-pub(crate) fn attention([q, k, v]: [&Tensor; 3], mask: Option<&Tensor>, causal: bool, scale: f64, softcapping: f64) -> Result<Tensor> {
+pub(crate) fn attention(
+    [q, k, v]: [&Tensor; 3],
+    mask: Option<&Tensor>,
+    causal: bool,
+    scale: f64,
+    softcapping: f64,
+) -> Result<Tensor> {
     CHECK.float("q", q)?;
     for (name, tensor) in [("q", q), ("k", k), ("v", v)] {
         CHECK.operand(name, tensor, q)?;
-        require!(CHECK, tensor.rank() == 4, "{name} has shape {:?}, expected [batch, heads, length, dim]", tensor.dims());
+        require!(
+            CHECK,
+            tensor.rank() == 4,
+            "{name} has shape {:?}, expected [batch, heads, length, dim]",
+            tensor.dims()
+        );
     }
-    let ((batch, heads, queries, dim), (_, kv_heads, keys, _), v_dim) = (q.dims4()?, k.dims4()?, v.dim(3)?);
+    let ((batch, heads, queries, dim), (_, kv_heads, keys, _), v_dim) =
+        (q.dims4()?, k.dims4()?, v.dim(3)?);
     CHECK.shape("k", k, &[batch, kv_heads, keys, dim])?;
     CHECK.shape("v", v, &[batch, kv_heads, keys, v_dim])?;
     CHECK.size("the output", &[batch, heads, queries, v_dim])?;
-    require!(CHECK, heads.is_multiple_of(kv_heads), "k has {kv_heads} heads, expected a divisor of the {heads} of q");
-    require!(CHECK, dim > 0 || v.elem_count() == 0, "q has shape {:?}, expected a last dimension of 1 or more", q.dims());
+    require!(
+        CHECK,
+        heads.is_multiple_of(kv_heads),
+        "k has {kv_heads} heads, expected a divisor of the {heads} of q"
+    );
+    require!(
+        CHECK,
+        dim > 0 || v.elem_count() == 0,
+        "q has shape {:?}, expected a last dimension of 1 or more",
+        q.dims()
+    );
     require!(CHECK, scale.is_finite(), "scale is {scale}, expected a finite number");
-    require!(CHECK, softcapping > 0.0 && softcapping.is_finite(), "softcapping is {softcapping}, expected a finite number above 0; 1 means no cap");
+    require!(
+        CHECK,
+        softcapping > 0.0 && softcapping.is_finite(),
+        "softcapping is {softcapping}, expected a finite number above 0; 1 means no cap"
+    );
     let mask = mask.map(|mask| compact(mask, q, [batch, heads, queries, keys])).transpose()?;
-    let (q, k, v, cap) = (q.clone(), k.clone(), v.clone(), (softcapping != 1.0).then_some(softcapping));
-    op::apply(Attention { q, k, v, mask, causal, scale, cap, batch, heads, kv_heads, queries, keys, dim, v_dim })
+    let (q, k, v, cap) =
+        (q.clone(), k.clone(), v.clone(), (softcapping != 1.0).then_some(softcapping));
+    op::apply(Attention {
+        q,
+        k,
+        v,
+        mask,
+        causal,
+        scale,
+        cap,
+        batch,
+        heads,
+        kv_heads,
+        queries,
+        keys,
+        dim,
+        v_dim,
+    })
 }
 
 /// The mask without the copies that broadcasting would make.
 fn compact(mask: &Tensor, q: &Tensor, scores: [usize; 4]) -> Result<Tensor> {
     CHECK.constant("mask", mask, q)?;
     let Ok(mut compact) = mask.broadcast_as(&scores) else {
-        candle_core::bail!("{}: mask has shape {:?}, expected one that broadcasts to {scores:?}", CHECK.0, mask.dims())
+        candle_core::bail!(
+            "{}: mask has shape {:?}, expected one that broadcasts to {scores:?}",
+            CHECK.0,
+            mask.dims()
+        )
     };
     if scores.contains(&0) {
         return Ok(compact);
@@ -86,7 +131,8 @@ impl Attention {
 
     /// The mask's strides over `[batch, heads, queries, keys]`.
     fn mask_strides(&self) -> [usize; 4] {
-        let stride = |mask: &Tensor, dim: usize| if mask.dims()[dim] == 1 { 0 } else { mask.stride()[dim] };
+        let stride =
+            |mask: &Tensor, dim: usize| if mask.dims()[dim] == 1 { 0 } else { mask.stride()[dim] };
         std::array::from_fn(|dim| self.mask.as_ref().map_or(0, |mask| stride(mask, dim)))
     }
 }
@@ -109,10 +155,16 @@ impl Operator for Attention {
     }
 
     fn compose(&self) -> Result<Tensor> {
-        let (device, [k, v]) = (self.q.device(), [&self.k, &self.v].map(|tensor| widened(tensor)?.contiguous()));
-        let grouped = |tensor: Tensor| tensor.reshape((self.batch, self.kv_heads, self.group() * self.queries, ()))?.contiguous();
+        let (device, [k, v]) =
+            (self.q.device(), [&self.k, &self.v].map(|tensor| widened(tensor)?.contiguous()));
+        let grouped = |tensor: Tensor| {
+            tensor
+                .reshape((self.batch, self.kv_heads, self.group() * self.queries, ()))?
+                .contiguous()
+        };
         let scores = grouped(widened(&self.q)?)?.matmul(&k?.t()?)?;
-        let mut scores = (scores.reshape((self.batch, self.heads, self.queries, self.keys))? * self.scale)?;
+        let mut scores =
+            (scores.reshape((self.batch, self.heads, self.queries, self.keys))? * self.scale)?;
         if let Some(cap) = self.cap {
             scores = ((scores / cap)?.tanh()? * cap)?;
         }
@@ -120,21 +172,45 @@ impl Operator for Attention {
             scores = scores.broadcast_add(mask)?;
         }
         if self.causal {
-            let visible = Tensor::from_iter((0..self.queries).map(|query| self.visible(query) as i64), device)?;
-            let seen = visible.unsqueeze(1)?.broadcast_gt(&Tensor::arange(0, self.keys as i64, device)?)?;
+            let visible = Tensor::from_iter(
+                (0..self.queries).map(|query| self.visible(query) as i64),
+                device,
+            )?;
+            let seen = visible.unsqueeze(1)?.broadcast_gt(&Tensor::arange(
+                0,
+                self.keys as i64,
+                device,
+            )?)?;
             scores = scores.broadcast_add(&seen.to_dtype(scores.dtype())?.log()?)?;
         }
         let max = scores.detach().max_keepdim(D::Minus1)?;
         let blind = max.eq(f64::NEG_INFINITY)?;
         let weights = scores.broadcast_sub(&blind.where_cond(&max.zeros_like()?, &max)?)?.exp()?;
         let total = (weights.sum_keepdim(D::Minus1)? + blind.to_dtype(max.dtype())?)?;
-        grouped(weights.broadcast_div(&total)?)?.matmul(&v?)?.reshape(self.output_shape())?.to_dtype(self.q.dtype())
+        grouped(weights.broadcast_div(&total)?)?
+            .matmul(&v?)?
+            .reshape(self.output_shape())?
+            .to_dtype(self.q.dtype())
     }
 
     fn stock(&self) -> Option<Tensor> {
         let scores = (self.batch, self.heads, self.queries, self.keys);
-        let mask = self.mask.as_ref().map(|mask| mask.to_dtype(self.q.dtype())?.broadcast_as(scores)).transpose().ok()?;
+        let mask = self
+            .mask
+            .as_ref()
+            .map(|mask| mask.to_dtype(self.q.dtype())?.broadcast_as(scores))
+            .transpose()
+            .ok()?;
         let cap = self.cap.unwrap_or(1.0) as f32;
-        candle_nn::ops::sdpa(&self.q, &self.k, &self.v, mask.as_ref(), self.causal, self.scale as f32, cap).ok()
+        candle_nn::ops::sdpa(
+            &self.q,
+            &self.k,
+            &self.v,
+            mask.as_ref(),
+            self.causal,
+            self.scale as f32,
+            cap,
+        )
+        .ok()
     }
 }

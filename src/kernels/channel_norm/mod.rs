@@ -10,6 +10,8 @@
 //! With running statistics, which are constants, only r dy w is left of dx.
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 
 use candle_core::{Result, Storage, Tensor, Var};
 

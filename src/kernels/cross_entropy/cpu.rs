@@ -93,7 +93,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
                 // Σ q and -Σ q ln p, leaving out the one-hot part of q.
                 let [mass, loss] = if !t.is_empty() {
                     sum!(simd, |x, t, w| {
-                        let q = w * t.mul_add(sharp, uniform);
+                        let q = t.mul_add(w * sharp, w * uniform);
                         [q, q.weigh(max - x + log_total)]
                     })
                 } else if dense {
@@ -110,7 +110,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
                     job.losses.push(if kept { loss.lanes()[lane].to_f64() } else { 0.0 });
                 }
                 for (lane, position) in rows.hits(strip) {
-                    let q = sharp * rows.weight(position);
+                    let q = (A::from_f64(sharp) * A::from_f64(rows.weight(position))).to_f64();
                     if q != 0.0 {
                         let gap = max.lanes()[lane].to_f64() - x[position].to_f64();
                         job.losses[first + lane] += q * (gap + log_total.lanes()[lane].to_f64());
@@ -176,7 +176,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
                     } else if dx.is_wanted() {
                         map!(simd, [dx], |x, t, w| {
                             [g * (factor.weigh((x - max).exp_nonpositive())
-                                - w * t.mul_add(sharp, uniform))]
+                                - t.mul_add(w * sharp, w * uniform))]
                         });
                     }
                     rows.hits(strip).for_each(|(_, position)| one_hot[position] = A::default());

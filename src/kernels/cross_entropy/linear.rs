@@ -24,9 +24,20 @@ struct LinearCrossEntropy {
     options: Options,
 }
 
-pub(crate) fn linear_cross_entropy(hidden: &Tensor, weight: &Tensor, bias: Option<&Tensor>, target: &Tensor, dim: usize, options: &Options) -> Result<Tensor> {
+pub(crate) fn linear_cross_entropy(
+    hidden: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    target: &Tensor,
+    dim: usize,
+    options: &Options,
+) -> Result<Tensor> {
     let dims = product_dims(CHECK, "hidden", hidden, weight)?;
-    require!(CHECK, dim + 1 == dims.len(), "class_dim is {dim}, expected the last dimension for forward_linear");
+    require!(
+        CHECK,
+        dim + 1 == dims.len(),
+        "class_dim is {dim}, expected the last dimension for forward_linear"
+    );
     if let Some(bias) = bias {
         CHECK.operand("bias", bias, hidden)?;
         CHECK.shape("bias", bias, &dims[dim..])?;
@@ -35,7 +46,13 @@ pub(crate) fn linear_cross_entropy(hidden: &Tensor, weight: &Tensor, bias: Optio
     if hidden.elem_count() == 0 || weight.elem_count() == 0 {
         return super::cross_entropy(&linear(hidden, weight, bias)?, target, dim, options);
     }
-    op::apply(LinearCrossEntropy { hidden: hidden.clone(), weight: weight.clone(), bias: bias.cloned(), target: checked, options: options.clone() })
+    op::apply(LinearCrossEntropy {
+        hidden: hidden.clone(),
+        weight: weight.clone(),
+        bias: bias.cloned(),
+        target: checked,
+        options: options.clone(),
+    })
 }
 
 impl Operator for LinearCrossEntropy {
@@ -44,7 +61,11 @@ impl Operator for LinearCrossEntropy {
     }
 
     fn inputs(&self) -> Vec<&Tensor> {
-        [&self.hidden, &self.weight].into_iter().chain(&self.bias).chain(self.target.soft()).collect()
+        [&self.hidden, &self.weight]
+            .into_iter()
+            .chain(&self.bias)
+            .chain(self.target.soft())
+            .collect()
     }
 
     fn output_shape(&self) -> Shape {
@@ -54,7 +75,12 @@ impl Operator for LinearCrossEntropy {
     fn compose(&self) -> Result<Tensor> {
         let bias = self.bias.as_ref().map(widened).transpose()?;
         let logits = linear(&widened(&self.hidden)?, &widened(&self.weight)?, bias.as_ref())?;
-        let loss = CrossEntropy { dim: logits.rank() - 1, logits, target: self.target.clone(), options: self.options.clone() };
+        let loss = CrossEntropy {
+            dim: logits.rank() - 1,
+            logits,
+            target: self.target.clone(),
+            options: self.options.clone(),
+        };
         loss.compose()?.to_dtype(self.hidden.dtype())
     }
 }
@@ -65,8 +91,9 @@ impl Kernels for LinearCrossEntropy {
         let (scale, one) = (self.scale()?, Tensor::ones((), wide, &device)?);
         let reduces = self.options.reduction != Reduction::None;
         // In f16 the gradient of the logits would underflow, so the mean's factor comes last.
-        let (early, late) = if wide == self.hidden.dtype() { (scale.clone(), one) } else { (one, scale.clone()) };
-        let eager = reduces && self.inputs().iter().any(|input| input.track_op());
+        let (early, late) =
+            if wide == self.hidden.dtype() { (scale.clone(), one) } else { (one, scale.clone()) };
+        let eager = reduces && self.is_tracked();
         let (losses, gradients) = self.sweep(eager.then_some(&early))?;
         let loss = if reduces { (update::sum(&losses)? * scale)? } else { losses };
         let output = graph::copy_of(&loss.to_dtype(self.hidden.dtype())?)?;
@@ -74,7 +101,10 @@ impl Kernels for LinearCrossEntropy {
         let backward = move |grad: &Tensor| {
             let grad = widened(&grad.detach())?;
             let ready = lock(&ready).take();
-            let gradients = ready.map_or_else(|| Ok(self.sweep(Some(if reduces { &early } else { &grad }))?.1), Result::Ok)?;
+            let gradients = ready.map_or_else(
+                || Ok(self.sweep(Some(if reduces { &early } else { &grad }))?.1),
+                Result::Ok,
+            )?;
             let factor = reduces.then(|| &grad * &late).transpose()?;
             let finish = |(gradient, input): (Option<Tensor>, &Tensor)| {
                 let Some(gradient) = gradient else { return Ok(None) };
@@ -94,8 +124,10 @@ impl LinearCrossEntropy {
 
     /// The factor of the reduction, as a scalar. This also checks the range of the classes.
     fn scale(&self) -> Result<Tensor> {
-        let (wide, device, reduction) = (compute_dtype(self.hidden.dtype()), self.hidden.device(), self.options.reduction);
-        let constant = |weight: usize| Tensor::ones((), wide, device)? * reduction.scale(weight as f64);
+        let (wide, device, reduction) =
+            (compute_dtype(self.hidden.dtype()), self.hidden.device(), self.options.reduction);
+        let constant =
+            |weight: usize| Tensor::ones((), wide, device)? * reduction.scale(weight as f64);
         match (&self.target, &self.options.weight) {
             (Target::Soft(_), _) => constant(self.row_count()),
             (Target::Classes(classes), Some(weights)) if reduction == Reduction::Mean => {
@@ -104,41 +136,60 @@ impl LinearCrossEntropy {
                 let total = update::sum(&kept.where_cond(&weights, &weights.zeros_like()?)?)?;
                 total.eq(0.0)?.where_cond(&total, &total.recip()?)
             }
-            (Target::Classes(classes), _) => constant(classes.resolve_on_host()?.iter().filter(|&&class| class != op::SKIPPED).count()),
+            (Target::Classes(classes), _) => constant(
+                classes.resolve_on_host()?.iter().filter(|&&class| class != op::SKIPPED).count(),
+            ),
         }
     }
 
     /// The loss of each row. Given the gradient of those, or one for all of them, also the gradients
     /// of the tracked inputs. All are in the compute type.
     fn sweep(&self, upstream: Option<&Tensor>) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        let (rows, (classes, features), wide) = (self.row_count(), self.weight.dims2()?, compute_dtype(self.hidden.dtype()));
+        let (rows, (classes, features), wide) =
+            (self.row_count(), self.weight.dims2()?, compute_dtype(self.hidden.dtype()));
         // A GPU multiplies half types faster; the CPU would widen the weight for every chunk.
-        let operand_dtype: DType = if self.hidden.device().is_cpu() { wide } else { self.hidden.dtype() };
-        let (hidden, weight) = (as_rows(&self.hidden)?.to_dtype(operand_dtype)?, self.weight.detach().to_dtype(operand_dtype)?);
+        let operand_dtype: DType =
+            if self.hidden.device().is_cpu() { wide } else { self.hidden.dtype() };
+        let (hidden, weight) = (
+            as_rows(&self.hidden)?.to_dtype(operand_dtype)?,
+            self.weight.detach().to_dtype(operand_dtype)?,
+        );
         let bias = self.bias.as_ref().map(|bias| widened(&bias.detach())).transpose()?;
         let soft = self.target.soft().map(as_rows).transpose()?;
         let upstream = upstream.map(|grad| grad.flatten_all()?.broadcast_as(rows)).transpose()?;
-        let wanted = |input: Option<&Tensor>| upstream.is_some() && input.is_some_and(Tensor::track_op);
+        let wanted =
+            |input: Option<&Tensor>| upstream.is_some() && input.is_some_and(Tensor::track_op);
         let options = Options { reduction: Reduction::None, ..self.options.clone() };
-        let (mut losses, mut dh, mut dt, mut dw, mut db) = (Vec::new(), Vec::new(), Vec::new(), None, None);
+        let (mut losses, mut dh, mut dt, mut dw, mut db) =
+            (Vec::new(), Vec::new(), Vec::new(), None, None);
         let chunk = rows.div_ceil(rows.div_ceil((rows / 16).clamp(256, 2048)));
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
             let h = hidden.narrow(0, start, len)?;
-            let logits = graph::leaf(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
+            let logits =
+                graph::leaf(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
             let target = match (&self.target, &soft) {
                 (Target::Classes(all), _) => Target::Classes(all.narrow(start, len)?),
                 (Target::Soft(all), soft) => {
                     let part = widened(&soft.as_ref().unwrap_or(all).narrow(0, start, len)?)?;
-                    Target::Soft(if wanted(Some(all)) { graph::leaf(graph::copy_of(&part)?, part.shape()) } else { part })
+                    Target::Soft(if wanted(Some(all)) {
+                        graph::leaf(graph::copy_of(&part)?, part.shape())
+                    } else {
+                        part
+                    })
                 }
             };
-            let (loss, backward) = CrossEntropy { logits, target, dim: 1, options: options.clone() }.run()?;
+            let (loss, backward) =
+                CrossEntropy { logits, target, dim: 1, options: options.clone() }.run()?;
             losses.push(graph::untracked(loss, len));
             let Some(upstream) = &upstream else { continue };
             let mut gradients = backward(&upstream.narrow(0, start, len)?)?.into_iter().flatten();
             drop(backward);
-            let Some(dlogits) = gradients.next().map(|dlogits| dlogits.to_dtype(operand_dtype)).transpose()? else { continue };
+            let Some(dlogits) =
+                gradients.next().map(|dlogits| dlogits.to_dtype(operand_dtype)).transpose()?
+            else {
+                continue;
+            };
             dt.extend(gradients);
             if wanted(Some(&self.hidden)) {
                 dh.push(graph::untracked(product(&dlogits, &weight, None, wide)?, (len, features)));
@@ -150,7 +201,8 @@ impl LinearCrossEntropy {
                 accumulate(&mut db, &summing_row(&dlogits)?, &dlogits)?;
             }
         }
-        let joined = |parts: Vec<Tensor>| (!parts.is_empty()).then(|| Tensor::cat(&parts, 0)).transpose();
+        let joined =
+            |parts: Vec<Tensor>| (!parts.is_empty()).then(|| Tensor::cat(&parts, 0)).transpose();
         let mut gradients = vec![joined(dh)?, dw];
         gradients.extend(self.bias.is_some().then_some(db));
         gradients.push(joined(dt)?);
@@ -161,7 +213,12 @@ impl LinearCrossEntropy {
 fn accumulate(total: &mut Option<Tensor>, a: &Tensor, b: &Tensor) -> Result<()> {
     match total {
         Some(total) => add_product(total, a, b)?,
-        None => *total = Some(graph::untracked(product(a, b, None, compute_dtype(a.dtype()))?, (a.dim(0)?, b.dim(1)?))),
+        None => {
+            *total = Some(graph::untracked(
+                product(a, b, None, compute_dtype(a.dtype()))?,
+                (a.dim(0)?, b.dim(1)?),
+            ))
+        }
     }
     Ok(())
 }

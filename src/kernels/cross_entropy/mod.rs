@@ -10,6 +10,8 @@
 //! throughout. The mean divides by the rows' Σ w t for indices, and by the row count otherwise.
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 pub(crate) mod linear;
 
 use candle_core::{DType, Result, Shape, Tensor};

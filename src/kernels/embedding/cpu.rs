@@ -11,7 +11,7 @@ impl<A: Real> CpuKernel<A> for Lookup {
         let (width, rows_per_job) = (self.width, JOB.div_ceil(self.width));
         let mut output = Output::new(self.table.dtype(), self.ids.tensor.elem_count() * width)?;
         let (ids, table) = (self.ids.resolve_on_host()?, Input::new(&self.table)?);
-        pool::run(ids.len() * width, output.split::<A>(rows_per_job * width), |job, mut rows| {
+        pool::run(ids.len() * width, output.split::<A>(rows_per_job * width), &|job, mut rows| {
             for &id in ids[job * rows_per_job..].iter().take(rows_per_job) {
                 match id {
                     SKIPPED => rows.append_zeros(width),
@@ -31,7 +31,7 @@ impl<A: Real> CpuKernel<A> for Lookup {
         uses.sort_unstable();
         let (mut gradient, dy) = (Output::like(&self.table)?, Input::new(grad)?);
         let work = self.table.elem_count() + grad.elem_count();
-        pool::run(work, gradient.split::<A>(rows_per_job * width), |job, mut rows| {
+        pool::run(work, gradient.split::<A>(rows_per_job * width), &|job, mut rows| {
             let (mut next, end) =
                 (job * rows_per_job, self.ids.bound.min((job + 1) * rows_per_job));
             let from = |row| uses.partition_point(|&(id, _)| id < row);

@@ -2,6 +2,8 @@
 //! gradient once, as the sum of its positions in order.
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 
 use candle_core::{DType, Result, Shape, Tensor};
 

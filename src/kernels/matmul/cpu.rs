@@ -3,7 +3,12 @@ use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 use super::stored_form;
 use crate::cpu::{Input, Matrix, Real, allocate, storage_of, values, wide};
 
-pub(super) fn product<A: Real>(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Storage> {
+pub(super) fn product<A: Real>(
+    a: &Tensor,
+    b: &Tensor,
+    bias: Option<&Tensor>,
+    dtype: DType,
+) -> Result<Storage> {
     let result = with_matrices::<A, _>(a, b, |lhs, rhs| {
         let Some(bias) = bias else { return lhs.times(rhs) };
         let (bias, rows) = (values::<A>(bias)?, a.dim(0)?);
@@ -22,12 +27,23 @@ pub(super) fn add_product<A: Real>(total: &mut CpuStorage, a: &Tensor, b: &Tenso
     })
 }
 
-fn with_matrices<A: Real, R>(a: &Tensor, b: &Tensor, multiply: impl FnOnce(Matrix<A>, Matrix<A>) -> Result<R>) -> Result<R> {
-    fn matrix<'a, A: Real>((stored, transposed): &(Tensor, bool), input: &'a Input, staging: &'a mut Vec<A>) -> Result<Matrix<'a, A>> {
+fn with_matrices<A: Real, R>(
+    a: &Tensor,
+    b: &Tensor,
+    multiply: impl FnOnce(Matrix<A>, Matrix<A>) -> Result<R>,
+) -> Result<R> {
+    fn matrix<'a, A: Real>(
+        (stored, transposed): &(Tensor, bool),
+        input: &'a Input,
+        staging: &'a mut Vec<A>,
+    ) -> Result<Matrix<'a, A>> {
         let (rows, columns) = stored.dims2()?;
         let matrix = Matrix::new(input.read_all(rows * columns, staging)?, rows, columns);
         Ok(if *transposed { matrix.t() } else { matrix })
     }
     let (a, b) = (stored_form(a)?, stored_form(b)?);
-    multiply(matrix(&a, &Input::new(&a.0)?, &mut Vec::new())?, matrix(&b, &Input::new(&b.0)?, &mut Vec::new())?)
+    multiply(
+        matrix(&a, &Input::new(&a.0)?, &mut Vec::new())?,
+        matrix(&b, &Input::new(&b.0)?, &mut Vec::new())?,
+    )
 }

@@ -1,0 +1,39 @@
+use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
+
+use super::stored_form;
+use crate::cuda::{Gpu, Matrices};
+
+pub(super) fn product(
+    gpu: &Gpu,
+    a: &Tensor,
+    b: &Tensor,
+    bias: Option<&Tensor>,
+    dtype: DType,
+) -> Result<Storage> {
+    let shape = (a.dim(0)?, b.dim(1)?);
+    let mut c = match bias {
+        Some(bias) => gpu.copy_of(&bias.detach().broadcast_as(shape)?)?,
+        None => gpu.buffer(dtype, shape.0 * shape.1)?,
+    };
+    multiply(gpu, a, b, &mut c, bias.is_some())?;
+    Ok(Storage::Cuda(c))
+}
+
+pub(super) fn add_product(total: &mut CudaStorage, a: &Tensor, b: &Tensor) -> Result<()> {
+    multiply(&Gpu::new(&total.device)?, a, b, total, true)
+}
+
+fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) -> Result<()> {
+    let layout = |(stored, transposed): &(Tensor, bool)| {
+        let matrix = Matrices::new(stored.dims()[0], stored.dims()[1]);
+        if *transposed { matrix.t() } else { matrix }
+    };
+    let (product, a, b) = (Matrices::new(a.dim(0)?, b.dim(1)?), stored_form(a)?, stored_form(b)?);
+    gpu.multiply(
+        1,
+        (gpu.input(&a.0)?.data(), layout(&a)),
+        (gpu.input(&b.0)?.data(), layout(&b)),
+        (c, product),
+        adds,
+    )
+}

@@ -9,10 +9,17 @@ use candle_core::{DType, Result, Storage, Tensor};
 use crate::op::{StorageMut, in_place};
 
 /// `a · b + bias`, where `dtype` is that of the operands or their compute type, and so is the bias.
-pub(super) fn product(a: &Tensor, b: &Tensor, bias: Option<&Tensor>, dtype: DType) -> Result<Storage> {
+pub(super) fn product(
+    a: &Tensor,
+    b: &Tensor,
+    bias: Option<&Tensor>,
+    dtype: DType,
+) -> Result<Storage> {
     match a.device() {
         #[cfg(feature = "cuda")]
-        candle_core::Device::Cuda(device) => cuda::product(&crate::cuda::Gpu::new(device)?, a, b, bias, dtype),
+        candle_core::Device::Cuda(device) => {
+            cuda::product(&crate::cuda::Gpu::new(device)?, a, b, bias, dtype)
+        }
         _ if dtype == DType::F64 => cpu::product::<f64>(a, b, bias, dtype),
         _ => cpu::product::<f32>(a, b, bias, dtype),
     }
@@ -23,7 +30,9 @@ pub(super) fn add_product(total: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> 
     in_place(total, |storage| match storage {
         #[cfg(feature = "cuda")]
         StorageMut::Cuda(storage) => cuda::add_product(storage, a, b),
-        StorageMut::Cpu(storage) if total.dtype() == DType::F64 => cpu::add_product::<f64>(storage, a, b),
+        StorageMut::Cpu(storage) if total.dtype() == DType::F64 => {
+            cpu::add_product::<f64>(storage, a, b)
+        }
         StorageMut::Cpu(storage) => cpu::add_product::<f32>(storage, a, b),
     })
 }
@@ -39,12 +48,19 @@ pub(super) fn as_rows(tensor: &Tensor) -> Result<Tensor> {
     match tensor.rank() {
         2 => Ok(tensor.detach()),
         _ if tensor.is_contiguous() => tensor.detach().reshape(((), columns)),
-        _ => Ok(crate::op::graph::untracked(crate::op::graph::copy_of(tensor)?, (tensor.elem_count() / columns, columns))),
+        _ => Ok(crate::op::graph::untracked(
+            crate::op::graph::copy_of(tensor)?,
+            (tensor.elem_count() / columns, columns),
+        )),
     }
 }
 
 /// The matrix or its transpose, whichever is row-major already, and whether it is the transpose.
 fn stored_form(matrix: &Tensor) -> Result<(Tensor, bool)> {
     let transposed = matrix.detach().t()?;
-    Ok(if !matrix.is_contiguous() && transposed.is_contiguous() { (transposed, true) } else { (matrix.detach(), false) })
+    Ok(if !matrix.is_contiguous() && transposed.is_contiguous() {
+        (transposed, true)
+    } else {
+        (matrix.detach(), false)
+    })
 }

@@ -10,6 +10,8 @@
 //! Where either clamp acts on a probability, the probability gets no gradient.
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 
 use candle_core::{D, Result, Shape, Tensor};
 
@@ -19,6 +21,7 @@ use crate::op::{self, Operator, compute_dtype, widened};
 
 const MIN_PROBABILITY: f64 = 1e-7;
 
+/// In the order of the enum in pointwise_loss.cu.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Formula {
     SquaredError,

@@ -6,7 +6,9 @@ use std::ops::Range;
 use candle_core::{Result, Storage, Tensor};
 
 use super::{Score, Selection};
-use crate::cpu::{Input, JOB, Mask, Output, Real, Simd, Vector, allocate, pool, update, vectorized};
+use crate::cpu::{
+    Input, JOB, Mask, Output, Real, Simd, Vector, allocate, pool, update, vectorized,
+};
 use crate::op::{CpuKernel, Gradients};
 
 /// A winner's place in its window, in row-major order.
@@ -68,18 +70,32 @@ impl<'a> Plan<'a> {
         let (rows, columns) = (op.rows, op.columns);
         let phase_len = columns.size.div_ceil(columns.stride);
         let tap = |first: usize, column: usize| {
-            let lanes = (0..A::LANES.min(columns.outputs - first)).filter(|lane| columns.position(first + lane, column) < columns.size);
+            let lanes = (0..A::LANES.min(columns.outputs - first))
+                .filter(|lane| columns.position(first + lane, column) < columns.size);
             let lanes = lanes.fold(0u64, |bits, lane| bits | 1 << lane);
             let lead = (lanes != 0).then(|| lanes.trailing_zeros() as usize)?;
             let position = columns.position(first + lead, column);
-            Some(Tap { column, offset: A::LANES + position % columns.stride * phase_len + position / columns.stride - lead, lanes })
+            Some(Tap {
+                column,
+                offset: A::LANES
+                    + position % columns.stride * phase_len
+                    + position / columns.stride
+                    - lead,
+                lanes,
+            })
         };
-        let distance = |place| place / columns.kernel * rows.dilation * columns.size + place % columns.kernel * columns.dilation;
+        let distance = |place| {
+            place / columns.kernel * rows.dilation * columns.size
+                + place % columns.kernel * columns.dilation
+        };
         Self {
             op,
             phase_len,
             row_len: phase_len * columns.stride.min(columns.size),
-            taps: (0..columns.outputs).step_by(A::LANES).map(|first| (0..columns.kernel).filter_map(|column| tap(first, column)).collect()).collect(),
+            taps: (0..columns.outputs)
+                .step_by(A::LANES)
+                .map(|first| (0..columns.kernel).filter_map(|column| tap(first, column)).collect())
+                .collect(),
             row_taps: (0..rows.outputs).map(|row| rows.taps(row)).collect(),
             distances: (0..rows.kernel * columns.kernel).map(distance).collect(),
         }
@@ -93,9 +109,14 @@ impl<'a> Plan<'a> {
         if columns.stride == 1 {
             return scores[A::LANES..].iter_mut().zip(plane).for_each(|(to, &x)| *to = score(x));
         }
-        for (row, scores) in plane.chunks_exact(columns.size).zip(scores[A::LANES..].chunks_mut(self.row_len)) {
+        for (row, scores) in
+            plane.chunks_exact(columns.size).zip(scores[A::LANES..].chunks_mut(self.row_len))
+        {
             for (phase, scores) in scores.chunks_mut(self.phase_len).enumerate() {
-                scores.iter_mut().zip(row[phase..].iter().step_by(columns.stride)).for_each(|(to, &x)| *to = score(x));
+                scores
+                    .iter_mut()
+                    .zip(row[phase..].iter().step_by(columns.stride))
+                    .for_each(|(to, &x)| *to = score(x));
             }
         }
     }
@@ -103,24 +124,34 @@ impl<'a> Plan<'a> {
     #[inline(always)]
     fn choose<S: Simd, A: Real, W: Winner>(&self, simd: S, scores: &[A], winners: &mut [W]) {
         let (rows, columns) = (self.op.rows, self.op.columns);
-        for (y, (winners, row_taps)) in winners.chunks_exact_mut(columns.outputs).zip(&self.row_taps).enumerate() {
+        for (y, (winners, row_taps)) in
+            winners.chunks_exact_mut(columns.outputs).zip(&self.row_taps).enumerate()
+        {
             for (winners, taps) in winners.chunks_mut(A::LANES).zip(&self.taps) {
-                let (mut best, mut place) = (Vector::<S, A>::splat(simd, 0.0), Vector::<S, A>::splat(simd, 0.0));
+                let (mut best, mut place) =
+                    (Vector::<S, A>::splat(simd, 0.0), Vector::<S, A>::splat(simd, 0.0));
                 let mut undecided = u64::MAX;
                 for row in row_taps.clone() {
                     let scores = &scores[rows.position(y, row) * self.row_len..];
-                    let first_place = Vector::splat(simd, PLACE_BASE + (row * columns.kernel) as f64);
+                    let first_place =
+                        Vector::splat(simd, PLACE_BASE + (row * columns.kernel) as f64);
                     for tap in taps {
-                        let score = Vector::load(simd, &scores[tap.offset..][..A::LANES]);
+                        let score = Vector::load_whole(simd, &scores[tap.offset..]);
                         // Not `score > best`: a NaN wins too, unless the best is one already.
-                        let beats = !score.le(best) & best.eq(best) & Mask::from_bits(simd, tap.lanes);
+                        let beats =
+                            !score.le(best) & best.eq(best) & Mask::from_bits(simd, tap.lanes);
                         let wins = beats | Mask::from_bits(simd, tap.lanes & undecided);
-                        (best, place) = (wins.select(score, best), wins.select(first_place + tap.column as f64, place));
+                        (best, place) = (
+                            wins.select(score, best),
+                            wins.select(first_place + tap.column as f64, place),
+                        );
                         undecided &= !tap.lanes;
                     }
                 }
                 let mut all = [W::default(); 16];
-                all.iter_mut().zip(place.lanes()).for_each(|(winner, &lane)| *winner = W::from_lane(lane));
+                all.iter_mut()
+                    .zip(place.lanes())
+                    .for_each(|(winner, &lane)| *winner = W::from_lane(lane));
                 match winners.len() == A::LANES {
                     true => winners.copy_from_slice(&all[..A::LANES]),
                     false => winners.copy_from_slice(&all[..winners.len()]),
@@ -131,10 +162,18 @@ impl<'a> Plan<'a> {
 
     /// Calls `visit` with each output's value and the position of its winner in the input plane.
     #[inline(always)]
-    fn for_each_winner<T, W: Winner>(&self, winners: &[W], outputs: impl Iterator<Item = impl IntoIterator<Item = T>>, mut visit: impl FnMut(T, usize)) {
+    fn for_each_winner<T, W: Winner>(
+        &self,
+        winners: &[W],
+        outputs: impl Iterator<Item = impl IntoIterator<Item = T>>,
+        mut visit: impl FnMut(T, usize),
+    ) {
         let (rows, columns) = (self.op.rows, self.op.columns);
-        for (y, (winners, outputs)) in winners.chunks_exact(columns.outputs).zip(outputs).enumerate() {
-            let mut corner = rows.position(y, 0).wrapping_mul(columns.size).wrapping_sub(columns.padding);
+        for (y, (winners, outputs)) in
+            winners.chunks_exact(columns.outputs).zip(outputs).enumerate()
+        {
+            let mut corner =
+                rows.position(y, 0).wrapping_mul(columns.size).wrapping_sub(columns.padding);
             for (winner, output) in winners.iter().zip(outputs) {
                 visit(output, corner.wrapping_add(self.distances[winner.place()]));
                 corner = corner.wrapping_add(columns.stride);
@@ -149,17 +188,25 @@ impl<'a> Plan<'a> {
         let mut winners = allocate(op.batch * op.channels / sharing * output_len)?;
         winners.resize(op.batch * op.channels / sharing * output_len, W::default());
         let sets_per_job = JOB.div_ceil(sharing * input_len);
-        let jobs = y.split::<A>(sets_per_job * sharing * output_len).into_iter().zip(winners.chunks_mut(sets_per_job * output_len));
-        pool::run(op.x.elem_count() * 4, jobs.collect(), |job, (mut y, winners)| {
-            let (mut staging, mut scores, mut total, mut picked) = (Vec::new(), Vec::new(), Vec::new(), vec![A::default(); output_len]);
-            vectorized!(|simd| for (set, winners) in winners.chunks_exact_mut(output_len).enumerate() {
+        let jobs = y
+            .split::<A>(sets_per_job * sharing * output_len)
+            .into_iter()
+            .zip(winners.chunks_mut(sets_per_job * output_len));
+        pool::run(op.x.elem_count() * 4, jobs.collect(), &|job, (mut y, winners)| {
+            let (mut staging, mut scores, mut total, mut picked) =
+                (Vec::new(), Vec::new(), Vec::new(), vec![A::default(); output_len]);
+            vectorized!(|simd| for (set, winners) in
+                winners.chunks_exact_mut(output_len).enumerate()
+            {
                 let first = (job * sets_per_job + set) * sharing;
                 let plane = x.read::<A>(first * input_len, input_len, &mut staging);
                 match op.score {
                     Score::Value => self.arrange(plane, &mut scores, |x| x),
                     Score::Closeness(target) => {
                         let target = A::from_f64(target);
-                        self.arrange(plane, &mut scores, |x| if x > target { target - x } else { x - target });
+                        self.arrange(plane, &mut scores, |x| {
+                            if x > target { target - x } else { x - target }
+                        });
                     }
                     Score::LowChannelSum => {
                         plane.clone_into(&mut total);
@@ -173,7 +220,11 @@ impl<'a> Plan<'a> {
                 self.choose(simd, &scores, winners);
                 for plane in first..first + sharing {
                     let plane = x.read::<A>(plane * input_len, input_len, &mut staging);
-                    self.for_each_winner(winners, picked.chunks_exact_mut(op.columns.outputs), |y, at| *y = plane[at]);
+                    self.for_each_winner(
+                        winners,
+                        picked.chunks_exact_mut(op.columns.outputs),
+                        |y, at| *y = plane[at],
+                    );
                     y.append(&picked);
                 }
             })
@@ -183,17 +234,29 @@ impl<'a> Plan<'a> {
 
     fn backward<A: Real, W: Winner>(&self, winners: &[W], grad: &Tensor) -> Result<Gradients> {
         let (op, dy, mut dx) = (self.op, Input::new(grad)?, Output::like(&self.op.x)?);
-        let (input_len, output_len, planes_per_job) = (op.input_plane(), op.output_plane(), JOB.div_ceil(op.input_plane()));
-        pool::run(op.x.elem_count() * 2, dx.split::<A>(planes_per_job * input_len), |job, mut dx| {
-            let (mut staging, mut total) = (Vec::new(), vec![A::default(); input_len]);
-            for plane in (job * planes_per_job..op.batch * op.channels).take(planes_per_job) {
-                let (dy, total) = (dy.read::<A>(plane * output_len, output_len, &mut staging), &mut total[..]);
-                let winners = &winners[plane / op.sharing() * output_len..][..output_len];
-                total.fill(A::default());
-                self.for_each_winner(winners, dy.chunks_exact(op.columns.outputs), |&dy, at| total[at] += dy);
-                dx.append(total);
-            }
-        });
+        let (input_len, output_len, planes_per_job) =
+            (op.input_plane(), op.output_plane(), JOB.div_ceil(op.input_plane()));
+        pool::run(
+            op.x.elem_count() * 2,
+            dx.split::<A>(planes_per_job * input_len),
+            &|job, mut dx| {
+                let (mut staging, mut total) = (Vec::new(), vec![A::default(); input_len]);
+                for plane in (job * planes_per_job..op.batch * op.channels).take(planes_per_job) {
+                    let (dy, total) = (
+                        dy.read::<A>(plane * output_len, output_len, &mut staging),
+                        &mut total[..],
+                    );
+                    let winners = &winners[plane / op.sharing() * output_len..][..output_len];
+                    total.fill(A::default());
+                    self.for_each_winner(
+                        winners,
+                        dy.chunks_exact(op.columns.outputs),
+                        |&dy, at| total[at] += dy,
+                    );
+                    dx.append(total);
+                }
+            },
+        );
         Ok(vec![Some(dx.finish())])
     }
 }
@@ -205,8 +268,12 @@ impl<A: Real> CpuKernel<A> for Selection {
         // The plan grows with the output, so an absurd size must be refused first.
         allocate::<A>(self.batch * self.channels * self.output_plane())?;
         match (Plan::new::<A>(self), self.has_byte_winners()) {
-            (plan, true) => plan.forward::<A, u8>().map(|(y, winners)| (y, Winners::Bytes(winners))),
-            (plan, false) => plan.forward::<A, u32>().map(|(y, winners)| (y, Winners::Words(winners))),
+            (plan, true) => {
+                plan.forward::<A, u8>().map(|(y, winners)| (y, Winners::Bytes(winners)))
+            }
+            (plan, false) => {
+                plan.forward::<A, u32>().map(|(y, winners)| (y, Winners::Words(winners)))
+            }
         }
     }
 

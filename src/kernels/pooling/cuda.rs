@@ -1,0 +1,83 @@
+use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
+
+use super::{Axis, Score, Selection};
+use crate::cuda::{Any, Args, Gpu, Module, args, gradients, module, pack_len};
+use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
+
+static KERNELS: Module = module!("pooling");
+
+impl Selection {
+    /// The fields of `Windows`, up to the winners.
+    fn windows<'a>(&self, gpu: &'a Gpu) -> Args<'a> {
+        let fields = |Axis { size, outputs, kernel, stride, padding, dilation }| {
+            [size, outputs, kernel, stride, padding, dilation]
+        };
+        args![gpu; fields(self.rows), fields(self.columns), self.sharing()]
+    }
+}
+
+impl CudaKernel for Selection {
+    /// The winners.
+    type Saved = Option<CudaStorage>;
+
+    fn forward(&self, gpu: &Gpu) -> Result<(Storage, Self::Saved)> {
+        let (dtype, len, x) =
+            (self.x.dtype(), self.output_shape().elem_count(), gpu.input(&self.x)?);
+        let (mut y, by_sum) = (gpu.buffer(dtype, len)?, self.score == Score::LowChannelSum);
+        let winner_dtype = if self.has_byte_winners() { DType::U8 } else { DType::U32 };
+        let mut winners =
+            gpu.buffer_if(self.is_tracked() || by_sum, winner_dtype, len / self.sharing())?;
+        if by_sum {
+            let (wide, positions) = (compute_dtype(dtype), self.batch * self.input_plane());
+            let (mut scores, span) = (
+                gpu.buffer(wide, positions)?,
+                gpu.span(positions, pack_len(dtype)).in_rows_of(self.input_plane()),
+            );
+            gpu.over_span(
+                KERNELS.kernel("pool_channel_scores", dtype),
+                span,
+                args![gpu; &x, self.channels, self.input_plane(), &mut scores],
+            )?;
+            let args = self
+                .windows(gpu)
+                .with(Any(winners.as_mut()))
+                .with(&scores)
+                .with(false)
+                .with(0.0)
+                .with(None::<&CudaStorage>);
+            gpu.over_span(
+                KERNELS.kernel("pool_select", wide),
+                gpu.span(len / self.channels, 1),
+                args,
+            )?;
+            gpu.over_span(
+                KERNELS.kernel("pool_gather", dtype),
+                gpu.span(len, 1),
+                self.windows(gpu).with(Any(winners.as_ref())).with(&x).with(&mut y),
+            )?;
+        } else {
+            let target =
+                if let Score::Closeness(target) = self.score { Some(target) } else { None };
+            let args = self
+                .windows(gpu)
+                .with(Any(winners.as_mut()))
+                .with(&x)
+                .with(target.is_some())
+                .with(target.unwrap_or(0.0))
+                .with(&mut y);
+            gpu.over_span(KERNELS.kernel("pool_select", dtype), gpu.span(len, 1), args)?;
+        }
+        Ok((Storage::Cuda(y), winners))
+    }
+
+    fn backward(&self, gpu: &Gpu, winners: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+        let (dy, mut dx) = (gpu.input(grad)?, gpu.like(&self.x)?);
+        let args = self.windows(gpu).with(Any(winners.as_ref())).with(&dy).with(&mut dx);
+        gpu.over_span(
+            KERNELS.kernel("pool_backward", self.x.dtype()),
+            gpu.span(self.x.elem_count(), 1),
+            args,
+        )?;
+        Ok(gradients([Some(dx)]))
+    }
+}

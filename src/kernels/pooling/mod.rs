@@ -41,7 +41,12 @@ pub(crate) fn select(x: &Tensor, window: Window, score: Score) -> Result<Tensor>
         Score::LowChannelSum => "min_channel_energy_conv2d",
     });
     check.float("input", x)?;
-    require!(check, x.rank() == 4, "input has shape {:?}, expected [batch, channels, height, width]", x.dims());
+    require!(
+        check,
+        x.rank() == 4,
+        "input has shape {:?}, expected [batch, channels, height, width]",
+        x.dims()
+    );
     if let Score::Closeness(target) = score {
         require!(check, target.is_finite(), "target is {target}, expected a finite number");
     }
@@ -83,7 +88,7 @@ impl Operator for Selection {
         (self.batch, self.channels, self.rows.outputs, self.columns.outputs).into()
     }
 
-    /// A gather, by positions that are found on the host.
+    /// The winners are found on the host. Candle cannot backpropagate through this as a `gather`.
     fn compose(&self) -> Result<Tensor> {
         let x = widened(&self.x)?.reshape(((), self.input_plane()))?.contiguous()?;
         let host = x.detach().to_device(&Device::Cpu)?;
@@ -96,14 +101,25 @@ impl Operator for Selection {
         for plane in op::to_host(&scores)?.chunks(self.input_plane()) {
             let best = (0..self.output_plane()).map(|output| {
                 let (y, x) = (output / self.columns.outputs, output % self.columns.outputs);
-                let starts = self.rows.taps(y).map(|tap| self.rows.position(y, tap) * self.columns.size);
-                let window = starts.flat_map(|start| self.columns.taps(x).map(move |tap| start + self.columns.position(x, tap)));
+                let starts =
+                    self.rows.taps(y).map(|tap| self.rows.position(y, tap) * self.columns.size);
+                let window = starts.flat_map(|start| {
+                    self.columns.taps(x).map(move |tap| start + self.columns.position(x, tap))
+                });
                 let beats = |new: f64, old: f64| new > old || new.is_nan() && !old.is_nan();
-                window.reduce(|best, next| if beats(plane[next], plane[best]) { next } else { best }).unwrap_or(0) as i64
+                window
+                    .reduce(|best, next| if beats(plane[next], plane[best]) { next } else { best })
+                    .unwrap_or(0) as i64
             });
-            winners.extend(best.collect::<Vec<_>>().repeat(self.sharing()));
+            let best: Vec<i64> = best.collect();
+            for _ in 0..self.sharing() {
+                let start = (winners.len() / self.output_plane() * self.input_plane()) as i64;
+                winners.extend(best.iter().map(|position| start + position));
+            }
         }
-        let winners = Tensor::from_vec(winners, (x.dim(0)?, self.output_plane()), x.device())?;
-        x.gather(&winners, 1)?.reshape(self.output_shape())?.to_dtype(self.x.dtype())
+        x.flatten_all()?
+            .index_select(&Tensor::new(winners, x.device())?, 0)?
+            .reshape(self.output_shape())?
+            .to_dtype(self.x.dtype())
     }
 }

@@ -33,7 +33,13 @@ pub struct Window {
 impl Window {
     /// Windows of size `kernel`, `stride` apart, with no padding.
     pub fn new(kernel: impl ToUsize2, stride: impl ToUsize2) -> Self {
-        Self { kernel: kernel.to_usize2(), stride: stride.to_usize2(), padding: (0, 0), dilation: (1, 1), ceil_mode: false }
+        Self {
+            kernel: kernel.to_usize2(),
+            stride: stride.to_usize2(),
+            padding: (0, 0),
+            dilation: (1, 1),
+            ceil_mode: false,
+        }
     }
 
     /// Pads both sides of each axis by this much.
@@ -54,25 +60,54 @@ impl Window {
     /// The vertical and the horizontal axis, over an input of this size.
     pub(super) fn axes(self, check: Check, height: usize, width: usize) -> Result<[Axis; 2]> {
         let Self { kernel, stride, padding, dilation, ceil_mode } = self;
-        for (name, pair, least) in [("kernel", kernel, 1), ("stride", stride, 1), ("padding", padding, 0), ("dilation", dilation, 1)] {
+        for (name, pair, least) in [
+            ("kernel", kernel, 1),
+            ("stride", stride, 1),
+            ("padding", padding, 0),
+            ("dilation", dilation, 1),
+        ] {
             let fits = [pair.0, pair.1].iter().all(|value| (least..=MAX_SETTING).contains(value));
             require!(check, fits, "{name} is {pair:?}, expected {least} to {MAX_SETTING}");
         }
-        require!(check, kernel.0.saturating_mul(kernel.1) <= MAX_AREA, "kernel is {kernel:?}, expected at most {MAX_AREA} positions");
+        require!(
+            check,
+            kernel.0.saturating_mul(kernel.1) <= MAX_AREA,
+            "kernel is {kernel:?}, expected at most {MAX_AREA} positions"
+        );
         let axis = |name: &str, size: usize, [kernel, stride, padding, dilation]: [usize; 4]| {
             let (extent, padded) = ((kernel - 1) * dilation + 1, size + 2 * padding);
             // Like PyTorch, ceil mode takes a window that overhangs by less than a stride.
-            let Some(room) = (padded + if ceil_mode { stride - 1 } else { 0 }).checked_sub(extent) else {
-                candle_core::bail!("{}: the window spans {extent}, expected at most the padded {name} of the input, {padded}", check.0)
+            let Some(room) = (padded + if ceil_mode { stride - 1 } else { 0 }).checked_sub(extent)
+            else {
+                candle_core::bail!(
+                    "{}: the window spans {extent}, expected at most the padded {name} of the input, {padded}",
+                    check.0
+                )
             };
-            let starts_past_input = ceil_mode && room >= stride && room / stride * stride >= size + padding;
-            let axis = Axis { size, outputs: room / stride + usize::from(!starts_past_input), kernel, stride, padding, dilation };
+            let starts_past_input =
+                ceil_mode && room >= stride && room / stride * stride >= size + padding;
+            let axis = Axis {
+                size,
+                outputs: room / stride + usize::from(!starts_past_input),
+                kernel,
+                stride,
+                padding,
+                dilation,
+            };
             // Any other window starts on the input.
-            let mut outer = (0..axis.outputs.min(padding.div_ceil(stride))).chain([axis.outputs - 1]);
-            require!(check, outer.all(|output| !axis.taps(output).is_empty()), "padding is {padding}, so a window sees none of the input's {name} of {size}; expected every window to see some");
+            let mut outer =
+                (0..axis.outputs.min(padding.div_ceil(stride))).chain([axis.outputs - 1]);
+            require!(
+                check,
+                outer.all(|output| !axis.taps(output).is_empty()),
+                "padding is {padding}, so a window sees none of the input's {name} of {size}; expected every window to see some"
+            );
             Ok(axis)
         };
-        Ok([axis("height", height, [kernel.0, stride.0, padding.0, dilation.0])?, axis("width", width, [kernel.1, stride.1, padding.1, dilation.1])?])
+        Ok([
+            axis("height", height, [kernel.0, stride.0, padding.0, dilation.0])?,
+            axis("width", width, [kernel.1, stride.1, padding.1, dilation.1])?,
+        ])
     }
 }
 
@@ -95,7 +130,9 @@ impl Axis {
 
     /// The taps of a window that are not padding.
     pub fn taps(self, output: usize) -> Range<usize> {
-        let taps_before = |limit: usize| limit.saturating_sub(output * self.stride).div_ceil(self.dilation).min(self.kernel);
+        let taps_before = |limit: usize| {
+            limit.saturating_sub(output * self.stride).div_ceil(self.dilation).min(self.kernel)
+        };
         taps_before(self.padding)..taps_before(self.padding + self.size)
     }
 }

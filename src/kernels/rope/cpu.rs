@@ -1,7 +1,9 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::{Form, Rope};
-use crate::cpu::{Input, Output, Real, Walk, gradient_from, map, pool, update, values, vectorized};
+use crate::cpu::{
+    Input, Output, Real, SHORT_SUM, Walk, gradient_from, map, pool, update, values, vectorized,
+};
 use crate::op::{CpuKernel, Fibers, Gradients};
 
 impl<A: Real> CpuKernel<A> for Rope {
@@ -79,38 +81,42 @@ impl Rope {
             users[table_row].push(row);
         }
         let (x, dy) = (Input::new(&self.x)?, Input::new(grad)?);
-        let rows = pool::run(grad.elem_count(), users, |_, users| {
+        let rows = pool::map(grad.elem_count(), users, &|_, users| {
             // Σ dy x and Σ dy partner(x), for each value of a head.
             let (mut straight, mut crossed) = (vec![A::default(); dim], vec![A::default(); dim]);
             let (mut x_staging, mut dy_staging, mut partner) = (Vec::new(), Vec::new(), Vec::new());
-            vectorized!(|simd| for row in &users {
-                let (x, dy) = (
-                    x.read(row * dim, dim, &mut x_staging),
-                    dy.read(row * dim, dim, &mut dy_staging),
-                );
-                if self.form == Form::Interleaved {
-                    update!(simd, [straight, crossed], |x, dy| {
-                        ([dy.mul_add(x, straight), dy.mul_add(x.swap_pairs(), crossed)], [])
-                    });
-                } else {
+            let mut totals = vec![[0.0; 2]; pairs];
+            for run in users.chunks(SHORT_SUM) {
+                vectorized!(|simd| for row in run {
+                    let (x, dy) = (
+                        x.read::<A>(row * dim, dim, &mut x_staging),
+                        dy.read(row * dim, dim, &mut dy_staging),
+                    );
                     partner.clear();
-                    partner.extend(x[pairs..].iter().chain(&x[..pairs]));
-                    update!(simd, [straight, crossed], |x, partner, dy| {
-                        ([dy.mul_add(x, straight), dy.mul_add(partner, crossed)], [])
-                    });
+                    match self.form {
+                        Form::Interleaved => {
+                            partner.extend(x.chunks_exact(2).flat_map(|pair| [pair[1], pair[0]]))
+                        }
+                        _ => partner.extend(x[pairs..].iter().chain(&x[..pairs])),
+                    }
+                    update!(simd, [straight, crossed], |x, partner, dy| (
+                        [dy.mul_add(x, straight), dy.mul_add(partner, crossed)],
+                        []
+                    ));
+                });
+                for (pair, [by_cos, by_sin]) in totals.iter_mut().enumerate() {
+                    let (a, b) = if self.form == Form::Interleaved {
+                        (2 * pair, 2 * pair + 1)
+                    } else {
+                        (pair, pair + pairs)
+                    };
+                    *by_cos += straight[a].to_f64() + straight[b].to_f64();
+                    *by_sin += crossed[b].to_f64() - crossed[a].to_f64();
                 }
-            });
-            let members = |pair| {
-                if self.form == Form::Interleaved {
-                    (2 * pair, 2 * pair + 1)
-                } else {
-                    (pair, pair + pairs)
-                }
-            };
-            let gradients = |(a, b): (usize, usize)| {
-                [(straight[a] + straight[b]).to_f64(), (crossed[b] - crossed[a]).to_f64()]
-            };
-            (0..pairs).map(members).map(gradients).collect::<Vec<_>>()
+                straight.fill(A::default());
+                crossed.fill(A::default());
+            }
+            totals
         });
         Ok(rows.concat())
     }

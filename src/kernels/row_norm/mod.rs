@@ -8,6 +8,8 @@
 //! RmsNorm takes the mean as zero, which also drops mean(g).
 
 mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 
 use candle_core::{Result, Tensor};
 

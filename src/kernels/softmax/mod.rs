@@ -9,6 +9,8 @@
 //! it from y, and y has been rounded, which in a half type costs several percent of exp(y).
 
 pub(crate) mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
 
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};

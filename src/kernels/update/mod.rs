@@ -31,7 +31,9 @@ pub(crate) fn square_sum(x: &Tensor) -> Result<Tensor> {
 
 fn total(x: &Tensor, squares: bool) -> Result<Tensor> {
     let storage = match x.device() {
-        device if x.elem_count() == 0 => return Tensor::zeros((), compute_dtype(x.dtype()), device),
+        device if x.elem_count() == 0 => {
+            return Tensor::zeros((), compute_dtype(x.dtype()), device);
+        }
         Device::Cpu => on_cpu!(x, total(x, squares)),
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => cuda::total(&crate::cuda::Gpu::new(device)?, x, squares),
@@ -116,9 +118,11 @@ impl AdamStep {
     }
 
     fn compose(self, var: &Var, [m, v]: &[Var; 2], gradient: &Tensor) -> Result<()> {
-        let blend = |old: &Var, new: Tensor, share: f64| (old.detach() * (1.0 - share))? + (new * share)?;
+        let blend =
+            |old: &Var, new: Tensor, share: f64| (old.detach() * (1.0 - share))? + (new * share)?;
         let gradient = widened(gradient)?;
-        let (next_m, next_v) = (blend(m, gradient.clone(), self.blend1)?, blend(v, gradient.sqr()?, self.blend2)?);
+        let (next_m, next_v) =
+            (blend(m, gradient.clone(), self.blend1)?, blend(v, gradient.sqr()?, self.blend2)?);
         let change = ((&next_m * self.rate)? / next_v.sqrt()?.affine(self.unbias, self.eps)?)?;
         var.set(&((widened(&var.detach())? * self.decay)? - change)?.to_dtype(var.dtype())?)?;
         m.set(&next_m)?;
@@ -127,7 +131,12 @@ impl AdamStep {
 }
 
 /// The moments are of the compute type, and the gradient is of that or of the variable's dtype.
-pub(crate) fn adamw(var: &Var, moments: &[Var; 2], gradient: &Tensor, step: AdamStep) -> Result<()> {
+pub(crate) fn adamw(
+    var: &Var,
+    moments: &[Var; 2],
+    gradient: &Tensor,
+    step: AdamStep,
+) -> Result<()> {
     if var.elem_count() == 0 {
         return Ok(());
     }
@@ -138,9 +147,13 @@ pub(crate) fn adamw(var: &Var, moments: &[Var; 2], gradient: &Tensor, step: Adam
     in_place(var, |p| {
         in_place(&moments[0], |m| {
             in_place(&moments[1], |v| match (p, m, v) {
-                (StorageMut::Cpu(p), StorageMut::Cpu(m), StorageMut::Cpu(v)) => on_cpu!(var, adamw(p, [m, v], gradient, step)),
+                (StorageMut::Cpu(p), StorageMut::Cpu(m), StorageMut::Cpu(v)) => {
+                    on_cpu!(var, adamw(p, [m, v], gradient, step))
+                }
                 #[cfg(feature = "cuda")]
-                (StorageMut::Cuda(p), StorageMut::Cuda(m), StorageMut::Cuda(v)) => cuda::adamw(p, [m, v], gradient, step),
+                (StorageMut::Cuda(p), StorageMut::Cuda(m), StorageMut::Cuda(v)) => {
+                    cuda::adamw(p, [m, v], gradient, step)
+                }
                 #[cfg(feature = "cuda")]
                 _ => unreachable!("the moments are made on the device of the variable"),
             })
@@ -156,7 +169,8 @@ mod tests {
     fn the_composed_adamw_step_matches_the_kernel() -> Result<()> {
         let random = || Tensor::rand(0.1f64, 1.0, 50, &Device::Cpu);
         let (start, gradient) = ([random()?, random()?, random()?], random()?);
-        let [fused, composed] = [(); 2].map(|()| start.each_ref().map(|values| Var::from_tensor(values).unwrap()));
+        let [fused, composed] =
+            [(); 2].map(|()| start.each_ref().map(|values| Var::from_tensor(values).unwrap()));
         let step = AdamStep::new(&ParamsAdamW::default(), 3);
         adamw(&fused[0], &[fused[1].clone(), fused[2].clone()], &gradient, step)?;
         step.compose(&composed[0], &[composed[1].clone(), composed[2].clone()], &gradient)?;

@@ -62,7 +62,7 @@ impl Pass<'_> {
             }
             Sets::Channels(_) => (1, output.split_columns(samples, channels * plane, plane)),
         };
-        let jobs = pool::run(self.op.x.elem_count(), writers, |job, mut writer| {
+        let jobs = pool::map(self.op.x.elem_count(), writers, &|job, mut writer| {
             let (mut staging, mut results) = Default::default();
             for set in (job * sets_per_job..self.op.set_count()).take(sets_per_job) {
                 kernel(set, &mut writer, &mut staging, &mut results);

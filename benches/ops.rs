@@ -1,0 +1,179 @@
+//! Times ops for tools/pytorch/bench_ops.py, which times PyTorch in turn and writes the tables.
+//!
+//! It prints the cases as one line of JSON. Then for each line `SIZE OP DTYPE` that it reads, it
+//! prints one line of times in seconds.
+
+mod profile;
+#[path = "../tests/table/mod.rs"]
+mod table;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use candle_core::{DType, Device, Tensor};
+use candle_fused::loss::Reduction::Mean;
+use serde_json::json;
+use table::ops::*;
+use table::{Call, Role, Row, Values};
+
+/// The rows and columns of each size.
+const SIZES: [(&str, usize, usize); 6] = [
+    ("usual", 4096, 1024),
+    ("small", 32, 256),
+    ("large", 40960, 1024),
+    ("wide", 128, 32768),
+    ("narrow", 131072, 32),
+    ("odd", 4099, 1023),
+];
+
+fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
+    let (matrix, even) = ([rows, columns], columns / 2 * 2);
+    let images = match size {
+        "small" => [2, 16, 16, 16],
+        "large" => [160, 64, 56, 56],
+        "wide" => [2, 8, 512, 512],
+        "narrow" => [256, 256, 8, 8],
+        "odd" => [21, 64, 55, 57],
+        _ => [16, 64, 56, 56],
+    };
+    let head_dim = if size == "odd" { 62 } else { 64.min(even) };
+    let time = (rows * columns / (16 * head_dim)).min(1024);
+    let batch = rows * columns / (8 * time * head_dim);
+    let square = |settings: [usize; 4]| settings.map(|value| (value, value));
+    let mut cases = vec![
+        layer_norm(&matrix, 1, true),
+        rms_norm(&matrix, 1),
+        group_norm(&images, 8),
+        batch_norm(&images, true, true),
+        softmax(&matrix, 1, false),
+        softmax(&matrix, 1, true),
+        softmax(&images, 1, false),
+        embedding(matrix, &[rows], None),
+        mse(&matrix, Mean),
+        binary_cross_entropy(&matrix, Mean),
+        categorical_cross_entropy(&matrix, Mean),
+        bce_with_logits(&matrix, Mean, None),
+        cross_entropy(&matrix, 1, Classes::default()),
+        pool(POOLS[0], images, square([2, 2, 0, 1]), false),
+        pool(POOLS[0], images, square([3, 2, 1, 1]), false),
+        pool(POOLS[1], images, square([3, 1, 0, 1]), false),
+        pool(POOLS[2], images, square([3, 1, 0, 1]), false),
+    ];
+    cases.extend(ROPES.map(|op| {
+        rope(
+            op,
+            if op == "rope_thd" { [batch, time, 8, head_dim] } else { [batch, 8, time, head_dim] },
+            &[time, head_dim / 2],
+        )
+    }));
+    cases.extend(
+        ACTIVATIONS.map(|op| activation(op, &[rows, if op == "swiglu" { even } else { columns }])),
+    );
+    if ["usual", "small", "odd"].contains(&size) {
+        cases.push(linear(&matrix, columns, Some(&[columns])));
+        cases.push(sdpa(
+            [batch, 8, time, head_dim],
+            [8, time, head_dim],
+            Attention { causal: true, ..Attention::default() },
+        ));
+        cases.push(linear_cross_entropy(
+            &[rows / 4, columns],
+            8 * columns,
+            false,
+            Classes::default(),
+        ));
+    }
+    cases
+}
+
+/// The median of what `measure` returns, after one call to warm up.
+fn median(mut measure: impl FnMut() -> candle_core::Result<f64>) -> candle_core::Result<f64> {
+    measure()?;
+    let (started, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty()
+        || started.elapsed() < Duration::from_millis(if times.len() < 5 { 400 } else { 60 })
+    {
+        times.push(measure()?);
+    }
+    times.sort_by(f64::total_cmp);
+    Ok(times[times.len() / 2])
+}
+
+fn wall<T>(device: &Device, work: impl Fn() -> candle_core::Result<T>) -> candle_core::Result<f64> {
+    median(|| {
+        let started = Instant::now();
+        work()?;
+        device.synchronize()?;
+        Ok(started.elapsed().as_secs_f64())
+    })
+}
+
+fn time(
+    row: &Row,
+    constants: &[Tensor],
+    with_stock: bool,
+    device: &Device,
+) -> Result<serde_json::Value> {
+    let track = |(input, tensor): (&table::Input, &Tensor)| {
+        if input.is_usually_trained() { table::variable(tensor) } else { Ok(tensor.clone()) }
+    };
+    let leaves =
+        row.inputs.iter().zip(constants).map(track).collect::<candle_core::Result<Vec<_>>>()?;
+    let pass = || candle_fused::backward(&(row.call)(&leaves)?);
+    let kernel = median(|| {
+        let (result, times) = profile::kernel_times(device, pass);
+        result.map(|_| times.values().sum())
+    })?;
+    // Stock Candle lacks some ops, dtypes and backwards.
+    let stock = |call: Option<&Call>, work: &dyn Fn(&Call) -> candle_core::Result<()>| {
+        call.filter(|_| with_stock).and_then(|call| wall(device, || work(call)).ok())
+    };
+    Ok(json!({
+        "kernel": kernel,
+        "backward": wall(device, pass)?,
+        "forward": wall(device, || (row.call)(constants))?,
+        "stock": stock(row.slow.as_ref().or(row.stock.as_ref()), &|call| call(&leaves)?.backward().map(drop)),
+        "stock_forward": stock(row.stock.as_ref(), &|call| call(constants).map(drop)),
+    }))
+}
+
+fn main() -> Result<()> {
+    anyhow::ensure!(
+        std::env::args().any(|argument| argument == "--serve"),
+        "run this through tools/pytorch/bench_ops.py"
+    );
+    let device = table::device();
+    let all: Vec<_> = SIZES
+        .iter()
+        .flat_map(|&(size, rows, columns)| {
+            cases(size, rows, columns).into_iter().map(move |row| (size, row))
+        })
+        .collect();
+    let describe = |input: &table::Input| {
+        let range = match input.values {
+            Values::Between(low, high) => [low, high],
+            Values::Below(bound) => [0.0, bound as f64],
+            _ => unreachable!("the benchmark has no other inputs"),
+        };
+        json!({ "name": input.name, "dims": input.dims, "range": range, "integer": input.role == Role::Index, "trained": input.is_usually_trained() })
+    };
+    let listed = all.iter().map(|(size, row)| json!({ "size": size, "op": row.op, "torch": row.torch, "multiplies": row.multiplies, "inputs": row.inputs.iter().map(describe).collect::<Vec<_>>() }));
+    println!("{}", json!({ "cuda": device.is_cuda(), "cases": listed.collect::<Vec<_>>() }));
+    let mut current = (None, Vec::new());
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        let (case, dtype) = line.rsplit_once(' ').context("expected SIZE OP DTYPE")?;
+        let (_, row) = all
+            .iter()
+            .find(|(size, row)| format!("{size} {}", row.op) == case)
+            .context("no such case")?;
+        let dtype: DType = dtype.parse()?;
+        // A repeated request is a further round, in which slow stock Candle is not timed again.
+        let is_new = current.0.as_ref() != Some(&line);
+        if is_new {
+            current = (Some(line.clone()), row.tensors(dtype, &device)?);
+        }
+        println!("{}", time(row, &current.1, is_new, &device)?);
+    }
+    Ok(())
+}

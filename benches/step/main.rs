@@ -1,0 +1,84 @@
+//! Trains a Llama for tools/pytorch/bench_step.py, which does the same in PyTorch and compares.
+//!
+//! It prints one line of JSON: each step's loss and time, a profile of the last, and peak memory.
+
+#[path = "../../examples/finetune/llama.rs"]
+mod llama;
+#[allow(dead_code, reason = "the tokens come ready made")]
+#[path = "../../examples/finetune/model_files.rs"]
+mod model_files;
+#[path = "../profile.rs"]
+mod profile;
+mod renamed;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use candle_core::Device;
+use candle_fused::{AdamW, Optimizer};
+use clap::{Parser, ValueEnum};
+
+#[derive(Parser)]
+struct Options {
+    /// A folder with the model.
+    model: String,
+    /// A safetensors file whose `tokens` are [steps, batch, length + 1].
+    tokens: PathBuf,
+    variant: Variant,
+    /// Save the gradients of the first batch here, instead of training.
+    #[arg(long)]
+    gradients: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Variant {
+    Fused,
+    Renamed,
+    Checkpointing,
+    Lora,
+}
+
+fn main() -> Result<()> {
+    let (options, device) = (Options::parse(), Device::cuda_if_available(0)?);
+    let model = model_files::ModelFiles::find(&options.model)?
+        .load((options.variant == Variant::Lora).then_some(8), &device)?;
+    let tokens = candle_core::safetensors::load(&options.tokens, &device)?
+        .remove("tokens")
+        .context("the file has no tokens")?;
+    let loss_at = |step: usize| match options.variant {
+        Variant::Renamed => renamed::loss(&model, &tokens.get(step)?),
+        variant => model.loss(&tokens.get(step)?, variant == Variant::Checkpointing),
+    };
+    if let Some(path) = &options.gradients {
+        let (grads, vars) = (loss_at(0)?.backward()?, model.vars.data().lock().unwrap());
+        let named: HashMap<_, _> =
+            vars.iter().filter_map(|(name, var)| Some((name, grads.get(var)?.clone()))).collect();
+        return Ok(candle_core::safetensors::save(&named, path)?);
+    }
+    let mut optimizer = AdamW::new_lr(model.vars.all_vars(), 5e-5)?;
+    let (mut losses, mut seconds, mut profile) = (Vec::new(), Vec::new(), profile::Times::new());
+    for step in 0..tokens.dim(0)? {
+        let (started, loss) = (Instant::now(), || {
+            let loss = loss_at(step)?;
+            optimizer.backward_step(&loss)?;
+            loss.to_scalar::<f32>()
+        });
+        let (loss, times) = profile::kernel_times(&Device::Cpu, loss);
+        seconds.push(started.elapsed().as_secs_f64());
+        losses.push(loss?);
+        profile = times;
+    }
+    let status = std::fs::read_to_string("/proc/self/status")
+        .context("peak memory is read from /proc, which only Linux has")?;
+    let peak_kib: f64 = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok())
+        .context("no VmHWM")?;
+    println!(
+        "{}",
+        serde_json::json!({ "losses": losses, "seconds": seconds, "profile": profile, "peak_mib": peak_kib / 1024.0 })
+    );
+    Ok(())
+}

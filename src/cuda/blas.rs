@@ -1,0 +1,144 @@
+//! Batched matrix products by cuBLAS, summed in the compute type.
+
+use std::ffi::c_void;
+
+use candle_core::backend::BackendStorage;
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::cublas::{result, sys};
+use candle_core::{CudaStorage, DType, Result, bail};
+
+use super::{Gpu, args};
+
+/// Where a batch of row-major matrices lies in a storage.
+#[derive(Clone, Copy)]
+pub(crate) struct Matrices {
+    offset: usize,
+    shape: [usize; 2],
+    row_stride: usize,
+    batch_stride: usize,
+    transposed: bool,
+}
+
+impl Matrices {
+    pub fn new(rows: usize, columns: usize) -> Self {
+        Self {
+            offset: 0,
+            shape: [rows, columns],
+            row_stride: columns,
+            batch_stride: rows * columns,
+            transposed: false,
+        }
+    }
+
+    /// Some rows of each matrix.
+    pub fn rows(self, start: usize, count: usize) -> Self {
+        Self {
+            offset: self.offset + start * self.row_stride,
+            shape: [count, self.shape[1]],
+            ..self
+        }
+    }
+
+    /// The first columns of each matrix.
+    pub fn columns(self, count: usize) -> Self {
+        Self { shape: [self.shape[0], count], ..self }
+    }
+
+    pub fn t(self) -> Self {
+        Self { transposed: !self.transposed, ..self }
+    }
+
+    fn depth(self) -> usize {
+        self.shape[usize::from(!self.transposed)]
+    }
+}
+
+/// A storage, the position of a tensor in it, and matrices within that tensor.
+type Operand<'a> = ((&'a CudaStorage, usize), Matrices);
+
+impl Gpu {
+    /// `c = a · b`, or `c += a · b`, for `batch` matrices. `c` has the dtype of the operands, or
+    /// their compute type.
+    pub fn multiply(
+        &self,
+        batch: usize,
+        (a, a_at): Operand,
+        (b, b_at): Operand,
+        (c, c_at): (&mut CudaStorage, Matrices),
+        adds: bool,
+    ) -> Result<()> {
+        let int = |value: usize| match i32::try_from(value) {
+            Ok(value) => Ok(value),
+            Err(_) => bail!(
+                "a matrix product has a dimension of {value}, expected less than 2^31, the limit of cuBLAS"
+            ),
+        };
+        let (dtype, c_dtype) = (a.0.dtype(), c.dtype());
+        let pointers = args![self; (a.0, a.1 + a_at.offset), (b.0, b.1 + b_at.offset), c];
+        let c_pointer = pointers.words[2] + (c_at.offset * c_dtype.size_in_bytes()) as u64;
+        let (doubles, floats) = ([1.0, f64::from(adds)], [1.0, f32::from(adds)]);
+        let (compute, [alpha, beta]): (_, [*const c_void; 2]) = match dtype {
+            DType::F64 => (
+                sys::cublasComputeType_t::CUBLAS_COMPUTE_64F,
+                doubles.each_ref().map(|factor| std::ptr::from_ref(factor).cast()),
+            ),
+            _ => {
+                let tf32 = dtype == DType::F32 && candle_core::cuda::gemm_reduced_precision_f32();
+                let compute = if tf32 {
+                    sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
+                } else {
+                    sys::cublasComputeType_t::CUBLAS_COMPUTE_32F
+                };
+                (compute, floats.each_ref().map(|factor| std::ptr::from_ref(factor).cast()))
+            }
+        };
+        let operation = |at: Matrices| {
+            if at.transposed {
+                sys::cublasOperation_t::CUBLAS_OP_T
+            } else {
+                sys::cublasOperation_t::CUBLAS_OP_N
+            }
+        };
+        let blas = self.device.cublas_handle();
+        // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
+        // SAFETY: the op has checked the shapes, `pointers` borrows the storages, and the factors
+        // are of the compute type.
+        unsafe {
+            result::gemm_strided_batched_ex(
+                *blas.handle(),
+                operation(b_at),
+                operation(a_at),
+                int(c_at.shape[1])?,
+                int(c_at.shape[0])?,
+                int(a_at.depth())?,
+                alpha,
+                pointers.words[1] as _,
+                data_type(dtype),
+                int(b_at.row_stride)?,
+                b_at.batch_stride as i64,
+                pointers.words[0] as _,
+                data_type(dtype),
+                int(a_at.row_stride)?,
+                a_at.batch_stride as i64,
+                beta,
+                c_pointer as _,
+                data_type(c_dtype),
+                int(c_at.row_stride)?,
+                c_at.batch_stride as i64,
+                int(batch)?,
+                compute,
+                sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
+    }
+}
+
+fn data_type(dtype: DType) -> sys::cudaDataType {
+    match dtype {
+        DType::F16 => sys::cudaDataType::CUDA_R_16F,
+        DType::BF16 => sys::cudaDataType::CUDA_R_16BF,
+        DType::F32 => sys::cudaDataType::CUDA_R_32F,
+        _ => sys::cudaDataType::CUDA_R_64F,
+    }
+}

@@ -1,0 +1,225 @@
+//! The geometry of the two kernel skeletons, and the launch itself.
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::{DeviceRepr, LaunchConfig, PushKernelArg};
+use candle_core::{CudaStorage, DType, Result};
+
+use super::{Any, Args, Gpu, args};
+use crate::op::Fibers;
+
+// These agree with the headers.
+const SPAN_THREADS: usize = 256;
+const MAX_FIBER_THREADS: usize = 512;
+
+/// The PTX of one `.cu` file.
+pub(crate) struct Module {
+    /// Candle caches modules by this alone, so it holds the crate's name and version.
+    pub name: &'static str,
+    pub ptx: &'static str,
+}
+
+macro_rules! module {
+    ($file:literal) => {
+        $crate::cuda::Module {
+            name: concat!(env!("CARGO_PKG_NAME"), "-", env!("CARGO_PKG_VERSION"), "/", $file),
+            ptx: include_str!(concat!(env!("OUT_DIR"), "/", $file, ".ptx")),
+        }
+    };
+}
+pub(crate) use module;
+
+static SUMS: Module = module!("sums");
+
+#[derive(Clone, Copy)]
+pub(crate) struct Kernel {
+    module: &'static Module,
+    name: &'static str,
+    dtype: DType,
+}
+
+impl Module {
+    pub fn kernel(&'static self, name: &'static str, dtype: DType) -> Kernel {
+        Kernel { module: self, name, dtype }
+    }
+}
+
+/// Elements in 16 bytes.
+pub(crate) fn pack_len(dtype: DType) -> usize {
+    16 / dtype.size_in_bytes()
+}
+
+/// The work of a kernel that uses span.cuh.
+#[derive(Clone, Copy)]
+pub(crate) struct Span {
+    count: usize,
+    /// Elements in a pack, or 0 if they go one by one.
+    pack: usize,
+    pub blocks: usize,
+}
+
+impl Span {
+    /// Packs may not straddle two rows of this length.
+    pub fn in_rows_of(self, len: usize) -> Self {
+        if len.is_multiple_of(self.pack) { self } else { Self { pack: 0, ..self } }
+    }
+}
+
+/// The work of a kernel that uses fibers.cuh.
+#[derive(Clone, Copy)]
+pub(crate) struct FiberPlan {
+    fibers: Fibers,
+    /// `outer * len`, or less if the last fibers are shorter.
+    total_len: usize,
+    /// Threads that share a fiber.
+    lanes: usize,
+    /// Fibers that share a block.
+    slots: usize,
+    packs: bool,
+    pub blocks: usize,
+}
+
+impl FiberPlan {
+    /// For kernels that keep sums per block: few blocks, each with enough fibers to pay for them.
+    pub fn summing_columns(self, gpu: &Gpu) -> Self {
+        let resident = gpu.multiprocessors * MAX_FIBER_THREADS / (self.lanes * self.slots);
+        Self { blocks: resident.min(self.fibers.count().div_ceil(self.slots.max(16))), ..self }
+    }
+
+    pub fn ending_at(self, total_len: usize) -> Self {
+        Self { total_len, ..self }
+    }
+}
+
+#[repr(transparent)]
+struct Words([u64; 48]);
+
+// SAFETY: plain integers, laid out like a C array.
+unsafe impl DeviceRepr for Words {}
+
+impl Words {
+    fn new(words: &[u64]) -> Self {
+        let mut all = [0; 48];
+        all[..words.len()].copy_from_slice(words);
+        Self(all)
+    }
+}
+
+impl Gpu {
+    /// `count` elements, `pack` to a thread where they are aligned.
+    pub fn span(&self, count: usize, pack: usize) -> Span {
+        Span {
+            count,
+            pack,
+            blocks: count.div_ceil(pack * SPAN_THREADS).clamp(1, 32 * self.multiprocessors),
+        }
+    }
+
+    pub fn fibers(&self, fibers: Fibers, dtype: DType) -> FiberPlan {
+        let (per_thread, pack) = (if dtype == DType::F64 { 8 } else { 16 }, pack_len(dtype));
+        let packs = fibers.inner == 1 && fibers.len.is_multiple_of(pack);
+        let enough = fibers.len.div_ceil(per_thread).next_power_of_two();
+        // Neighbouring threads must read neighbouring memory: along a row, or else across fibers.
+        let lanes = match fibers.inner {
+            1 if packs => {
+                enough.max((fibers.len / pack).next_power_of_two().min(4)).min(MAX_FIBER_THREADS)
+            }
+            1 => enough.max(fibers.len.next_power_of_two().min(32)).min(MAX_FIBER_THREADS),
+            inner => enough.min(MAX_FIBER_THREADS / inner.next_power_of_two().min(32)),
+        };
+        let slots = (256 / lanes).max(fibers.inner.next_power_of_two().min(32));
+        let resident = self.multiprocessors * 2048 / (lanes * slots);
+        FiberPlan {
+            fibers,
+            total_len: fibers.outer * fibers.len,
+            lanes,
+            slots,
+            packs,
+            blocks: fibers.count().div_ceil(slots).min(resident),
+        }
+    }
+
+    pub fn over_span(&self, kernel: Kernel, span: Span, args: Args) -> Result<()> {
+        let packs = if args.aligned { span.count.checked_div(span.pack).unwrap_or(0) } else { 0 };
+        self.launch(kernel, "", [span.blocks, SPAN_THREADS], &[span.count, packs], args)
+    }
+
+    /// Runs a kernel over the elements of arrays of its dtype.
+    pub fn over_elements(&self, kernel: Kernel, count: usize, args: Args) -> Result<()> {
+        self.over_span(kernel, self.span(count, pack_len(kernel.dtype)), args)
+    }
+
+    pub fn over_fibers(&self, kernel: Kernel, plan: FiberPlan, args: Args) -> Result<()> {
+        let FiberPlan { fibers, total_len, lanes, slots, packs, blocks } = plan;
+        let geometry = [
+            fibers.count(),
+            fibers.len,
+            fibers.inner,
+            total_len,
+            lanes.ilog2() as usize,
+            slots.ilog2() as usize,
+        ];
+        self.launch(
+            kernel,
+            if packs && args.aligned { "_pack" } else { "_scalar" },
+            [blocks, lanes * slots],
+            &geometry,
+            args,
+        )
+    }
+
+    fn launch(
+        &self,
+        kernel: Kernel,
+        form: &str,
+        [blocks, threads]: [usize; 2],
+        geometry: &[usize],
+        args: Args,
+    ) -> Result<()> {
+        let name = format!("{}{form}_{}", kernel.name, kernel.dtype.as_str());
+        let function =
+            self.device.get_or_load_custom_func(&name, kernel.module.name, kernel.module.ptx)?;
+        let geometry: Vec<u64> = geometry.iter().map(|&word| word as u64).collect();
+        let (geometry, words) = (Words::new(&geometry), Words::new(&args.words));
+        let config = LaunchConfig {
+            grid_dim: (blocks as u32, 1, 1),
+            block_dim: (threads as u32, 1, 1),
+            shared_mem_bytes: 0,
+        };
+        // SAFETY: the driver copies no more than each struct's size, which is less than `Words`. The
+        // op has checked the sizes of the arrays, and `args` borrows them until after the launch.
+        unsafe { function.builder().arg(&geometry).arg(&words).launch(config) }.w()?;
+        Ok(())
+    }
+
+    /// Room for one sum and one weight from each block, as `store_block_totals` writes them.
+    pub fn block_totals(&self, blocks: usize) -> Result<CudaStorage> {
+        self.buffer(DType::F64, 2 * blocks)
+    }
+
+    /// The sum of the blocks' sums times a factor, as a scalar of `dtype`, and that factor in f64.
+    /// Without one given, it is 1 over the sum of their weights, or 0 if that is 0.
+    pub fn finish_totals(
+        &self,
+        totals: &CudaStorage,
+        blocks: usize,
+        factor: Option<f64>,
+        dtype: DType,
+    ) -> Result<[CudaStorage; 2]> {
+        let (mut result, mut used) = (self.buffer(dtype, 1)?, self.buffer(DType::F64, 1)?);
+        let args = args![self; totals, blocks, factor.is_none(), factor.unwrap_or(0.0), Any(&mut result), &mut used];
+        self.over_span(SUMS.kernel("finish_totals", DType::F64), self.span(1, 1), args)?;
+        Ok([result, used])
+    }
+
+    /// Adds the rows of `partials`, which is of the compute type `wide`, in a fixed order.
+    pub fn sum_rows(
+        &self,
+        partials: &CudaStorage,
+        wide: DType,
+        [rows, columns]: [usize; 2],
+        sums: &mut CudaStorage,
+    ) -> Result<()> {
+        let plan = self.fibers(Fibers { outer: 1, len: rows, inner: columns }, wide);
+        self.over_fibers(SUMS.kernel("sum_fibers", wide), plan, args![self; partials, Any(sums)])
+    }
+}

@@ -1,0 +1,134 @@
+// Selection pooling. Forward has a thread for each output, and backward one for each input.
+#include "span.cuh"
+
+struct Axis {
+    i64 size, outputs, kernel, stride, padding, dilation;
+
+    INLINE i64 position(i64 output, int tap) const { return output * stride + tap * dilation - padding; }
+    INLINE bool holds(i64 position) const { return position >= 0 && position < size; }
+
+    // Calls `body(output, tap)` for each window that covers `position`, in the order of the outputs.
+    template <class F> INLINE void each_window_over(i64 position, F body) const {
+        i64 last = (position + padding) / stride, reach = position + padding - last * stride;
+        i64 extra = min(last, ((kernel - 1) * dilation - reach + stride) / stride - 1);
+        for (i64 output = last - extra; output <= min(last, outputs - 1); output++) {
+            unsigned distance = position + padding - output * stride, step = dilation;
+            if (step == 1) body(output, distance);
+            else if (distance % step == 0) body(output, distance / step);
+        }
+    }
+};
+
+struct Windows {
+    Axis rows, columns;
+    // How many consecutive planes have the same winners.
+    i64 sharing;
+    // Each winner's place in its window, as u8 or u32. Null if nothing will need them.
+    Any winners;
+
+    INLINE i64 input_plane() const { return rows.size * columns.size; }
+    INLINE i64 output_plane() const { return rows.outputs * columns.outputs; }
+
+    INLINE unsigned winner(i64 at) const { return winners.dtype == Any::U8 ? winners.as<unsigned char>(at) : winners.as<unsigned>(at); }
+
+    // Finds and saves the winner of output `at`, and returns its value.
+    template <class T, class F> INLINE T choose(const T* planes, i64 at, F score_of) const {
+        i64 line = at / columns.outputs, x = at - line * columns.outputs, plane = line / rows.outputs, y = line - plane * rows.outputs;
+        int place = -1;
+        Wide<T> best = 0;
+        T value{};
+        for (int row = 0; row < rows.kernel; row++) {
+            if (!rows.holds(rows.position(y, row))) continue;
+            const T* values = planes + (plane * rows.size + rows.position(y, row)) * columns.size;
+            for (int column = 0; column < columns.kernel; column++) {
+                if (!columns.holds(columns.position(x, column))) continue;
+                T candidate = values[columns.position(x, column)];
+                Wide<T> score = score_of(Wide<T>(candidate));
+                // Not `score > best`: a NaN wins too, unless the best is one already.
+                if (place < 0 || (!(score <= best) && best == best)) best = score, value = candidate, place = row * columns.kernel + column;
+            }
+        }
+        if (winners.dtype == Any::U8) winners.as<unsigned char>(at) = place;
+        else if (winners.data) winners.as<unsigned>(at) = place;
+        return value;
+    }
+};
+
+template <class T> struct pool_select {
+    using A = Wide<T>;
+    Windows windows;
+    const T* xs;
+    i64 has_target;
+    double target;
+    // Null if only the winners are wanted.
+    T* ys;
+
+    INLINE void run(Span span) const {
+        span.each([&](i64 at) {
+            T value = windows.choose(xs, at, [&](A x) { return has_target ? -fabs(x - A(target)) : x; });
+            if (ys) ys[at] = value;
+        });
+    }
+};
+SPAN_KERNELS(pool_select)
+
+// Adds the channels in their order, as the CPU does, so that both pick the same winners.
+template <class T> struct pool_channel_scores {
+    using A = Wide<T>;
+    const T* xs;
+    i64 channels, plane;
+    A* scores;
+
+    INLINE void run(Span span) const {
+        span.each_pack<PACK<T>>([&](i64 at, auto n) {
+            constexpr int N = decltype(n)::value;
+            const T* first = xs + at + at / plane * plane * (channels - 1);
+            Values<A, N> score{};
+            _Pragma("unroll 8") for (i64 channel = 0; channel < channels; channel++) {
+                auto x = load<N>(first + channel * plane);
+                UNROLL for (int i = 0; i < N; i++) score[i] -= x[i];
+            }
+            store(scores + at, score);
+        });
+    }
+};
+SPAN_KERNELS(pool_channel_scores)
+
+template <class T> struct pool_gather {
+    Windows windows;
+    const T* xs;
+    T* ys;
+
+    INLINE void run(Span span) const {
+        const Axis &rows = windows.rows, &columns = windows.columns;
+        span.each([&](i64 at) {
+            i64 plane = at / windows.output_plane(), output = at - plane * windows.output_plane(), y = output / columns.outputs;
+            unsigned place = windows.winner(plane / windows.sharing * windows.output_plane() + output), width = columns.kernel;
+            ys[at] = xs[(plane * rows.size + rows.position(y, place / width)) * columns.size + columns.position(output - y * columns.outputs, place % width)];
+        });
+    }
+};
+SPAN_KERNELS(pool_gather)
+
+template <class T> struct pool_backward {
+    Windows windows;
+    const T* dys;
+    T* dxs;
+
+    INLINE void run(Span span) const {
+        const Axis &rows = windows.rows, &columns = windows.columns;
+        span.each([&](i64 at) {
+            i64 plane = at / windows.input_plane(), input = at - plane * windows.input_plane(), y = input / columns.size;
+            i64 first_winner = plane / windows.sharing * windows.output_plane();
+            Wide<T> total = 0;
+            rows.each_window_over(y, [&](i64 output_row, unsigned row) {
+                columns.each_window_over(input - y * columns.size, [&](i64 output_column, unsigned column) {
+                    i64 output = output_row * columns.outputs + output_column;
+                    if (windows.winner(first_winner + output) == row * columns.kernel + column) total += Wide<T>(dys[plane * windows.output_plane() + output]);
+                });
+            });
+            dxs[at] = T(total);
+        });
+    }
+};
+SPAN_KERNELS(pool_backward)

@@ -1,0 +1,148 @@
+use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
+
+use super::{ChannelNorm, Sets};
+use crate::cuda::{Any, FiberPlan, Gpu, Module, args, gradients, module};
+use crate::op::{CudaKernel, Fibers, Gradients, compute_dtype};
+
+static KERNELS: Module = module!("channel_norm");
+
+/// BatchNorm sums planes shorter than this down the batch instead, a slab of samples at a time.
+const MIN_PLANE: usize = 128;
+const SLAB: usize = 256;
+const WARP: usize = 32;
+
+/// The fibers of the first stage.
+struct Partials {
+    plan: FiberPlan,
+    count: usize,
+    /// The fields of `Sets`.
+    sets: [usize; 6],
+}
+
+impl ChannelNorm {
+    fn partials(&self, gpu: &Gpu) -> Partials {
+        let Fibers { outer: samples, len: channels, inner: plane } = self.extent();
+        let group = match self.sets {
+            Sets::Groups(groups) => channels / groups,
+            Sets::Channels(_) => 0,
+        };
+        let (fibers, total_len, slabs, per_channel) = if group == 0 && plane < MIN_PLANE {
+            let slabs = samples.div_ceil(SLAB);
+            (
+                Fibers { outer: slabs, len: samples.div_ceil(slabs), inner: channels * plane },
+                samples,
+                slabs,
+                plane,
+            )
+        } else {
+            (Fibers::rows(samples * channels, plane), self.x.elem_count(), samples, 1)
+        };
+        let plan = gpu.fibers(fibers, self.x.dtype()).ending_at(total_len);
+        Partials {
+            plan,
+            count: fibers.count(),
+            sets: [channels, plane, group, self.set_size(), slabs, per_channel],
+        }
+    }
+
+    fn parameter(&self, which: usize) -> Option<&Tensor> {
+        self.affine.as_ref().map(|affine| &affine[which])
+    }
+}
+
+impl CudaKernel for ChannelNorm {
+    /// Each set's standardizer.
+    type Saved = CudaStorage;
+
+    fn forward(&self, gpu: &Gpu) -> Result<(Storage, CudaStorage)> {
+        let (dtype, wide, Partials { plan, count, sets }) =
+            (self.x.dtype(), compute_dtype(self.x.dtype()), self.partials(gpu));
+        let (mut y, mut standards) = (gpu.like(&self.x)?, gpu.buffer(wide, 4 * self.set_count())?);
+        let updated = self.running().filter(|running| running.training);
+        let mut next = updated
+            .map(|running| {
+                Ok::<_, candle_core::Error>([
+                    gpu.like(&running.mean)?,
+                    gpu.like(&running.variance)?,
+                ])
+            })
+            .transpose()?;
+        {
+            let (x, weight, bias) = (
+                gpu.input(&self.x)?,
+                gpu.optional(self.parameter(0))?,
+                gpu.optional(self.parameter(1))?,
+            );
+            let mut partials = gpu.buffer_if(self.frozen().is_none(), DType::F64, 3 * count)?;
+            if let Some(partials) = &mut partials {
+                gpu.over_fibers(
+                    KERNELS.kernel("channel_moments", dtype),
+                    plan,
+                    args![gpu; &x, partials],
+                )?;
+            }
+            let mean = gpu.optional(self.running().map(|running| running.mean.as_tensor()))?;
+            let variance =
+                gpu.optional(self.running().map(|running| running.variance.as_tensor()))?;
+            let next =
+                next.as_mut().map_or([None, None], |next| next.each_mut().map(Some)).map(Any);
+            let momentum = updated.map_or(0.0, |running| running.momentum);
+            let args = args![gpu; sets, partials.as_ref(), &mut standards, Any(mean.as_ref()), Any(variance.as_ref()), next, self.is_centred(), momentum, self.eps];
+            gpu.over_span(
+                KERNELS.kernel("merge_moments", wide),
+                gpu.span(WARP * self.set_count(), 1),
+                args,
+            )?;
+            let args =
+                args![gpu; sets, &x, &standards, Any(weight.as_ref()), Any(bias.as_ref()), &mut y];
+            gpu.over_elements(
+                KERNELS.kernel("channel_norm_forward", dtype),
+                self.x.elem_count(),
+                args,
+            )?;
+        }
+        if let Some((running, [mean, variance])) = updated.zip(next) {
+            running.replace(Storage::Cuda(mean), Storage::Cuda(variance))?;
+        }
+        Ok((Storage::Cuda(y), standards))
+    }
+
+    fn backward(&self, gpu: &Gpu, standards: &CudaStorage, grad: &Tensor) -> Result<Gradients> {
+        let (dtype, wide, Partials { plan, count, sets }) =
+            (self.x.dtype(), compute_dtype(self.x.dtype()), self.partials(gpu));
+        let (x, dy, weight) =
+            (gpu.input(&self.x)?, gpu.input(grad)?, gpu.optional(self.parameter(0))?);
+        let [mut dx, mut dw, mut db] = [
+            gpu.gradient_of(&self.x)?,
+            gpu.gradient_of(self.parameter(0))?,
+            gpu.gradient_of(self.parameter(1))?,
+        ];
+        let mut corrections =
+            gpu.buffer_if(dx.is_some() && self.frozen().is_none(), wide, 2 * self.set_count())?;
+        if corrections.is_some() || dw.is_some() || db.is_some() {
+            let mut partials = gpu.buffer(wide, 2 * count)?;
+            gpu.over_fibers(
+                KERNELS.kernel("channel_gradient_sums", dtype),
+                plan,
+                args![gpu; sets, &x, &dy, standards, &mut partials],
+            )?;
+            let warps =
+                self.extent().len + if corrections.is_some() { self.set_count() } else { 0 };
+            let args = args![gpu; sets, &partials, standards, Any(weight.as_ref()), Any(dw.as_mut()), Any(db.as_mut()), corrections.as_mut(), self.is_centred()];
+            gpu.over_span(
+                KERNELS.kernel("merge_gradient_sums", wide),
+                gpu.span(WARP * warps, 1),
+                args,
+            )?;
+        }
+        if let Some(dx) = &mut dx {
+            let args = args![gpu; sets, &x, &dy, standards, corrections.as_ref(), Any(weight.as_ref()), dx];
+            gpu.over_elements(
+                KERNELS.kernel("channel_norm_backward", dtype),
+                self.x.elem_count(),
+                args,
+            )?;
+        }
+        Ok(gradients([dx, dw, db]))
+    }
+}

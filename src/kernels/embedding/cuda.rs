@@ -1,0 +1,39 @@
+use candle_core::{CudaStorage, Result, Storage, Tensor};
+
+use super::Lookup;
+use crate::cuda::{Gpu, Module, args, gradients, module, pack_len};
+use crate::op::{CudaKernel, Gradients, SKIPPED};
+
+static KERNELS: Module = module!("embedding");
+
+impl CudaKernel for Lookup {
+    /// The resolved ids.
+    type Saved = CudaStorage;
+
+    fn forward(&self, gpu: &Gpu) -> Result<(Storage, CudaStorage)> {
+        let (dtype, len) = (self.table.dtype(), self.ids.tensor.elem_count() * self.width);
+        let (mut y, ids, table) =
+            (gpu.buffer(dtype, len)?, self.ids.resolve_on_gpu(gpu)?, gpu.input(&self.table)?);
+        let span = gpu.span(len, pack_len(dtype)).in_rows_of(self.width);
+        gpu.over_span(
+            KERNELS.kernel("embedding_forward", dtype),
+            span,
+            args![gpu; &table, &ids, self.width, &mut y],
+        )?;
+        Ok((Storage::Cuda(y), ids))
+    }
+
+    fn backward(&self, gpu: &Gpu, ids: &CudaStorage, grad: &Tensor) -> Result<Gradients> {
+        let (dtype, count, dy, mut gradient) = (
+            self.table.dtype(),
+            self.ids.tensor.elem_count(),
+            gpu.input(grad)?,
+            gpu.like(&self.table)?,
+        );
+        let [keys, starts] = gpu.sort_by_index(ids, count, self.ids.bound)?;
+        let span = gpu.span(self.table.elem_count(), pack_len(dtype)).in_rows_of(self.width);
+        let args = args![gpu; &dy, &keys, &starts, count, self.width, self.padding.map_or(SKIPPED, |row| row as i64), &mut gradient];
+        gpu.over_span(KERNELS.kernel("embedding_backward", dtype), span, args)?;
+        Ok(gradients([Some(gradient)]))
+    }
+}

@@ -1,0 +1,35 @@
+use candle_core::{CudaStorage, Result, Storage, Tensor};
+
+use super::Softmax;
+use crate::cuda::{Gpu, Module, args, gradients, module};
+use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
+
+static KERNELS: Module = module!("softmax");
+
+impl CudaKernel for Softmax {
+    /// Each fiber's max and sum.
+    type Saved = Option<CudaStorage>;
+
+    fn forward(&self, gpu: &Gpu) -> Result<(Storage, Self::Saved)> {
+        let (fibers, dtype, x) = (self.fibers(), self.x.dtype(), gpu.input(&self.x)?);
+        let (mut y, mut saved) = (
+            gpu.like(&self.x)?,
+            gpu.buffer_if(self.is_tracked(), compute_dtype(dtype), 2 * fibers.count())?,
+        );
+        let args = args![gpu; &x, &mut y, saved.as_mut(), self.log];
+        gpu.over_fibers(KERNELS.kernel("softmax_forward", dtype), gpu.fibers(fibers, dtype), args)?;
+        Ok((Storage::Cuda(y), saved))
+    }
+
+    fn backward(&self, gpu: &Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+        let (dtype, x, dy, mut dx) =
+            (self.x.dtype(), gpu.input(&self.x)?, gpu.input(grad)?, gpu.like(&self.x)?);
+        let args = args![gpu; &x, &dy, saved.as_ref(), &mut dx, self.log];
+        gpu.over_fibers(
+            KERNELS.kernel("softmax_backward", dtype),
+            gpu.fibers(self.fibers(), dtype),
+            args,
+        )?;
+        Ok(gradients([Some(dx)]))
+    }
+}

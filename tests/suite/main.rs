@@ -1,0 +1,16 @@
+//! The tests of the public API. They run on CUDA when that feature is on, and on the CPU otherwise.
+
+#[path = "../table/mod.rs"]
+mod table;
+
+mod checker;
+mod drop_in;
+mod errors;
+mod every_op;
+mod fixtures;
+mod hard_inputs;
+mod hooks;
+mod models;
+mod optimizer;
+mod passes;
+mod support;

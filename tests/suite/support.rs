@@ -1,0 +1,51 @@
+//! Small helpers for tests that name their own inputs.
+
+use candle_core::{DType, Result, Shape, Tensor};
+
+use crate::table::results::host;
+use crate::table::{Values, device, variable};
+
+pub fn tensor(values: &[f64], shape: impl Into<Shape>, dtype: DType) -> Tensor {
+    let on_host = Tensor::from_slice(values, shape.into(), &candle_core::Device::Cpu).unwrap();
+    on_host.to_dtype(dtype).unwrap().to_device(&device()).unwrap()
+}
+
+pub fn filled(value: f64, shape: impl Into<Shape>, dtype: DType) -> Tensor {
+    let shape = shape.into();
+    tensor(&vec![value; shape.elem_count()], shape, dtype)
+}
+
+pub fn random(seed: u64, dims: &[usize], dtype: DType) -> Tensor {
+    Values::Between(-1.0, 1.0).tensor(dims, seed, dtype, &device()).unwrap()
+}
+
+pub fn tracked(tensor: Tensor) -> Tensor {
+    variable(&tensor).unwrap()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    host(tensor).unwrap()
+}
+
+/// The gradient of the sum of `output`.
+pub fn gradient(output: &Tensor, of: &Tensor) -> Vec<f64> {
+    values(output.backward().unwrap().get(of).expect("a gradient"))
+}
+
+#[track_caller]
+pub fn assert_close(actual: &[f64], expected: &[f64], relative: f64) {
+    assert_eq!(actual.len(), expected.len());
+    for (at, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!(
+            approx::relative_eq!(actual, expected, epsilon = 0.0, max_relative = relative),
+            "{actual} at {at}, expected {expected}"
+        );
+    }
+}
+
+#[track_caller]
+pub fn assert_error<T>(result: Result<T>, expected: &str) {
+    let message =
+        result.err().unwrap_or_else(|| panic!("no error, expected {expected:?}")).to_string();
+    assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+}

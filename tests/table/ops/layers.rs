@@ -1,0 +1,180 @@
+use candle_core::{D, Module, Result, Tensor};
+use candle_fused::{
+    ClosestToTargetPool2d, Embedding, Linear, MaxPool2d, MinChannelEnergyConv2d, Window, ops,
+    rotary_emb,
+};
+
+use super::super::{Input, Role, Row, Values};
+use super::{data, python, titled};
+
+pub fn embedding(table: [usize; 2], ids: &[usize], padding: Option<usize>) -> Row {
+    let inputs = vec![
+        Input::new("w", Role::Weight, &table),
+        Input::new("ids", Role::Index, ids).with(Values::Below(table[0])),
+    ];
+    let torch = format!(
+        "F.embedding(ids, w, {})",
+        padding.map_or("None".to_owned(), |row| row.to_string())
+    );
+    let call = move |xs: &[Tensor]| {
+        padding
+            .into_iter()
+            .fold(Embedding::new(xs[0].clone(), table[1]), Embedding::with_padding_idx)
+            .forward(&xs[1])
+    };
+    let row =
+        Row::new(titled("embedding", &[(padding.is_some(), "padding_idx")]), inputs, torch, call);
+    if padding.is_some() {
+        Row { has_slopes: false, ..row }
+    } else {
+        row.stock(move |xs| candle_nn::Embedding::new(xs[0].clone(), table[1]).forward(&xs[1]))
+    }
+}
+
+pub const ROPES: [&str; 3] = ["rope", "rope_i", "rope_thd"];
+
+pub fn rope(op: &'static str, dims: [usize; 4], table: &[usize]) -> Row {
+    type Turn = fn(&Tensor, &Tensor, &Tensor) -> Result<Tensor>;
+    use candle_nn::rotary_emb as stock;
+    let thd_slow: Turn =
+        |x, cos, sin| stock::rope_slow(&x.transpose(1, 2)?, cos, sin)?.transpose(1, 2);
+    let [ours, fast, slow]: [Turn; 3] = match op {
+        "rope" => [rotary_emb::rope, stock::rope, stock::rope_slow],
+        "rope_i" => [rotary_emb::rope_i, stock::rope_i, stock::rope_i_slow],
+        _ => [rotary_emb::rope_thd, stock::rope_thd, thd_slow],
+    };
+    let role = if table.len() == 3 { Role::Data } else { Role::Parameter };
+    let [cos, sin] =
+        ["cos", "sin"].map(|name| Input::new(name, role, table).with(Values::Between(-1.0, 1.0)));
+    let row =
+        Row::new(op, vec![data("x", &dims), cos, sin], format!("{op}(x, cos, sin)"), move |xs| {
+            ours(&xs[0], &xs[1], &xs[2])
+        });
+    if table.len() == 3 {
+        row
+    } else {
+        row.stock(move |xs| fast(&xs[0], &xs[1], &xs[2]))
+            .slow(move |xs| slow(&xs[0], &xs[1], &xs[2]))
+    }
+}
+
+pub const ACTIVATIONS: [&str; 6] = ["silu", "gelu", "gelu_erf", "swiglu", "silu_mul", "gelu_mul"];
+
+pub fn activation(op: &'static str, dims: &[usize]) -> Row {
+    type Function = fn(&[Tensor]) -> Result<Tensor>;
+    let (torch, ours, stock): (_, Function, Function) = match op {
+        "silu" => ("F.silu(x)", |xs| ops::silu(&xs[0]), |xs| xs[0].silu()),
+        "gelu" => ("F.gelu(x, approximate='tanh')", |xs| ops::gelu(&xs[0]), |xs| xs[0].gelu()),
+        "gelu_erf" => ("F.gelu(x)", |xs| ops::gelu_erf(&xs[0]), |xs| xs[0].gelu_erf()),
+        "swiglu" => ("swiglu(x)", |xs| ops::swiglu(&xs[0]), |xs| candle_nn::ops::swiglu(&xs[0])),
+        "silu_mul" => {
+            ("F.silu(x) * u", |xs| ops::silu_mul(&xs[0], &xs[1]), |xs| xs[0].silu()? * &xs[1])
+        }
+        _ => (
+            "F.gelu(x, approximate='tanh') * u",
+            |xs| ops::gelu_mul(&xs[0], &xs[1]),
+            |xs| xs[0].gelu()? * &xs[1],
+        ),
+    };
+    let mut inputs = vec![data("x", dims).with(Values::Between(-6.0, 6.0))];
+    inputs.extend(op.ends_with("_mul").then(|| data("u", dims)));
+    Row::new(op, inputs, torch, ours).stock(stock)
+}
+
+pub fn linear(dims: &[usize], outputs: usize, bias: Option<&[usize]>) -> Row {
+    let features = dims[dims.len() - 1];
+    let bound = 2.0 / (features as f64).sqrt();
+    let mut inputs = vec![
+        data("x", dims),
+        Input::new("w", Role::Weight, &[outputs, features]).with(Values::Between(-bound, bound)),
+    ];
+    inputs.extend(bias.map(|dims| Input::new("b", Role::Weight, dims)));
+    let torch = match bias {
+        None => "F.linear(x, w)",
+        Some(dims) if dims == [outputs] => "F.linear(x, w, b)",
+        Some(_) => "F.linear(x, w) + b",
+    };
+    let row = Row::new("linear", inputs, torch, |xs| {
+        Linear::new(xs[1].clone(), xs.get(2).cloned()).forward(&xs[0])
+    });
+    Row { multiplies: true, ..row }
+        .stock(|xs| candle_nn::Linear::new(xs[1].clone(), xs.get(2).cloned()).forward(&xs[0]))
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Attention<'a> {
+    pub causal: bool,
+    pub capped: bool,
+    pub mask: Option<&'a [usize]>,
+}
+
+/// `kv` is the heads, length and last dimension of the values.
+pub fn sdpa(q: [usize; 4], kv: [usize; 3], Attention { causal, capped, mask }: Attention) -> Row {
+    let mut inputs = vec![
+        data("q", &q),
+        data("k", &[q[0], kv[0], kv[1], q[3]]),
+        data("v", &[q[0], kv[0], kv[1], kv[2]]),
+    ];
+    inputs.extend(mask.map(|dims| Input::new("mask", Role::Constant, dims).with(Values::Mask)));
+    let (scale, cap) =
+        (0.5f32.powi(q[3].max(1).ilog2() as i32 / 2), if capped { 2.0 } else { 1.0 });
+    let torch = format!(
+        "sdpa(q, k, v, {}, {}, {scale:?}, {cap:?})",
+        if mask.is_some() { "mask" } else { "None" },
+        python(causal)
+    );
+    let call =
+        move |xs: &[Tensor]| ops::sdpa(&xs[0], &xs[1], &xs[2], xs.get(3), causal, scale, cap);
+    let row = Row {
+        multiplies: true,
+        ..Row::new(titled("sdpa", &[(causal, "causal"), (capped, "capped")]), inputs, torch, call)
+    };
+    if capped || mask.is_some() || q[1] != kv[0] || q[2] != kv[1] {
+        return row;
+    }
+    row.slow(move |xs| {
+        let mut scores = (xs[0].matmul(&xs[1].t()?)? * f64::from(scale))?;
+        if causal {
+            scores = scores
+                .broadcast_add(&Tensor::tril2(q[2], scores.dtype(), scores.device())?.log()?)?;
+        }
+        candle_nn::ops::softmax(&scores, D::Minus1)?.matmul(&xs[2])
+    })
+}
+
+pub const POOLS: [&str; 3] =
+    ["max_pool2d", "closest_to_target_pool2d", "min_channel_energy_conv2d"];
+
+/// `settings` is the kernel, stride, padding and dilation.
+pub fn pool(
+    op: &'static str,
+    dims: [usize; 4],
+    settings: [(usize, usize); 4],
+    ceil_mode: bool,
+) -> Row {
+    let [kernel, stride, padding, dilation] = settings;
+    let window =
+        Window::new(kernel, stride).padding(padding).dilation(dilation).ceil_mode(ceil_mode);
+    let arguments =
+        format!("{kernel:?}, {stride:?}, {padding:?}, {dilation:?}, {}", python(ceil_mode));
+    let torch = if op == POOLS[0] {
+        format!("F.max_pool2d(x, {arguments})")
+    } else {
+        format!("{op}(x, {arguments})")
+    };
+    let call = move |xs: &[Tensor]| match op {
+        "max_pool2d" => MaxPool2d::new(window).forward(&xs[0]),
+        "closest_to_target_pool2d" => ClosestToTargetPool2d::new(window, 0.5).forward(&xs[0]),
+        _ => MinChannelEnergyConv2d::new(window).forward(&xs[0]),
+    };
+    let pair = |(a, b): (usize, usize)| if a == b { a.to_string() } else { format!("{a}x{b}") };
+    let title = format!("{op}, {}/{}", pair(kernel), pair(stride));
+    let options = [
+        (padding != (0, 0), &*format!("pad {}", pair(padding))),
+        (dilation != (1, 1), "dilated"),
+        (ceil_mode, "ceil"),
+    ];
+    let row = Row::new(titled(&title, &options), vec![data("x", &dims)], torch, call);
+    let is_plain = op == POOLS[0] && kernel == stride && options.iter().all(|(on, _)| !on);
+    if is_plain { row.stock(move |xs| xs[0].max_pool2d(kernel)) } else { row }
+}

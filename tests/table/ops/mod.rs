@@ -1,0 +1,27 @@
+//! A function for each op, which makes a row from shapes and options.
+
+mod layers;
+mod losses;
+mod norms;
+
+pub use layers::*;
+pub use losses::*;
+pub use norms::*;
+
+use super::{Input, Role};
+
+fn data(name: &'static str, dims: &[usize]) -> Input {
+    Input::new(name, Role::Data, dims)
+}
+
+fn python(flag: bool) -> &'static str {
+    if flag { "True" } else { "False" }
+}
+
+/// The name of an op, followed by the options that are on.
+fn titled(op: &str, options: &[(bool, &str)]) -> String {
+    options
+        .iter()
+        .filter(|(on, _)| *on)
+        .fold(op.to_owned(), |title, (_, option)| format!("{title}, {option}"))
+}

@@ -1,0 +1,103 @@
+//! Rows of random shapes and options. Some of them are invalid.
+
+use candle_fused::loss::Reduction;
+
+use super::ops::*;
+use super::{Random, Row};
+
+impl Random {
+    /// Small, or next to the width of a vector or a warp.
+    fn size(&mut self) -> usize {
+        self.pick(&[1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 48, 65])
+    }
+
+    /// One random size, at any place, among small ones.
+    fn dims(&mut self, rank: usize) -> Vec<usize> {
+        let long = self.below(rank);
+        (0..rank).map(|dim| if dim == long { self.size() } else { 1 + self.below(4) }).collect()
+    }
+
+    fn four(&mut self) -> [usize; 4] {
+        self.dims(4).try_into().unwrap()
+    }
+
+    /// A shape that broadcasts to `dims`.
+    fn within(&mut self, dims: &[usize]) -> Vec<usize> {
+        dims[self.below(dims.len())..]
+            .iter()
+            .map(|&dim| if self.flip() { dim } else { 1 })
+            .collect()
+    }
+}
+
+pub fn random_row(random: &mut Random) -> Row {
+    let rank = 2 + random.below(3);
+    let (dims, dim, reduction) = (
+        random.dims(rank),
+        random.below(rank),
+        random.pick(&[Reduction::Mean, Reduction::Sum, Reduction::None]),
+    );
+    let classes = Classes {
+        reduction,
+        soft: random.flip(),
+        ignores: random.flip(),
+        smoothed: random.flip(),
+        weighted: random.flip(),
+    };
+    match random.below(18) {
+        0 => layer_norm(&dims, 1 + dim, random.flip()),
+        1 => rms_norm(&dims, 1 + dim),
+        2 => group_norm(&dims, 1 + random.below(3)),
+        3 => batch_norm(&dims, random.flip(), random.flip()),
+        4 => softmax(&dims, dim, random.flip()),
+        5 => embedding(
+            [random.size(), random.size()],
+            &dims[1..],
+            random.flip().then(|| random.below(6)),
+        ),
+        6 => {
+            let [batch, heads, time, pairs] = random.four();
+            let table = [batch, time.max(heads) + random.below(2), pairs];
+            rope(random.pick(&ROPES), [batch, heads, time, 2 * pairs], &table[random.below(2)..])
+        }
+        7 => activation(random.pick(&ACTIVATIONS), &dims[dim..]),
+        8 => [mse, binary_cross_entropy, categorical_cross_entropy][random.below(3)](
+            &dims[dim..],
+            reduction,
+        ),
+        9 => bce_with_logits(
+            &dims,
+            reduction,
+            random.flip().then(|| random.within(&dims)).as_deref(),
+        ),
+        10 => cross_entropy(&dims, dim, classes),
+        11 => linear_cross_entropy(&dims[dim..], random.size(), random.flip(), classes),
+        12 => {
+            let outputs = random.size();
+            let bias =
+                random.flip().then(|| random.within(&[&dims[dim..rank - 1], &[outputs]].concat()));
+            linear(&dims[dim..], outputs, bias.as_deref())
+        }
+        13 | 14 => {
+            let ([batch, group, queries, dim], kv) =
+                (random.four(), [1 + random.below(2), random.size(), 1 + random.below(9)]);
+            let mask =
+                random.flip().then(|| random.within(&[batch, group * kv[0], queries, kv[1]]));
+            sdpa(
+                [batch, group * kv[0], queries, dim],
+                kv,
+                Attention { causal: random.flip(), capped: random.flip(), mask: mask.as_deref() },
+            )
+        }
+        _ => {
+            let settings = [(1, 4), (1, 4), (0, 3), (1, 2)]
+                .map(|(least, span)| (least + random.below(span), least + random.below(span)));
+            pool(
+                random.pick(&POOLS),
+                [1 + random.below(2), 1 + random.below(3), 1 + random.below(9), random.size()],
+                settings,
+                random.flip(),
+            )
+        }
+    }
+}

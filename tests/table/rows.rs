@@ -1,0 +1,199 @@
+//! The rows that the tests run. After changing them, run tools/pytorch/make_fixtures.py.
+//!
+//! Each op has small rows for its options, and large ones that reach every form of its kernels:
+//! aligned and ragged rows, several warps and blocks, rows too long for registers, and threads.
+
+use candle_fused::loss::Reduction::{self, Mean, Sum};
+
+use super::ops::*;
+use super::{Row, Values};
+
+/// Matrices whose rows are short, span warps, are ragged, and stream.
+const MATRICES: [[usize; 2]; 6] =
+    [[300, 24], [132, 1000], [9, 1001], [18, 8200], [2, 8203], [70, 1]];
+const REDUCTIONS: [Reduction; 3] = [Mean, Sum, Reduction::None];
+
+pub fn rows() -> Vec<Row> {
+    [norms(), softmaxes(), lookups(), losses(), pools(), products()].into_iter().flatten().collect()
+}
+
+fn norms() -> Vec<Row> {
+    let mut rows = vec![
+        layer_norm(&[2, 3, 8], 1, true),
+        layer_norm(&[3, 2, 5], 2, true),
+        layer_norm(&[4, 7], 1, false),
+        layer_norm(&[8, 1024], 1, true).on("mean 1e4", Values::Between(9998.0, 10002.0)),
+        rms_norm(&[2, 3, 8], 1),
+        rms_norm(&[3, 2, 5], 2),
+        group_norm(&[2, 6, 3, 2], 3),
+        group_norm(&[3, 8], 2),
+        group_norm(&[2, 4, 640], 2).on("mean 1e3", Values::Between(998.0, 1002.0)),
+        batch_norm(&[3, 2, 2, 3], true, true),
+        batch_norm(&[5, 3], true, false),
+        batch_norm(&[3, 2, 4], false, true),
+        batch_norm(&[600, 5], true, true).on("mean 1e3", Values::Between(998.0, 1002.0)),
+    ];
+    rows.extend(
+        MATRICES[..5].iter().flat_map(|dims| [layer_norm(dims, 1, true), rms_norm(dims, 1)]),
+    );
+    for dims in [&[4, 40, 32, 20][..], &[5, 80, 7, 7], &[2, 2, 8203], &[700, 150], &[3, 4, 41]] {
+        rows.extend([
+            group_norm(dims, 2),
+            batch_norm(dims, true, true),
+            batch_norm(dims, false, true),
+        ]);
+    }
+    rows
+}
+
+fn softmaxes() -> Vec<Row> {
+    let across: [(&[usize], usize); 7] = [
+        (&[3, 8], 1),
+        (&[2, 5, 3], 1),
+        (&[2, 3, 4, 2], 1),
+        (&[3, 21, 1700], 1),
+        (&[2, 700, 40], 1),
+        (&[2, 5000, 3], 1),
+        (&[1, 40, 5], 1),
+    ];
+    let shapes = across.into_iter().chain(MATRICES.iter().map(|dims| (&dims[..], 1)));
+    let mut rows: Vec<Row> =
+        shapes.flat_map(|(dims, dim)| [false, true].map(|log| softmax(dims, dim, log))).collect();
+    rows.push(softmax(&[4, 3], 0, false));
+    rows
+}
+
+fn lookups() -> Vec<Row> {
+    let mut rows = vec![
+        embedding([5, 8], &[2, 4], None),
+        embedding([4, 3], &[9], Some(2)),
+        embedding([900, 136], &[3, 400], None),
+        embedding([7, 5], &[2100], Some(0)),
+    ];
+    for op in ROPES {
+        let time = |dims: [usize; 4]| dims[if op == "rope_thd" { 1 } else { 2 }];
+        let (small, large, ragged) = ([2, 2, 3, 4], [3, 20, 30, 64], [2, 7, 9, 22]);
+        rows.extend([rope(op, small, &[5, 2]), rope(op, small, &[2, time(small), 2])]);
+        rows.extend([
+            rope(op, large, &[time(large), 32]),
+            rope(op, ragged, &[2, time(ragged) + 1, 11]),
+        ]);
+    }
+    for op in ACTIVATIONS {
+        rows.extend([&[3, 10][..], &[101, 1024], &[7, 302]].map(|dims| activation(op, dims)));
+    }
+    rows
+}
+
+fn losses() -> Vec<Row> {
+    let mut rows = Vec::new();
+    for (dims, reduction) in [&[3, 5][..], &[101, 1001]]
+        .into_iter()
+        .flat_map(|dims| REDUCTIONS.map(|reduction| (dims, reduction)))
+    {
+        // An f16 cannot hold the sum of so many terms.
+        let dims = if reduction == Sum && dims[0] > 100 { &[11, 1000] } else { dims };
+        rows.extend([
+            mse(dims, reduction),
+            binary_cross_entropy(dims, reduction),
+            categorical_cross_entropy(dims, reduction),
+            bce_with_logits(dims, reduction, None),
+        ]);
+    }
+    rows.extend(
+        [[40, 64], [2, 8200]].map(|dims| categorical_cross_entropy(&dims, Reduction::None)),
+    );
+    rows.extend([
+        bce_with_logits(&[2, 3, 4], Mean, Some(&[3, 1])),
+        bce_with_logits(&[500, 13], Reduction::None, Some(&[13])),
+    ]);
+    let plain = Classes::default();
+    let everything = Classes { ignores: true, smoothed: true, weighted: true, ..plain };
+    for reduction in REDUCTIONS {
+        let [plain, everything] =
+            [plain, everything].map(|options| Classes { reduction, ..options });
+        rows.extend([
+            cross_entropy(&[5, 8], 1, plain),
+            cross_entropy(&[2, 3, 5], 2, everything),
+            cross_entropy(&[2, 4, 3], 1, Classes { soft: true, ..everything }),
+        ]);
+    }
+    rows.extend([
+        cross_entropy(&[4, 6], 1, Classes { soft: true, ..plain }),
+        cross_entropy(&[2, 3, 2, 2], 1, Classes { smoothed: false, ..everything }),
+    ]);
+    for dims in MATRICES.iter().map(|dims| &dims[..]).chain([&[3, 21, 1700][..], &[2, 700, 40]]) {
+        rows.extend(
+            [
+                Classes { ignores: true, ..plain },
+                everything,
+                Classes { soft: true, reduction: Reduction::None, ..everything },
+            ]
+            .map(|options| cross_entropy(dims, 1, options)),
+        );
+    }
+    rows
+}
+
+fn pools() -> Vec<Row> {
+    let square = |settings: [usize; 4]| settings.map(|value| (value, value));
+    let rows = |op| {
+        [
+            pool(op, [1, 2, 4, 6], square([2, 2, 0, 1]), false),
+            pool(op, [2, 2, 5, 4], square([3, 2, 1, 1]), false),
+            pool(op, [1, 2, 6, 7], [(2, 3), (1, 2), (1, 0), (2, 1)], true),
+            pool(op, [1, 2, 5, 5], square([2, 2, 1, 1]), true),
+            pool(op, [2, 3, 12, 12], square([3, 1, 1, 1]), false).on("ties and NaN", Values::Ties),
+            pool(op, [2, 2, 9, 40], square([2, 3, 0, 2]), true).on("ties and NaN", Values::Ties),
+            pool(op, [3, 8, 30, 40], square([3, 2, 1, 1]), false),
+            pool(op, [1, 3, 20, 39], [(17, 18), (2, 1), (3, 9), (1, 1)], false),
+        ]
+    };
+    POOLS.into_iter().flat_map(rows).collect()
+}
+
+fn products() -> Vec<Row> {
+    let (plain, causal) =
+        (Attention::default(), Attention { causal: true, ..Attention::default() });
+    let everything =
+        Classes { ignores: true, smoothed: true, weighted: true, ..Classes::default() };
+    let mut rows = vec![
+        linear(&[2, 3, 4], 5, Some(&[5])),
+        linear(&[3, 4], 2, None),
+        linear(&[2, 3, 4], 2, Some(&[])),
+        linear(&[2, 3, 4], 2, Some(&[3, 1])),
+        linear(&[2, 150, 70], 130, Some(&[130])),
+        linear(&[1, 600], 900, None),
+        sdpa([1, 2, 3, 4], [2, 3, 4], plain),
+        sdpa([2, 4, 2, 2], [2, 5, 3], causal),
+        sdpa([1, 2, 5, 2], [1, 3, 2], causal),
+        sdpa([2, 2, 3, 2], [1, 4, 2], Attention { capped: true, mask: Some(&[3, 4]), ..plain }),
+        sdpa([1, 2, 3, 2], [2, 4, 2], Attention { mask: Some(&[2, 3, 1]), ..causal }),
+        sdpa([1, 4, 270, 8], [2, 275, 8], causal),
+        sdpa(
+            [1, 1, 400, 4],
+            [1, 30, 5],
+            Attention { capped: true, mask: Some(&[1, 1, 400, 30]), ..causal },
+        ),
+        sdpa([1, 2, 2, 4], [1, 8203, 4], Attention { mask: Some(&[8203]), ..plain }),
+        linear_cross_entropy(&[4, 3], 5, false, Classes::default()),
+        linear_cross_entropy(
+            &[2, 300, 16],
+            72,
+            false,
+            Classes { ignores: true, ..Classes::default() },
+        ),
+    ];
+    for (hidden, classes) in [(&[2, 3, 3][..], 4), (&[530, 9], 33)] {
+        rows.extend(REDUCTIONS.map(|reduction| {
+            linear_cross_entropy(hidden, classes, true, Classes { reduction, ..everything })
+        }));
+        rows.push(linear_cross_entropy(
+            hidden,
+            classes,
+            true,
+            Classes { soft: true, ..everything },
+        ));
+    }
+    rows
+}

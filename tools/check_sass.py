@@ -1,0 +1,65 @@
+"""Checks the machine code of the CUDA kernels for sm_80 and sm_90, which needs no GPU.
+
+No f32, f16 or bf16 kernel may spill registers, and each aligned form must load and store 128 bits
+at a time. Run it under tools/with-cuda-sim, which provides ptxas and cuobjdump.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ARCHITECTURES = ["sm_80", "sm_90"]
+# These go an element at a time by design: windows, merges and gathers of single values.
+SCALAR = re.compile(r"_scalar_|^merge_|^pool_(select|gather|backward)|^rope_table_gradients")
+# These write one value for each row or block.
+REDUCING = re.compile(r"^(channel_moments|channel_gradient_sums|categorical_loss_rows|sum_)")
+
+
+def output_of(*command: str | Path) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        sys.exit(result.stderr)
+    return result.stdout + result.stderr
+
+
+def ptx_files() -> list[Path]:
+    """The PTX that build.rs makes."""
+    lines = output_of("cargo", "test", "--no-run", "--test=traffic", "--features=cuda", "--message-format=json").splitlines()
+    messages = [json.loads(line) for line in lines if line.startswith("{")]
+    folders = [m["out_dir"] for m in messages if "out_dir" in m and "candle-fused" in m["package_id"]]
+    return sorted(Path(folders[0]).glob("*.ptx"))
+
+
+def check(ptx: Path, architecture: str) -> tuple[int, list[str]]:
+    """How many kernels were checked, and their faults."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        report = output_of("ptxas", "-v", "-arch", architecture, "-o", cubin.name, ptx)
+        listing = output_of("cuobjdump", "-sass", cubin.name)
+    spills = dict(re.findall(r"properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill", report))
+    kernels = {code.split()[0]: code for code in listing.split("Function : ")[1:]}
+    kernels = {name: code for name, code in kernels.items() if name.endswith(("_f32", "_f16", "_bf16"))}
+    faults = []
+    for name, code in kernels.items():
+        if spills[name] != "0":
+            faults.append(f"{name} spills {spills[name]} bytes on {architecture}")
+        wanted = [] if SCALAR.search(name) else ["LDG"] if REDUCING.search(name) else ["LDG", "STG"]
+        faults += [f"{name} has no 128-bit {op} on {architecture}" for op in wanted if f"{op}.E.128" not in code]
+    return len(kernels), faults
+
+
+def main() -> None:
+    files = ptx_files()
+    with ThreadPoolExecutor(4) as pool:
+        jobs = [pool.submit(check, ptx, architecture) for ptx in files for architecture in ARCHITECTURES]
+    count = sum(job.result()[0] for job in jobs)
+    faults = [fault for job in jobs for fault in job.result()[1]]
+    print(*faults, f"{count} kernel builds checked, {len(faults)} faults", sep="\n")
+    sys.exit(1 if faults or not count else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,134 @@
+"""Times each op, forward plus backward, beside stock Candle and PyTorch, and prints tables."""
+
+import argparse
+import json
+import math
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import op_report
+import torch
+from cargo import build_bench
+from reference import DTYPES, function
+from torch import Tensor
+
+SIZES = ["usual", "small", "large", "wide", "narrow", "odd"]
+# glibc then serves every size from its heap, and never hands memory back.
+KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+# Backward need not read the inputs of these again.
+FORGETS_INPUTS = ("rope", "embedding", "max_pool", "closest", "min_channel")
+ROUNDS = 3
+
+
+def median_seconds(work: Callable[[], object], device: str) -> float:
+    """The same rule as `median` in benches/ops.rs."""
+    times: list[float] = []
+    work()
+    started = time.perf_counter()
+    while not times or time.perf_counter() - started < (0.4 if len(times) < 5 else 0.06):
+        before = time.perf_counter()
+        work()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - before)
+    return statistics.median_high(times)
+
+
+def make_input(spec: dict[str, Any], dtype: str, device: str) -> Tensor:
+    low, high = spec["range"]
+    if spec["integer"]:
+        return torch.randint(int(high), spec["dims"], device=device)
+    values = torch.empty(spec["dims"], device=device).uniform_(low, high)
+    return values.to(DTYPES[dtype]).requires_grad_(spec["trained"])
+
+
+def pytorch_passes(case: dict[str, Any], dtype: str, device: str, compiles: bool) -> dict[str, Any]:
+    """What to time on PyTorch's side, and as `copy` a plain copy of as many bytes as the op must move."""
+    inputs = [make_input(spec, dtype, device) for spec in case["inputs"]]
+    leaves = [tensor for tensor in inputs if tensor.requires_grad]
+    eager = function(case["torch"], [spec["name"] for spec in case["inputs"]])
+    upstream = torch.rand_like(eager(*inputs))
+    reads = 1 if case["op"].startswith(FORGETS_INPUTS) else 2
+    moved = reads * sum(x.nbytes for x in inputs) + sum(x.nbytes for x in leaves) + 2 * upstream.nbytes
+    source = torch.ones(moved // 8, device=device)
+    target = torch.ones_like(source)
+    passes: dict[str, Any] = {
+        "eager": lambda: torch.autograd.grad(eager(*inputs), leaves, upstream),
+        "copy": lambda: target.copy_(source),
+    }
+    if compiles:
+        torch.compiler.reset()
+        compiled = torch.compile(eager, dynamic=False)
+        passes["compiled"] = lambda: torch.autograd.grad(compiled(*inputs), leaves, upstream)
+    return passes
+
+
+def measure(options: argparse.Namespace) -> None:
+    """Prints a line of JSON for each case. The sides take turns, and each keeps its best round."""
+    torch.set_num_threads(options.threads)
+    pipe = subprocess.PIPE
+    with subprocess.Popen([options.worker, "--serve"], stdin=pipe, stdout=pipe, text=True) as worker:
+        assert worker.stdin and worker.stdout
+        listing = json.loads(worker.stdout.readline())
+        device = "cuda" if listing["cuda"] else "cpu"
+        for case in listing["cases"]:
+            if case["size"] not in options.sizes or not any(part in case["op"] for part in options.ops):
+                continue
+            for dtype in options.dtypes:
+                compiles = case["size"] in options.compile and options.measure == "keep"
+                passes = pytorch_passes(case, dtype, device, compiles)
+                best: dict[str, float] = {}
+                for _ in range(1 if case["size"] == "large" else ROUNDS):
+                    # The pauses let the other side's spinning workers go to sleep.
+                    time.sleep(0.02)
+                    print(case["size"], case["op"], dtype, file=worker.stdin, flush=True)
+                    times = json.loads(worker.stdout.readline())
+                    time.sleep(0.02)
+                    times |= {name: median_seconds(work, device) for name, work in passes.items()}
+                    best |= {name: min(t, best.get(name, math.inf)) for name, t in times.items() if t}
+                labels = {key: case[key] for key in ("op", "size", "multiplies")}
+                print(json.dumps(labels | {"dtype": dtype, "allocator": options.measure} | best), flush=True)
+        worker.stdin.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ops", nargs="+", default=[""], help="only ops whose name has one of these")
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--dtypes", nargs="+", choices=list(DTYPES), default=["f32", "bf16"])
+    parser.add_argument("--allocators", nargs="+", choices=["keep", "default"], default=["keep", "default"])
+    parser.add_argument("--compile", nargs="*", choices=SIZES, default=["usual"], help="sizes for torch.compile")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("--worker", help="a built benches/ops.rs, so that cargo is not needed")
+    parser.add_argument("--output", type=Path, help="a folder for ops.md and ops.svg")
+    parser.add_argument("--measure", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.measure:
+        return measure(options)
+    worker = options.worker or build_bench("ops", options.cuda)
+    threads = dict.fromkeys(["RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"], str(options.threads))
+    results = []
+    for allocator in options.allocators:
+        # glibc reads its settings when a process starts.
+        command = [sys.executable, *sys.argv, "--worker", worker, "--measure", allocator]
+        environment = os.environ | threads | (KEEP_FREED if allocator == "keep" else {})
+        with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as child:
+            for line in child.stdout or []:
+                results.append(json.loads(line))
+                print(line, end="", file=sys.stderr, flush=True)
+        if child.returncode or not results:
+            sys.exit("the benchmark failed, or no op matched")
+    print(op_report.tables(results))
+    if options.output:
+        op_report.write(results, options.output)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,77 @@
+"""Turns the times of bench_ops.py into Markdown tables and a chart."""
+
+import statistics
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+# PyTorch has no single op for these, so they stay out of the geometric mean.
+COMPOSED = ("rope", "swiglu", "silu_mul", "gelu_mul", "categorical", "closest", "min_channel")
+HEADER = """\
+| op | kernel, ms | via `backward`, ms | × eager | × compiled | × stock | forward × stock | of copy |
+|---|--:|--:|--:|--:|--:|--:|--:|"""
+
+
+def _group(result: Result) -> tuple[bool, bool, str, bool]:
+    return result["allocator"] != "keep", result["size"] != "usual", result["size"], result["dtype"] != "f32"
+
+
+def _line(result: Result) -> str:
+    def ratio(theirs: str, ours: str) -> str:
+        return f"{result[theirs] / result[ours]:.2f}" if theirs in result else ""
+
+    cells = [
+        result["op"],
+        f"{result['kernel'] * 1e3:.3f}",
+        f"{result['backward'] * 1e3:.3f}",
+        ratio("eager", "kernel"),
+        ratio("compiled", "kernel"),
+        ratio("stock", "backward"),
+        ratio("stock_forward", "forward"),
+        "" if result["multiplies"] else f"{result['copy'] / result['kernel']:.0%}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def tables(results: list[Result]) -> str:
+    parts = []
+    for _, group in groupby(sorted(results, key=_group), _group):
+        rows = list(group)
+        allocator = "freed memory kept" if rows[0]["allocator"] == "keep" else "default allocator"
+        parts += [f"## {rows[0]['size']}, {rows[0]['dtype']}, {allocator}", "\n".join([HEADER, *map(_line, rows)])]
+        native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED)]
+        if native:
+            mean = statistics.geometric_mean(row["eager"] / row["kernel"] for row in native)
+            parts.append(f"Geometric mean over PyTorch's own memory-bound ops: {mean:.2f} × eager.")
+    return "\n\n".join(parts)
+
+
+def write(results: list[Result], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    introduction = "Written by `tools/pytorch/bench_ops.py`. docs/benchmarks.md explains the columns."
+    (folder / "ops.md").write_text(f"# Times of each op\n\n{introduction}\n\n{tables(results)}\n")
+    first = min(map(_group, results))
+    _chart([result for result in results if _group(result) == first], folder / "ops.svg")
+
+
+def _chart(results: list[Result], path: Path) -> None:
+    # Imported here, since the tables alone need no matplotlib.
+    import matplotlib.pyplot as plt
+
+    plt.rcParams.update({"svg.fonttype": "none", "font.size": 9, "font.family": "sans-serif"})
+    results = sorted(results, key=lambda result: result["eager"] / result["kernel"])
+    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.2 * len(results)), layout="constrained")
+    names = [result["op"] for result in results]
+    for key, label, marker in [("eager", "PyTorch eager", "o"), ("compiled", "torch.compile", "x")]:
+        ratios = [result.get(key, float("nan")) / result["kernel"] for result in results]
+        axes.scatter(ratios, names, label=f"against {label}", marker=marker, zorder=3)
+    axes.set_xscale("log")
+    ticks = [0.5, 1, 2, 4, 8, 16, 32]
+    axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
+    axes.minorticks_off()
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.grid(color="0.9")
+    axes.set_xlabel(f"speed of forward plus backward, {results[0]['dtype']}; right of the line is faster")
+    axes.legend(loc="lower right")
+    figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,108 @@
+"""The names that the PyTorch expressions of the op table may use."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+Pair = tuple[int, int]
+DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+CLOSEST_TARGET = 0.5
+
+
+def _per_head(table: Tensor, time: int) -> Tensor:
+    return table[..., :time, :].unsqueeze(-3)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    cos, sin = _per_head(cos, x.shape[2]), _per_head(sin, x.shape[2])
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+def rope_i(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    cos, sin = _per_head(cos, x.shape[2]), _per_head(sin, x.shape[2])
+    a, b = x.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(-2)
+
+
+def rope_thd(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return rope(x.transpose(1, 2), cos, sin).transpose(1, 2)
+
+
+def swiglu(x: Tensor) -> Tensor:
+    gate, up = x.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def categorical_cross_entropy(p: Tensor, t: Tensor, reduction: str) -> Tensor:
+    rows = -(t * p.clamp_min(1e-7).log()).sum(-1)
+    return rows if reduction == "none" else rows.sum() if reduction == "sum" else rows.mean()
+
+
+def cross_entropy(
+    x: Tensor, t: Tensor, dim: int, weight: Tensor | None, smoothing: float, reduction: str
+) -> Tensor:
+    t = t.movedim(dim, 1) if t.is_floating_point() else t
+    return F.cross_entropy(
+        x.movedim(dim, 1), t, weight, reduction=reduction, label_smoothing=smoothing
+    )
+
+
+def sdpa(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, cap: float
+) -> Tensor:
+    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
+    if mask is None and cap == 1 and (queries == keys or not causal):
+        return F.scaled_dot_product_attention(
+            q, k, v, is_causal=causal, scale=scale, enable_gqa=group > 1
+        )
+    scores = q @ k.repeat_interleave(group, 1).mT * scale
+    if cap != 1:
+        scores = cap * torch.tanh(scores / cap)
+    if mask is not None:
+        scores = scores + mask
+    if causal:
+        scores = scores + q.new_ones(queries, keys).tril(keys - queries).log()
+    blind = scores.amax(-1, keepdim=True).isneginf()
+    weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    return weights @ v.repeat_interleave(group, 1)
+
+
+def _select(
+    x: Tensor, cost: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool
+) -> Tensor:
+    """Takes the lowest cost of each window, by unfold, argmin and gather."""
+    probe = torch.empty(1, 1, *x.shape[2:], device="meta")
+    size = F.max_pool2d(probe, kernel, stride, padding, dilation, ceil).shape[2:]
+    pads = []
+    for axis in (1, 0):
+        reach = (size[axis] - 1) * stride[axis] + (kernel[axis] - 1) * dilation[axis] + 1
+        pads += [padding[axis], max(reach - padding[axis] - x.shape[2 + axis], 0)]
+
+    def windows(values: Tensor, fill: float) -> Tensor:
+        padded = F.pad(values, pads, value=fill) if any(pads) else values
+        return F.unfold(padded, kernel, dilation, 0, stride).unflatten(1, (values.shape[1], -1))
+
+    # An infinite cost must still beat the padding.
+    cost = cost.clamp(max=torch.finfo(cost.dtype).max) if any(pads) else cost
+    winners = windows(cost, torch.inf).argmin(2, keepdim=True).expand(-1, x.shape[1], -1, -1)
+    return windows(x, 0).gather(2, winners).reshape(*x.shape[:2], *size)
+
+
+def closest_to_target_pool2d(x: Tensor, *window: Any) -> Tensor:
+    return _select(x, (_widened(x) - CLOSEST_TARGET).abs(), *window)
+
+
+def min_channel_energy_conv2d(x: Tensor, *window: Any) -> Tensor:
+    return _select(x, _widened(x).sum(1, keepdim=True), *window)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.detach().to(torch.promote_types(x.dtype, torch.float32))
+
+
+def function(expression: str, names: list[str]) -> Any:
+    """A row's expression, as a function of its inputs."""
+    return eval(f"lambda {', '.join(names)}: {expression}", globals())
