@@ -34,6 +34,8 @@
 //! - Bad input is an error that names the op and the argument, and it changes nothing.
 //! - Where the docs are silent, the op does what PyTorch's does.
 
+#![deny(unsafe_code)]
+
 pub mod batch_norm;
 pub mod embedding;
 pub mod gradcheck;
@@ -80,3 +82,11 @@ pub use linear::{Linear, linear, linear_b, linear_no_bias};
 pub use op::pass::backward;
 pub use optim::AdamW;
 pub use pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};
+
+/// Compiles and runs the Rust snippets of the README and the manual.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/checking.md")]
+#[doc = include_str!("../docs/ops.md")]
+#[doc = include_str!("../docs/training.md")]
+mod manual {}

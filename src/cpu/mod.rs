@@ -3,14 +3,19 @@
 //! Kernels compute in a [`Real`] type. Half types are widened a cache-sized block at a time by
 //! [`Input`] and rounded by [`Output`], so each kernel is compiled for `f32` and `f64` only.
 
+#[allow(unsafe_code)]
 mod in_place;
 mod input;
+#[allow(unsafe_code)]
 mod intrinsics;
 mod math;
+#[allow(unsafe_code)]
 mod matrix;
 mod moments;
+#[allow(unsafe_code)]
 mod output;
 pub(crate) mod pool;
+#[allow(unsafe_code)]
 pub(crate) mod sweep;
 mod vector;
 mod walk;

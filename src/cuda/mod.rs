@@ -4,9 +4,12 @@
 //! arguments, which the caller lists with [`args!`] in the order of the struct's fields.
 
 mod args;
+#[allow(unsafe_code)]
 mod blas;
+#[allow(unsafe_code)]
 mod buffer;
 mod indices;
+#[allow(unsafe_code)]
 mod launch;
 
 pub(crate) use args::{Any, Args, Parameter, args};
