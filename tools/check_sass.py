@@ -28,7 +28,9 @@ def output_of(*command: str | Path) -> str:
 
 def ptx_files() -> list[Path]:
     """The PTX that build.rs makes."""
-    lines = output_of("cargo", "test", "--no-run", "--test=traffic", "--features=cuda", "--message-format=json").splitlines()
+    lines = output_of(
+        "cargo", "test", "--no-run", "--test=traffic", "--features=cuda", "--message-format=json"
+    ).splitlines()
     messages = [json.loads(line) for line in lines if line.startswith("{")]
     folders = [m["out_dir"] for m in messages if "out_dir" in m and "candle-fused" in m["package_id"]]
     return sorted(Path(folders[0]).glob("*.ptx"))
@@ -47,7 +49,9 @@ def check(ptx: Path, architecture: str) -> tuple[int, list[str]]:
         if spills[name] != "0":
             faults.append(f"{name} spills {spills[name]} bytes on {architecture}")
         wanted = [] if SCALAR.search(name) else ["LDG"] if REDUCING.search(name) else ["LDG", "STG"]
-        faults += [f"{name} has no 128-bit {op} on {architecture}" for op in wanted if f"{op}.E.128" not in code]
+        faults += [
+            f"{name} has no 128-bit {op} on {architecture}" for op in wanted if f"{op}.E.128" not in code
+        ]
     return len(kernels), faults
 
 

@@ -19,7 +19,7 @@ macro_rules! program {
                 Func, GRU, Init, LSTM, LayerNormConfig, Module, ModuleT, Optimizer, PReLU,
                 ParamsAdamW, RNN, SGD, Sequential, VarBuilder, VarMap, activation, attention, conv,
                 cpu_flash_attention, encoding, func, init, kv_cache,
-                loss::nll,
+                loss::{huber, nll},
                 moe,
                 ops::{
                     Identity, hard_sigmoid, layer_norm_slow, leaky_relu, mish, pixel_shuffle,

@@ -61,7 +61,7 @@ impl Values {
             }
             Self::Ties if position % 53 == 7 => f64::NAN,
             Self::Ties => random.pick(&[f64::NEG_INFINITY, -1.0, 0.0, 0.0, 1.0, 1.0, 2.0]),
-            Self::Mask if position / dims[dims.len() - 1] == 1 || random.below(3) == 0 => {
+            Self::Mask if position / dims.last().unwrap_or(&1) == 1 || random.below(3) == 0 => {
                 f64::NEG_INFINITY
             }
             Self::Mask => random.unit(),

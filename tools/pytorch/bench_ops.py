@@ -103,7 +103,9 @@ def main() -> None:
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--dtypes", nargs="+", choices=list(DTYPES), default=["f32", "bf16"])
     parser.add_argument("--allocators", nargs="+", choices=["keep", "default"], default=["keep", "default"])
-    parser.add_argument("--compile", nargs="*", choices=SIZES, default=["usual"], help="sizes for torch.compile")
+    parser.add_argument(
+        "--compile", nargs="*", choices=SIZES, default=["usual"], help="sizes for torch.compile"
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--worker", help="a built benches/ops.rs, so that cargo is not needed")

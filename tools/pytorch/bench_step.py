@@ -97,7 +97,9 @@ def main() -> None:
                 continue
             theirs = run([sys.executable, __file__, "--model", folder, "--pytorch-on", tokens])
             their_time = statistics.median(theirs["seconds"][2:])
-            print(f"\n{BATCH} x {length} tokens\n  {'PyTorch':14}{their_time:6.2f} s {theirs['peak_mib']:14.0f} MiB")
+            print(
+                f"\n{BATCH} x {length} tokens\n  {'PyTorch':14}{their_time:6.2f} s {theirs['peak_mib']:14.0f} MiB"
+            )
             for variant in VARIANTS[length]:
                 ours = run([worker, folder, tokens, variant])
                 seconds, peak = statistics.median(ours["seconds"][2:]), ours["peak_mib"]
@@ -107,7 +109,9 @@ def main() -> None:
                     f"({peak / theirs['peak_mib']:.2f}x)",
                     "" if variant == "lora" else f" losses within {gap:.0e}",
                 )
-                parts = ours["profile"] | {"Candle's own ops": ours["seconds"][-1] - sum(ours["profile"].values())}
+                parts = ours["profile"] | {
+                    "Candle's own ops": ours["seconds"][-1] - sum(ours["profile"].values())
+                }
                 largest = sorted(parts, key=parts.get, reverse=True)[:8]
                 print("     ", ", ".join(f"{name} {parts[name]:.2f}" for name in largest), flush=True)
 

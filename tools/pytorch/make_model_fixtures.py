@@ -20,7 +20,11 @@ def resnet_stem() -> dict[str, Tensor]:
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(3):
         nn.functional.mse_loss(model(images[step]), targets[step]).backward()
-        gradients = {"conv.weight": conv.weight.grad, "norm.weight": norm.weight.grad, "norm.bias": norm.bias.grad}
+        gradients = {
+            "conv.weight": conv.weight.grad,
+            "norm.weight": norm.weight.grad,
+            "norm.bias": norm.bias.grad,
+        }
         statistics = {"norm.running_mean": norm.running_mean, "norm.running_var": norm.running_var}
         for name, tensor in (gradients | statistics).items():
             assert tensor is not None

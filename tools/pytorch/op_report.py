@@ -39,7 +39,10 @@ def tables(results: list[Result]) -> str:
     for _, group in groupby(sorted(results, key=_group), _group):
         rows = list(group)
         allocator = "freed memory kept" if rows[0]["allocator"] == "keep" else "default allocator"
-        parts += [f"## {rows[0]['size']}, {rows[0]['dtype']}, {allocator}", "\n".join([HEADER, *map(_line, rows)])]
+        parts += [
+            f"## {rows[0]['size']}, {rows[0]['dtype']}, {allocator}",
+            "\n".join([HEADER, *map(_line, rows)]),
+        ]
         native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED)]
         if native:
             mean = statistics.geometric_mean(row["eager"] / row["kernel"] for row in native)

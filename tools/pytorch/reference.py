@@ -45,9 +45,7 @@ def cross_entropy(
     x: Tensor, t: Tensor, dim: int, weight: Tensor | None, smoothing: float, reduction: str
 ) -> Tensor:
     t = t.movedim(dim, 1) if t.is_floating_point() else t
-    return F.cross_entropy(
-        x.movedim(dim, 1), t, weight, reduction=reduction, label_smoothing=smoothing
-    )
+    return F.cross_entropy(x.movedim(dim, 1), t, weight, reduction=reduction, label_smoothing=smoothing)
 
 
 def sdpa(
@@ -55,9 +53,7 @@ def sdpa(
 ) -> Tensor:
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     if mask is None and cap == 1 and (queries == keys or not causal):
-        return F.scaled_dot_product_attention(
-            q, k, v, is_causal=causal, scale=scale, enable_gqa=group > 1
-        )
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=group > 1)
     scores = q @ k.repeat_interleave(group, 1).mT * scale
     if cap != 1:
         scores = cap * torch.tanh(scores / cap)
