@@ -1,4 +1,4 @@
-//! The instructions that portable SIMD lacks: masked loads and stores, and half conversion.
+//! The instructions that portable SIMD lacks: prefetching, masked loads and stores, and half conversion.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
@@ -11,6 +11,17 @@ use half::{bf16, f16};
 
 use super::vector::{Real, Vector, inlined};
 use super::vectorized;
+
+/// Starts to bring the line at `address` into the L2 cache.
+#[inline(always)]
+pub(super) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: x86-64 includes SSE, and a prefetch of any address is harmless.
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T1>(address.cast())
+    };
+    let _ = address;
+}
 
 inlined! {
     /// Loads fewer values than a vector holds; the other lanes are zero.

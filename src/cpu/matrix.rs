@@ -2,6 +2,9 @@
 
 use candle_core::Result;
 
+use super::intrinsics::prefetch;
+use super::panels::Rows;
+use super::scratch::Scratch;
 use super::vector::Real;
 use super::{SHORT_SUM, allocate, pool};
 
@@ -22,6 +25,12 @@ unsafe impl<A: Send> Sync for Destination<A> {}
 
 /// Multiply-adds that take about as long as one element of a memory-bound kernel.
 const PRODUCTS_PER_ELEMENT: usize = 16;
+
+/// The most rows for which `gemm` reads a panel in place.
+const STRIP_ROWS: usize = 48;
+/// A block of the right operand is at most this deep and this many panels wide, to fit the L2 cache.
+const BLOCK_DEPTH: usize = 576;
+const BLOCK_PANELS: usize = 5;
 
 impl<'a, A: Real> Matrix<'a, A> {
     /// The first `rows` × `columns` values of `data`, in row-major order.
@@ -74,26 +83,115 @@ impl<'a, A: Real> Matrix<'a, A> {
         let corners = (0..rows)
             .step_by(height)
             .flat_map(|row| (0..columns).step_by(width).map(move |column| (row, column)));
+        // The sizes follow gemm's x86 kernels. A few rows do not repay a copy that is no transpose.
+        let in_blocks = cfg!(target_arch = "x86_64")
+            && depth.min(columns) >= A::LANES
+            && rows > if rhs.strides[1] == 1 { STRIP_ROWS } else { 1 };
         let to = &to;
         pool::run(work, corners.collect(), &|_, (row, column)| {
-            let a = self.part([row, 0], [height.min(rows - row), depth]);
-            let b = rhs.part([0, column], [depth, width.min(columns - column)]);
+            let (a, b) =
+                (self.part([row, 0], [height, depth]), rhs.part([0, column], [depth, width]));
             // SAFETY: the tile lies within the product, and no other job has any of it.
-            unsafe { a.multiply_tile(b, to.0.add(row * columns + column), columns, adds) }
+            unsafe {
+                let to = to.0.add(row * columns + column);
+                match in_blocks {
+                    true => a.multiply_blocks(b, to, columns, adds),
+                    false => a.multiply_tile(b, to, columns, adds),
+                }
+            }
         });
     }
 
+    /// At most `shape` of the matrix, from `corner` on.
     fn part(self, corner: [usize; 2], shape: [usize; 2]) -> Self {
         Self {
             data: &self.data[corner[0] * self.strides[0] + corner[1] * self.strides[1]..],
-            shape,
+            shape: [0, 1].map(|axis| shape[axis].min(self.shape[axis] - corner[axis])),
             ..self
+        }
+    }
+
+    /// The rows of a matrix whose columns are adjacent.
+    fn rows(self) -> Rows<'a, A> {
+        let Self { data, shape: [count, len], strides: [stride, _] } = self;
+        Rows { data, count, len, stride }
+    }
+
+    /// Feeds `gemm` a strip of rows and a panel of columns at a time, both already in cache.
+    ///
+    /// # Safety
+    /// As for [`multiply_tile`](Self::multiply_tile).
+    unsafe fn multiply_blocks(self, rhs: Self, to: *mut A, row_stride: usize, adds: bool) {
+        let ([rows, depth], columns, width) = (self.shape, rhs.shape[1], 4 * A::LANES);
+        let even_part = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
+        let block_depth = even_part(depth, BLOCK_DEPTH).next_multiple_of(A::LANES);
+        let block_width = even_part(columns, BLOCK_PANELS * width).next_multiple_of(width);
+        // The spare vector keeps the rows of a strip out of each other's cache sets.
+        let (panel_len, strip_stride) = (block_depth * width, block_depth + A::LANES);
+        let mut scratch = Scratch::new(block_depth * block_width + STRIP_ROWS * strip_stride);
+        let (panels, strip_copy) = scratch.split_at_mut(block_depth * block_width);
+        for column in (0..columns).step_by(block_width) {
+            for start in (0..depth).step_by(block_depth) {
+                let block = rhs.part([start, column], [block_depth, block_width]);
+                let ([len, used], firsts) = (block.shape, (0..block.shape[1]).step_by(width));
+                if block.strides[1] == 1 {
+                    block.rows().cut_into(panels, width, panel_len);
+                } else {
+                    for (first, panel) in firsts.clone().zip(panels.chunks_mut(panel_len)) {
+                        block
+                            .part([0, first], [len, width])
+                            .t()
+                            .rows()
+                            .transpose_into(panel, width);
+                    }
+                }
+                for row in (0..rows).step_by(STRIP_ROWS) {
+                    let mut strip = self.part([row, start], [STRIP_ROWS, len]);
+                    if strip.strides[1] != 1 {
+                        strip.t().rows().transpose_into(strip_copy, strip_stride);
+                        strip = Matrix {
+                            data: strip_copy,
+                            shape: strip.shape,
+                            strides: [strip_stride, 1],
+                        };
+                    }
+                    let corner = |row: usize, first: usize| {
+                        to.wrapping_add(row * row_stride + column + first)
+                    };
+                    for (first, data) in firsts.clone().zip(panels.chunks(panel_len)) {
+                        let next = if first + width < used {
+                            corner(row, first + width)
+                        } else {
+                            corner(row + STRIP_ROWS, 0)
+                        };
+                        for line in 0..4 * strip.shape[0] {
+                            prefetch(
+                                next.wrapping_add(line / 4 * row_stride + line % 4 * A::LANES),
+                            );
+                        }
+                        let panel = Matrix {
+                            data,
+                            shape: [len, width.min(used - first)],
+                            strides: [width, 1],
+                        };
+                        // SAFETY: this part lies within the tile, and the first block has written it.
+                        unsafe {
+                            strip.multiply_tile(
+                                panel,
+                                corner(row, first),
+                                row_stride,
+                                adds || start > 0,
+                            )
+                        };
+                    }
+                }
+            }
         }
     }
 
     /// # Safety
     /// As for [`multiply`](Self::multiply), with the rows of the product `row_stride` apart.
-    unsafe fn multiply_tile(self, rhs: Self, to: *mut A, row_stride: usize, adds: bool) {
+    unsafe fn multiply_tile(self, rhs: Matrix<A>, to: *mut A, row_stride: usize, adds: bool) {
         let ([rows, depth], columns, run) = (self.shape, rhs.shape[1], 2 * SHORT_SUM);
         // For a single row, gemm would add up all the rows of `rhs` one after another.
         if rows == 1 && rhs.strides[1] == 1 && depth > run {
@@ -146,5 +244,5 @@ fn tile_shape(rows: usize, columns: usize, threads: usize) -> [usize; 2] {
         .map(|down| [rows.div_ceil(down), columns.div_ceil(threads / down)]);
     let [height, width] =
         shapes.min_by_key(|[height, width]| height + width).unwrap_or([rows, columns]);
-    [height.max(1), width.max(1).next_multiple_of(16)]
+    [height.max(1), width.max(1).next_multiple_of(32)]
 }

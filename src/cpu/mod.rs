@@ -14,7 +14,9 @@ mod matrix;
 mod moments;
 #[allow(unsafe_code)]
 mod output;
+mod panels;
 pub(crate) mod pool;
+mod scratch;
 #[allow(unsafe_code)]
 pub(crate) mod sweep;
 mod vector;
@@ -26,7 +28,7 @@ pub(crate) use input::{Input, values};
 pub(crate) use matrix::Matrix;
 pub(crate) use moments::{Moments, Standardizer};
 pub(crate) use output::{Output, Writer, allocate, gradient_from, storage_from, storage_of};
-pub(crate) use sweep::{map, sum, update, vectorized};
+pub(crate) use sweep::{map, stage, sum, update, vectorized};
 pub(crate) use vector::{Mask, Real, Vector};
 pub(crate) use walk::{Strip, Walk, add_partials};
 

@@ -6,7 +6,7 @@
 
 use fearless_simd::Simd;
 
-use super::intrinsics::{load_prefix, store_prefix};
+use super::intrinsics::{load_prefix, prefetch, store_prefix};
 use super::output::Writer;
 use super::vector::{Mask, Real, Vector};
 
@@ -61,7 +61,17 @@ macro_rules! update {
             #[inline(always)] |#[allow(unused_variables)] [$($target),+], [$($input),*]| $results)
     };
 }
-pub(crate) use {map, sum, update, vectorized};
+
+/// `stage!(simd, writer, |x| ([x * x], [x]), |y, [total]| ..)`: like `update!` into new values,
+/// which the last closure may change before they are appended. It returns what that does.
+macro_rules! stage {
+    ($simd:expr, $writer:expr, |$($input:ident),+| $results:expr, |$staged:ident, $sums:pat_param| $finish:expr) => {
+        $crate::cpu::sweep::stage_slices(
+            $simd, &mut *$writer, [$(&$input[..]),+],
+            #[inline(always)] |_, [$($input),+]| $results, #[inline(always)] |$staged, $sums| $finish)
+    };
+}
+pub(crate) use {map, stage, sum, update, vectorized};
 
 #[inline(always)]
 pub(crate) fn map_slices<S: Simd, A: Real, const I: usize, const O: usize>(
@@ -88,6 +98,25 @@ pub(crate) fn map_slices<S: Simd, A: Real, const I: usize, const O: usize>(
         for writer in writers {
             writer.commit(len);
         }
+    }
+}
+
+#[inline(always)]
+pub(crate) fn stage_slices<S: Simd, A: Real, R, const I: usize, const K: usize>(
+    simd: S,
+    writer: &mut Writer<'_, A>,
+    inputs: [&[A]; I],
+    f: impl Fn([Vector<S, A>; 1], [Vector<S, A>; I]) -> ([Vector<S, A>; 1], [Vector<S, A>; K]),
+    finish: impl FnOnce(&mut [A], [Vector<S, A>; K]) -> R,
+) -> R {
+    let len = inputs[0].len();
+    let room = writer.reserve(len);
+    // SAFETY: there is room for `len` values, and the sweep writes them all before any is read.
+    unsafe {
+        let sums = sweep::<_, _, _, _, _, false>(simd, len, [room], inputs, f);
+        let result = finish(std::slice::from_raw_parts_mut(room, len), sums);
+        writer.commit(len);
+        result
     }
 }
 
@@ -123,6 +152,10 @@ pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> 
 
 /// Vectors summed apart before they join the total, which keeps long sums accurate.
 const RUN: usize = 32;
+
+/// How far ahead a sweep prefetches. The hardware stops at each page, and idles during later passes
+/// over a row; this has the next row arrive meanwhile.
+const AHEAD_BYTES: usize = 4096;
 
 /// # Safety
 /// Each output is valid for `len` writes, and for reads if `READ`.
@@ -206,6 +239,12 @@ unsafe fn sweep<
             }
         } else {
             while at + A::LANES <= end {
+                for i in 0..I {
+                    prefetch(inputs[i].as_ptr().wrapping_add(at).wrapping_byte_add(AHEAD_BYTES));
+                }
+                for o in 0..O {
+                    prefetch(outputs[o].wrapping_add(at).wrapping_byte_add(AHEAD_BYTES));
+                }
                 step!(A::LANES, false);
             }
             if at < end {

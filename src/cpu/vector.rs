@@ -82,6 +82,9 @@ impl<S: Simd, A: Real> Vector<S, A> {
         /// The first `A::LANES` values, which must exist.
         pub fn load_whole(simd: S, values: &[A]) -> Self { Self(SimdBase::from_slice(simd, &values[..A::LANES])) }
 
+        /// Overwrites the first `A::LANES` values, which must exist.
+        pub fn store(self, to: &mut [A]) { to[..A::LANES].copy_from_slice(self.lanes()) }
+
         pub fn simd(self) -> S { fearless_simd::ExtractToken::token(&self.0) }
         pub fn lanes(&self) -> &[A] { self.0.as_slice() }
         pub fn total(self) -> f64 { self.0.reduce_sum().to_f64() }
@@ -117,6 +120,12 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// `self * value`, but zero where `self` is zero, even if `value` is infinite or NaN.
         pub fn weigh(self, value: Self) -> Self { self.eq(0.0).select(0.0, self * value) }
+
+        /// The lanes of `self` and `other` in turn.
+        pub fn interleave(self, other: Self) -> [Self; 2] {
+            let (low, high) = self.0.interleave(other.0);
+            [Self(low), Self(high)]
+        }
 
         /// Exchanges lanes 0 and 1, 2 and 3, and so on.
         pub fn swap_pairs(self) -> Self {

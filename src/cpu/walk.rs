@@ -9,8 +9,10 @@ use std::sync::Mutex;
 
 use fearless_simd::Simd;
 
+use super::intrinsics::prefetch;
+use super::scratch::Scratch;
 use super::vector::{Real, Vector};
-use super::{BLOCK, Input, JOB, Output, Writer, pool};
+use super::{BLOCK, Input, JOB, Output, Writer, pool, vectorized};
 use crate::op::Fibers;
 
 #[derive(Clone, Copy)]
@@ -170,17 +172,20 @@ impl Walk {
                 return;
             }
             let panel = Panel { len, inner, width: columns.len() };
+            let size = len * panel.width.next_multiple_of(A::LANES);
+            let mut strips: Vec<_> = inputs
+                .iter()
+                .map(|input| Scratch::new(if input.is_present() { size } else { 0 }))
+                .collect();
             let mut buffers: Vec<_> = writers.iter().map(|_| Writer::buffer()).collect();
+            buffers.iter_mut().for_each(|buffer| buffer.buffered().reserve(size));
             for outer in outers {
-                for (input, strips) in inputs.iter().zip(&mut staging) {
+                for (input, strips) in inputs.iter().zip(&mut strips) {
                     panel.gather(input, outer * len * inner + columns.start, strips);
                 }
-                kernel(
-                    job,
-                    staging.each_ref().map(Vec::as_slice),
-                    [outer * inner + columns.start, panel.width],
-                    &mut buffers,
-                );
+                let slices =
+                    std::array::from_fn(|at| strips.get(at).map_or(&[][..], |strips| strips));
+                kernel(job, slices, [outer * inner + columns.start, panel.width], &mut buffers);
                 for (buffer, writer) in buffers.iter_mut().zip(&mut writers) {
                     panel.scatter(buffer.buffered(), writer);
                 }
@@ -209,36 +214,32 @@ struct Panel {
 }
 
 impl Panel {
-    fn gather<A: Real>(&self, input: &Input, start: usize, strips: &mut Vec<A>) {
+    fn gather<A: Real>(&self, input: &Input, start: usize, strips: &mut [A]) {
         if !input.is_present() {
             return;
         }
-        strips.resize(self.len * self.width.next_multiple_of(A::LANES), A::default());
         let mut staging = Vec::new();
-        for at in 0..self.len {
-            let row = input.read(start + at * self.inner, self.width, &mut staging);
-            let whole = row.chunks_exact(A::LANES);
-            let (rest, mut to) = (whole.remainder(), at * A::LANES);
-            for lanes in whole {
-                strips[to..to + A::LANES].copy_from_slice(lanes);
-                to += self.len * A::LANES;
+        vectorized!(|simd| for at in 0..self.len {
+            let row = input.read::<A>(start + at * self.inner, self.width, &mut staging);
+            for (strip, lanes) in row.chunks(A::LANES).enumerate() {
+                prefetch(lanes.as_ptr().wrapping_add(2 * self.inner));
+                Vector::load(simd, lanes).store(&mut strips[(strip * self.len + at) * A::LANES..]);
             }
-            if !rest.is_empty() {
-                strips[to..to + rest.len()].copy_from_slice(rest);
-            }
-        }
+        })
     }
 
     fn scatter<A: Real>(&self, strips: &mut Vec<A>, writer: &mut Writer<'_, A>) {
         if writer.is_wanted() {
-            let mut row = vec![A::default(); self.width.next_multiple_of(A::LANES)];
-            for at in 0..self.len {
+            let mut row = Scratch::new(self.width.next_multiple_of(A::LANES));
+            vectorized!(|simd| for at in 0..self.len {
+                let ahead = writer.reserve(0).wrapping_add(2 * self.inner);
                 for (strip, lanes) in row.chunks_exact_mut(A::LANES).enumerate() {
-                    lanes
-                        .copy_from_slice(&strips[(strip * self.len + at) * A::LANES..][..A::LANES]);
+                    prefetch(ahead.wrapping_add(strip * A::LANES));
+                    Vector::load_whole(simd, &strips[(strip * self.len + at) * A::LANES..])
+                        .store(lanes);
                 }
                 writer.append(&row[..self.width]);
-            }
+            })
         }
         strips.clear();
     }

@@ -205,7 +205,8 @@ fn an_audit_names_missing_spoiled_and_zero_gradients() -> Result<()> {
     let vb = VarBuilder::from_varmap(&vars, F32, &Device::Cpu);
     let layer = |name| candle_fused::linear_no_bias(2, 2, vb.pp(name))?.forward(&input(&[3, 2]));
     let norm = candle_fused::batch_norm(2, 1e-5, vb.pp("norm"))?;
-    let healthy = (norm.forward_t(&layer("fine")?, true)?.exp()? + (layer("idle")? * input(&[3, 2]).zeros_like()?)?)?;
+    let healthy = (norm.forward_t(&layer("fine")?, true)?.exp()?
+        + (layer("idle")? * input(&[3, 2]).zeros_like()?)?)?;
     let report = audit(&vars, &healthy.backward()?)?;
     assert!(
         report.passed() && report.parameters == 4 && report.all_zero == ["idle.weight"],

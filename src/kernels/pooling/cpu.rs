@@ -7,7 +7,7 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::{Score, Selection};
 use crate::cpu::{
-    Input, JOB, Mask, Output, Real, Simd, Vector, allocate, pool, update, vectorized,
+    Input, JOB, Mask, Output, Real, Simd, Vector, Writer, allocate, pool, update, vectorized,
 };
 use crate::op::{CpuKernel, Gradients};
 
@@ -36,6 +36,10 @@ winner!(u8, u32);
 
 /// Lanes count places from here, where an f32 has its units in its lowest bit.
 const PLACE_BASE: f64 = (1 << 23) as f64;
+
+/// Planes that go through shared winners at once, so that each winner is decoded once for all, and
+/// additions to one position do not wait for each other.
+const TOGETHER: usize = 4;
 
 pub(crate) enum Winners {
     Bytes(Vec<u8>),
@@ -160,24 +164,66 @@ impl<'a> Plan<'a> {
         }
     }
 
-    /// Calls `visit` with each output's value and the position of its winner in the input plane.
+    /// Calls `visit` with the position of each output, and that of its winner in the input plane.
     #[inline(always)]
-    fn for_each_winner<T, W: Winner>(
-        &self,
-        winners: &[W],
-        outputs: impl Iterator<Item = impl IntoIterator<Item = T>>,
-        mut visit: impl FnMut(T, usize),
-    ) {
-        let (rows, columns) = (self.op.rows, self.op.columns);
-        for (y, (winners, outputs)) in
-            winners.chunks_exact(columns.outputs).zip(outputs).enumerate()
-        {
+    fn for_each_winner<W: Winner>(&self, winners: &[W], mut visit: impl FnMut(usize, usize)) {
+        let (rows, columns, distances) = (self.op.rows, self.op.columns, &self.distances[..]);
+        for (y, winners) in winners.chunks_exact(columns.outputs).enumerate() {
             let mut corner =
                 rows.position(y, 0).wrapping_mul(columns.size).wrapping_sub(columns.padding);
-            for (winner, output) in winners.iter().zip(outputs) {
-                visit(output, corner.wrapping_add(self.distances[winner.place()]));
+            for (x, winner) in winners.iter().enumerate() {
+                visit(y * columns.outputs + x, corner.wrapping_add(distances[winner.place()]));
                 corner = corner.wrapping_add(columns.stride);
             }
+        }
+    }
+
+    /// Copies the winners of `PLANES` planes to their outputs, or if `BACK`, adds those to the winners.
+    #[inline(never)]
+    fn route<A: Real, W: Winner, const PLANES: usize, const BACK: bool>(
+        &self,
+        winners: &[W],
+        from: &[A],
+        to: &mut [A],
+    ) {
+        let (from_len, to_len) = (from.len() / PLANES, to.len() / PLANES);
+        let from: [&[A]; PLANES] =
+            std::array::from_fn(|plane| &from[plane * from_len..][..from_len]);
+        let mut planes = to.chunks_exact_mut(to_len);
+        let mut to: [&mut [A]; PLANES] =
+            std::array::from_fn(|_| &mut planes.next().unwrap_or_default()[..to_len]);
+        self.for_each_winner(winners, |output, input| {
+            for (from, to) in from.iter().zip(&mut to) {
+                if BACK { to[input] += from[output] } else { to[output] = from[input] }
+            }
+        });
+    }
+
+    /// Routes the planes of a set, from `first` on, through their winners to `writer`.
+    fn route_set<A: Real, W: Winner, const BACK: bool>(
+        &self,
+        winners: &[W],
+        (source, first): (&Input, usize),
+        writer: &mut Writer<'_, A>,
+        [staging, routed]: &mut [Vec<A>; 2],
+    ) {
+        let (input_len, output_len) = (self.op.input_plane(), self.op.output_plane());
+        let (from_len, to_len) =
+            if BACK { (output_len, input_len) } else { (input_len, output_len) };
+        let (mut plane, end) = (first, first + self.op.sharing());
+        while plane < end {
+            let count = if plane + TOGETHER <= end { TOGETHER } else { 1 };
+            let from = source.read(plane * from_len, count * from_len, staging);
+            if BACK {
+                routed.clear();
+            }
+            routed.resize(count * to_len, A::default());
+            match count {
+                1 => self.route::<A, W, 1, BACK>(winners, from, routed),
+                _ => self.route::<A, W, TOGETHER, BACK>(winners, from, routed),
+            }
+            writer.append(routed);
+            plane += count;
         }
     }
 
@@ -193,13 +239,13 @@ impl<'a> Plan<'a> {
             .into_iter()
             .zip(winners.chunks_mut(sets_per_job * output_len));
         pool::run(op.x.elem_count() * 4, jobs.collect(), &|job, (mut y, winners)| {
-            let (mut staging, mut scores, mut total, mut picked) =
-                (Vec::new(), Vec::new(), Vec::new(), vec![A::default(); output_len]);
+            let (mut buffers, mut scores, mut total) =
+                ([Vec::new(), Vec::new()], Vec::new(), Vec::new());
             vectorized!(|simd| for (set, winners) in
                 winners.chunks_exact_mut(output_len).enumerate()
             {
                 let first = (job * sets_per_job + set) * sharing;
-                let plane = x.read::<A>(first * input_len, input_len, &mut staging);
+                let plane = x.read::<A>(first * input_len, input_len, &mut buffers[0]);
                 match op.score {
                     Score::Value => self.arrange(plane, &mut scores, |x| x),
                     Score::Closeness(target) => {
@@ -211,22 +257,14 @@ impl<'a> Plan<'a> {
                     Score::LowChannelSum => {
                         plane.clone_into(&mut total);
                         for plane in first + 1..first + sharing {
-                            let plane = x.read(plane * input_len, input_len, &mut staging);
+                            let plane = x.read(plane * input_len, input_len, &mut buffers[0]);
                             update!(simd, [total], |plane| ([total + plane], []));
                         }
                         self.arrange(&total, &mut scores, |sum| A::default() - sum);
                     }
                 }
                 self.choose(simd, &scores, winners);
-                for plane in first..first + sharing {
-                    let plane = x.read::<A>(plane * input_len, input_len, &mut staging);
-                    self.for_each_winner(
-                        winners,
-                        picked.chunks_exact_mut(op.columns.outputs),
-                        |y, at| *y = plane[at],
-                    );
-                    y.append(&picked);
-                }
+                self.route_set::<A, W, false>(winners, (&x, first), &mut y, &mut buffers);
             })
         });
         Ok((y.finish(), winners))
@@ -234,29 +272,20 @@ impl<'a> Plan<'a> {
 
     fn backward<A: Real, W: Winner>(&self, winners: &[W], grad: &Tensor) -> Result<Gradients> {
         let (op, dy, mut dx) = (self.op, Input::new(grad)?, Output::like(&self.op.x)?);
-        let (input_len, output_len, planes_per_job) =
-            (op.input_plane(), op.output_plane(), JOB.div_ceil(op.input_plane()));
-        pool::run(
-            op.x.elem_count() * 2,
-            dx.split::<A>(planes_per_job * input_len),
-            &|job, mut dx| {
-                let (mut staging, mut total) = (Vec::new(), vec![A::default(); input_len]);
-                for plane in (job * planes_per_job..op.batch * op.channels).take(planes_per_job) {
-                    let (dy, total) = (
-                        dy.read::<A>(plane * output_len, output_len, &mut staging),
-                        &mut total[..],
-                    );
-                    let winners = &winners[plane / op.sharing() * output_len..][..output_len];
-                    total.fill(A::default());
-                    self.for_each_winner(
-                        winners,
-                        dy.chunks_exact(op.columns.outputs),
-                        |&dy, at| total[at] += dy,
-                    );
-                    dx.append(total);
-                }
-            },
-        );
+        let set_len = op.sharing() * op.input_plane();
+        let sets_per_job = JOB.div_ceil(set_len);
+        pool::run(op.x.elem_count() * 2, dx.split::<A>(sets_per_job * set_len), &|job, mut dx| {
+            let (sets, mut buffers) =
+                (winners.chunks_exact(op.output_plane()).enumerate(), Default::default());
+            for (set, winners) in sets.skip(job * sets_per_job).take(sets_per_job) {
+                self.route_set::<A, W, true>(
+                    winners,
+                    (&dy, set * op.sharing()),
+                    &mut dx,
+                    &mut buffers,
+                );
+            }
+        });
         Ok(vec![Some(dx.finish())])
     }
 }

@@ -1,7 +1,7 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Softmax;
-use crate::cpu::{Input, Output, Real, Walk, map, sum, update, vectorized};
+use crate::cpu::{Input, Output, Real, Walk, map, stage, sum, update, vectorized};
 use crate::op::{CpuKernel, Gradients};
 
 /// Each fiber's max and Σ exp(x - max).
@@ -31,37 +31,49 @@ impl<A: Real> CpuKernel<A> for Softmax {
         let jobs = Walk::new(self.fibers()).run(
             inputs,
             [&mut y],
-            |block, [y], job: &mut (Normalizers<A>, Vec<A>)| {
-                let (saved, e) = job;
+            |block, [y], saved: &mut Normalizers<A>| {
                 vectorized!(|simd| for (strip, [x]) in block.strips() {
                     let max = strip.max(simd, x);
-                    let total;
-                    if self.log {
-                        total = strip.sum(sum!(simd, |x| [(x - max).exp_nonpositive()])[0]);
-                        let log_total = total.ln();
-                        map!(simd, [y], |x| [x - max - log_total]);
+                    let total = if self.log {
+                        stage!(
+                            simd,
+                            y,
+                            |x| ([x - max], [(x - max).exp_nonpositive()]),
+                            |y, [lanes]| {
+                                let total = strip.sum(lanes);
+                                let log_total = total.ln();
+                                update!(simd, [y], || ([y - log_total], []));
+                                total
+                            }
+                        )
                     } else {
-                        e.resize(x.len(), A::default());
-                        let [lanes] = update!(simd, [e], |x| {
-                            let e = (x - max).exp_nonpositive();
-                            ([e], [e])
-                        });
-                        total = strip.sum(lanes);
-                        let scale = 1.0 / total;
-                        map!(simd, [y], |e| [e * scale]);
-                    }
+                        stage!(
+                            simd,
+                            y,
+                            |x| {
+                                let e = (x - max).exp_nonpositive();
+                                ([e], [e])
+                            },
+                            |e, [lanes]| {
+                                let total = strip.sum(lanes);
+                                let scale = 1.0 / total;
+                                update!(simd, [e], || ([e * scale], []));
+                                total
+                            }
+                        )
+                    };
                     strip.push(max, &mut saved.max);
                     strip.push(total, &mut saved.sum);
                 })
             },
         );
-        Ok((y.finish(), jobs.into_iter().map(|(saved, _)| saved).collect()))
+        Ok((y.finish(), jobs.into_iter().collect()))
     }
 
     fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
         let mut dx = Output::like(&self.x)?;
         let inputs = [&Input::new(&self.x)?, &Input::new(grad)?];
-        Walk::new(self.fibers()).run(inputs, [&mut dx], |block, [dx], p: &mut Vec<A>| {
+        Walk::new(self.fibers()).run(inputs, [&mut dx], |block, [dx], _: &mut ()| {
             vectorized!(|simd| for (strip, [x, dy]) in block.strips() {
                 let (max, scale) =
                     (strip.load(simd, &saved.max), 1.0 / strip.load(simd, &saved.sum));
@@ -69,13 +81,18 @@ impl<A: Real> CpuKernel<A> for Softmax {
                     let factor = -strip.sum(sum!(simd, |dy| [dy])[0]) * scale;
                     map!(simd, [dx], |x, dy| [(x - max).exp_nonpositive().mul_add(factor, dy)]);
                 } else {
-                    p.resize(x.len(), A::default());
-                    let [lanes] = update!(simd, [p], |x, dy| {
-                        let p = (x - max).exp_nonpositive() * scale;
-                        ([p], [p * dy])
-                    });
-                    let mean = strip.sum(lanes);
-                    map!(simd, [dx], |p, dy| [p * (dy - mean)]);
+                    stage!(
+                        simd,
+                        dx,
+                        |x, dy| {
+                            let p = (x - max).exp_nonpositive() * scale;
+                            ([p], [p * dy])
+                        },
+                        |p, [lanes]| {
+                            let mean = strip.sum(lanes);
+                            update!(simd, [p], |dy| ([p * (dy - mean)], []));
+                        }
+                    );
                 }
             })
         });
