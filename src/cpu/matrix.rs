@@ -246,3 +246,46 @@ fn tile_shape(rows: usize, columns: usize, threads: usize) -> [usize; 2] {
         shapes.min_by_key(|[height, width]| height + width).unwrap_or([rows, columns]);
     [height.max(1), width.max(1).next_multiple_of(32)]
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Small whole numbers, so that every sum is exact in any order.
+    fn numbers<A: Real>(len: usize, seed: usize) -> Vec<A> {
+        (0..len).map(|at| A::from_f64(((at + seed) * 7919 % 8191 % 7) as f64 - 3.0)).collect()
+    }
+
+    fn view<A: Real>(data: &[A], rows: usize, columns: usize, transposed: bool) -> Matrix<'_, A> {
+        match transposed {
+            true => Matrix::new(data, columns, rows).t(),
+            false => Matrix::new(data, rows, columns),
+        }
+    }
+
+    fn assert_exact<A: Real>([rows, depth, columns]: [usize; 3], transposes: [bool; 2]) {
+        let (a, b) = (numbers::<A>(rows * depth, 1), numbers::<A>(depth * columns, 2));
+        let (a, b) =
+            (view(&a, rows, depth, transposes[0]), view(&b, depth, columns, transposes[1]));
+        let at = |matrix: Matrix<A>, row, column| matrix.part([row, column], [1, 1]).data[0];
+        let mut expected = vec![A::default(); rows * columns];
+        for (position, sum) in expected.iter_mut().enumerate() {
+            let (row, column) = (position / columns, position % columns);
+            (0..depth).for_each(|step| *sum += at(a, row, step) * at(b, step, column));
+        }
+        let mut product = a.times(b).unwrap();
+        assert!(product == expected, "{rows} x {depth} x {columns}, {transposes:?}");
+        a.add_times(b, &mut product);
+        assert!(product.iter().zip(expected).all(|(&twice, once)| twice == once + once));
+    }
+
+    #[test]
+    fn products_are_exact_across_strips_panels_and_blocks() {
+        for shape in [[1, 100, 70], [2, 16, 16], [101, 1201, 37], [53, 19, 1403], [700, 17, 65]] {
+            for transposes in [[false, false], [false, true], [true, false], [true, true]] {
+                assert_exact::<f32>(shape, transposes);
+                assert_exact::<f64>(shape, transposes);
+            }
+        }
+    }
+}
