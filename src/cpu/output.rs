@@ -309,8 +309,8 @@ impl<A: Real> Writer<'_, A> {
     pub(super) unsafe fn commit(&mut self, len: usize) {
         match &mut self.tile {
             Some(tile) if tile.dtype == A::DTYPE => tile.advance(len),
-            // SAFETY: the staging vector is empty, so the room was at its start.
             Some(tile) => {
+                // SAFETY: the staging vector is empty, so the room was at its start.
                 tile.append(unsafe { std::slice::from_raw_parts(self.staging.as_ptr(), len) })
             }
             // SAFETY: the room was at the end of the vector.

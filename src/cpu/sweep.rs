@@ -189,8 +189,7 @@ unsafe fn sweep<
             let (count, ragged, mut old, mut loaded) = ($count, $ragged, [zero; O], [zero; I]);
             for i in 0..I {
                 // SAFETY: `at + count` is at most `len`.
-                let values =
-                    unsafe { std::slice::from_raw_parts(inputs[i].as_ptr().add(at), count) };
+                let values = unsafe { inputs[i].get_unchecked(at..at + count) };
                 loaded[i] = if ragged {
                     load_prefix(simd, values)
                 } else {
