@@ -149,11 +149,7 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
                 moved[0] <= 1.1 * needed[0] && moved[1] <= 1.1 * needed[1],
                 "{op} in {dtype:?} moves {moved:?}, and needs {needed:?}"
             );
-            // Windows two apart read every other value with each tap.
-            assert!(
-                coalescing >= if op.contains("/2") { 0.5 } else { 0.85 },
-                "{op} in {dtype:?} uses {coalescing} of each sector"
-            );
+            assert!(coalescing >= 0.85, "{op} in {dtype:?} uses {coalescing} of each sector");
             if dtype == DType::F32 {
                 lines.push(format!(
                     "| {op} | {:.2} | {:.2} | {:.2} | {:.2} | {:.0}% |",

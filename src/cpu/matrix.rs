@@ -31,6 +31,9 @@ const STRIP_ROWS: usize = 48;
 /// A block of the right operand is at most this deep and this many panels wide, to fit the L2 cache.
 const BLOCK_DEPTH: usize = 576;
 const BLOCK_PANELS: usize = 5;
+/// The most terms that a weight's gradient adds one after another. Shorter runs round less, and
+/// with a transposed left operand they cost no time.
+const TRANSPOSED_RUN: usize = 288;
 
 impl<'a, A: Real> Matrix<'a, A> {
     /// The first `rows` × `columns` values of `data`, in row-major order.
@@ -83,20 +86,24 @@ impl<'a, A: Real> Matrix<'a, A> {
         let corners = (0..rows)
             .step_by(height)
             .flat_map(|row| (0..columns).step_by(width).map(move |column| (row, column)));
-        // The sizes follow gemm's x86 kernels. A few rows do not repay a copy that is no transpose.
-        let in_blocks = cfg!(target_arch = "x86_64")
+        // A few rows do not repay a copy that is no transpose.
+        let in_blocks = has_avx512()
             && depth.min(columns) >= A::LANES
             && rows > if rhs.strides[1] == 1 { STRIP_ROWS } else { 1 };
+        let run = if self.strides[1] == 1 { depth } else { even_part(depth, TRANSPOSED_RUN) };
         let to = &to;
         pool::run(work, corners.collect(), &|_, (row, column)| {
-            let (a, b) =
-                (self.part([row, 0], [height, depth]), rhs.part([0, column], [depth, width]));
-            // SAFETY: the tile lies within the product, and no other job has any of it.
-            unsafe {
-                let to = to.0.add(row * columns + column);
-                match in_blocks {
-                    true => a.multiply_blocks(b, to, columns, adds),
-                    false => a.multiply_tile(b, to, columns, adds),
+            for start in (0..depth).step_by(run) {
+                let a = self.part([row, start], [height, run]);
+                let b = rhs.part([start, column], [run, width]);
+                // SAFETY: the tile lies within the product, no other job has any of it, and the
+                // first run has written it.
+                unsafe {
+                    let to = to.0.add(row * columns + column);
+                    match in_blocks {
+                        true => a.multiply_blocks(b, to, columns, adds || start > 0),
+                        false => a.multiply_tile(b, to, columns, adds || start > 0),
+                    }
                 }
             }
         });
@@ -123,7 +130,6 @@ impl<'a, A: Real> Matrix<'a, A> {
     /// As for [`multiply_tile`](Self::multiply_tile).
     unsafe fn multiply_blocks(self, rhs: Self, to: *mut A, row_stride: usize, adds: bool) {
         let ([rows, depth], columns, width) = (self.shape, rhs.shape[1], 4 * A::LANES);
-        let even_part = |len: usize, most: usize| len.div_ceil(len.div_ceil(most));
         let block_depth = even_part(depth, BLOCK_DEPTH).next_multiple_of(A::LANES);
         let block_width = even_part(columns, BLOCK_PANELS * width).next_multiple_of(width);
         // The spare vector keeps the rows of a strip out of each other's cache sets.
@@ -236,6 +242,19 @@ impl<'a, A: Real> Matrix<'a, A> {
     }
 }
 
+/// The size of the fewest equal parts of `len` that are at most `most` long.
+fn even_part(len: usize, most: usize) -> usize {
+    len.div_ceil(len.div_ceil(most))
+}
+
+/// Blocks are sized for gemm's AVX-512 kernel. With AVX2, its own blocking is as fast.
+fn has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return fearless_simd::Level::new().as_avx512().is_some();
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Cuts a product into one tile per thread, as near to square as the count allows, since each tile
 /// reads its own rows and columns of the operands.
 fn tile_shape(rows: usize, columns: usize, threads: usize) -> [usize; 2] {
@@ -275,6 +294,9 @@ mod tests {
         }
         let mut product = a.times(b).unwrap();
         assert!(product == expected, "{rows} x {depth} x {columns}, {transposes:?}");
+        // SAFETY: `product` is initialised and of the right size.
+        unsafe { a.multiply_blocks(b, product.as_mut_ptr(), columns, false) };
+        assert!(product == expected, "in blocks: {rows} x {depth} x {columns}, {transposes:?}");
         a.add_times(b, &mut product);
         assert!(product.iter().zip(expected).all(|(&twice, once)| twice == once + once));
     }

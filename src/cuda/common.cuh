@@ -67,10 +67,17 @@ template <int N, class T> INLINE Values<Wide<T>, N> load(const T* from) {
     return generate<N>([&](int i) { return Wide<T>(pack[i]); });
 }
 
+template <class Unit> INLINE void store_unit(Unit* to, Unit unit) { *to = unit; }
+
+// nvcc may split an assignment of 16 bytes into four stores.
+INLINE void store_unit(uint4* to, uint4 unit) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(unit.x), "r"(unit.y), "r"(unit.z), "r"(unit.w) : "memory");
+}
+
 template <class T, class A, int N> INLINE void store(T* to, const Values<A, N>& values) {
     Pack<T, N> pack;
     UNROLL for (int i = 0; i < N; i++) pack[i] = T(values[i]);
-    UNROLL for (int i = 0; i < pack.UNITS; i++) reinterpret_cast<typename Pack<T, N>::Unit*>(to)[i] = pack.units[i];
+    UNROLL for (int i = 0; i < pack.UNITS; i++) store_unit(reinterpret_cast<typename Pack<T, N>::Unit*>(to) + i, pack.units[i]);
 }
 
 // An array of T or of its compute type, or a null pointer.

@@ -1,5 +1,8 @@
-// Selection pooling. Forward has a thread for each output, and backward one for each input.
-#include "span.cuh"
+// Selection pooling. Forward goes through runs of outputs, and backward through runs of inputs.
+#include "runs.cuh"
+
+// Enough for a run at a stride of 2, and for the rows that windows of 3 add on usual images.
+constexpr int STAGED_INPUTS = 5120, STAGED_OUTPUTS = 2048;
 
 struct Axis {
     i64 size, outputs, kernel, stride, padding, dilation;
@@ -31,18 +34,38 @@ struct Windows {
 
     INLINE unsigned winner(i64 at) const { return winners.dtype == Any::U8 ? winners.as<unsigned char>(at) : winners.as<unsigned>(at); }
 
+    // A reader of the rows of `xs` that lie under a run of outputs.
+    template <class T> INLINE auto inputs_under(Range outputs, const T* xs) const {
+        auto line_of = [&](i64 at, int tap) {
+            i64 line = at / columns.outputs, plane = line / rows.outputs;
+            return plane * rows.size + min(max(rows.position(line - plane * rows.outputs, tap), i64(0)), rows.size - 1);
+        };
+        Range inputs{line_of(outputs.begin, 0) * columns.size, (line_of(outputs.end - 1, rows.kernel - 1) + 1) * columns.size};
+        return staged<STAGED_INPUTS>(inputs, [=](i64 at) { return xs[at]; });
+    }
+
+    // The rows of outputs whose windows cover a run of inputs, where `planes` planes share them.
+    INLINE Range outputs_over(Range inputs, i64 planes) const {
+        i64 first = inputs.begin / columns.size, first_plane = first / rows.size;
+        i64 last = (inputs.end - 1) / columns.size, last_plane = last / rows.size;
+        i64 top = max(first - first_plane * rows.size - rows.position(0, rows.kernel - 1) + rows.stride - 1, i64(0)) / rows.stride;
+        i64 bottom = min((last - last_plane * rows.size + rows.padding) / rows.stride + 1, rows.outputs);
+        if (planes > 1 && first_plane < last_plane) top = 0, bottom = rows.outputs;
+        return {(first_plane / planes * rows.outputs + min(top, rows.outputs)) * columns.outputs, (last_plane / planes * rows.outputs + bottom) * columns.outputs};
+    }
+
     // Finds and saves the winner of output `at`, and returns its value.
-    template <class T, class F> INLINE T choose(const T* planes, i64 at, F score_of) const {
+    template <class T, class Read, class F> INLINE T choose(Read input, i64 at, F score_of) const {
         i64 line = at / columns.outputs, x = at - line * columns.outputs, plane = line / rows.outputs, y = line - plane * rows.outputs;
         int place = -1;
         Wide<T> best = 0;
         T value{};
         for (int row = 0; row < rows.kernel; row++) {
             if (!rows.holds(rows.position(y, row))) continue;
-            const T* values = planes + (plane * rows.size + rows.position(y, row)) * columns.size;
+            i64 start = (plane * rows.size + rows.position(y, row)) * columns.size;
             for (int column = 0; column < columns.kernel; column++) {
                 if (!columns.holds(columns.position(x, column))) continue;
-                T candidate = values[columns.position(x, column)];
+                T candidate = input(start + columns.position(x, column));
                 Wide<T> score = score_of(Wide<T>(candidate));
                 // Not `score > best`: a NaN wins too, unless the best is one already.
                 if (place < 0 || (!(score <= best) && best == best)) best = score, value = candidate, place = row * columns.kernel + column;
@@ -64,9 +87,12 @@ template <class T> struct pool_select {
     T* ys;
 
     INLINE void run(Span span) const {
-        span.each([&](i64 at) {
-            T value = windows.choose(xs, at, [&](A x) { return has_target ? -fabs(x - A(target)) : x; });
-            if (ys) ys[at] = value;
+        each_run(span, [&](Range outputs) {
+            auto input = windows.inputs_under(outputs, xs);
+            outputs.each([&](i64 at) {
+                T value = windows.choose<T>(input, at, [&](A x) { return has_target ? -fabs(x - A(target)) : x; });
+                if (ys) ys[at] = value;
+            });
         });
     }
 };
@@ -101,10 +127,13 @@ template <class T> struct pool_gather {
 
     INLINE void run(Span span) const {
         const Axis &rows = windows.rows, &columns = windows.columns;
-        span.each([&](i64 at) {
-            i64 plane = at / windows.output_plane(), output = at - plane * windows.output_plane(), y = output / columns.outputs;
-            unsigned place = windows.winner(plane / windows.sharing * windows.output_plane() + output), width = columns.kernel;
-            ys[at] = xs[(plane * rows.size + rows.position(y, place / width)) * columns.size + columns.position(output - y * columns.outputs, place % width)];
+        each_run(span, [&](Range outputs) {
+            auto input = windows.inputs_under(outputs, xs);
+            outputs.each([&](i64 at) {
+                i64 plane = at / windows.output_plane(), output = at - plane * windows.output_plane(), y = output / columns.outputs;
+                unsigned place = windows.winner(plane / windows.sharing * windows.output_plane() + output), width = columns.kernel;
+                ys[at] = input((plane * rows.size + rows.position(y, place / width)) * columns.size + columns.position(output - y * columns.outputs, place % width));
+            });
         });
     }
 };
@@ -117,17 +146,21 @@ template <class T> struct pool_backward {
 
     INLINE void run(Span span) const {
         const Axis &rows = windows.rows, &columns = windows.columns;
-        span.each([&](i64 at) {
-            i64 plane = at / windows.input_plane(), input = at - plane * windows.input_plane(), y = input / columns.size;
-            i64 first_winner = plane / windows.sharing * windows.output_plane();
-            Wide<T> total = 0;
-            rows.each_window_over(y, [&](i64 output_row, unsigned row) {
-                columns.each_window_over(input - y * columns.size, [&](i64 output_column, unsigned column) {
-                    i64 output = output_row * columns.outputs + output_column;
-                    if (windows.winner(first_winner + output) == row * columns.kernel + column) total += Wide<T>(dys[plane * windows.output_plane() + output]);
+        each_run(span, [&](Range inputs) {
+            auto dy = staged<STAGED_OUTPUTS>(windows.outputs_over(inputs, 1), [&](i64 at) { return dys[at]; });
+            auto winner = staged<STAGED_OUTPUTS>(windows.outputs_over(inputs, windows.sharing), [&](i64 at) { return windows.winner(at); });
+            inputs.each([&](i64 at) {
+                i64 plane = at / windows.input_plane(), input = at - plane * windows.input_plane(), y = input / columns.size;
+                i64 first_winner = plane / windows.sharing * windows.output_plane();
+                Wide<T> total = 0;
+                rows.each_window_over(y, [&](i64 output_row, unsigned row) {
+                    columns.each_window_over(input - y * columns.size, [&](i64 output_column, unsigned column) {
+                        i64 output = output_row * columns.outputs + output_column;
+                        if (winner(first_winner + output) == row * columns.kernel + column) total += Wide<T>(dy(plane * windows.output_plane() + output));
+                    });
                 });
+                dxs[at] = T(total);
             });
-            dxs[at] = T(total);
         });
     }
 };

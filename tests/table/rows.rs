@@ -10,7 +10,7 @@ use super::{Row, Values};
 
 /// Matrices whose rows are short, span warps, are ragged, and stream.
 const MATRICES: [[usize; 2]; 6] =
-    [[300, 24], [132, 1000], [9, 1001], [18, 8200], [2, 8203], [70, 1]];
+    [[300, 24], [132, 1000], [19, 1001], [18, 8200], [2, 8203], [70, 1]];
 const REDUCTIONS: [Reduction; 3] = [Mean, Sum, Reduction::None];
 
 pub fn rows() -> Vec<Row> {
@@ -147,6 +147,7 @@ fn pools() -> Vec<Row> {
             pool(op, [2, 2, 9, 40], square([2, 3, 0, 2]), true).on("ties and NaN", Values::Ties),
             pool(op, [3, 8, 30, 40], square([3, 2, 1, 1]), false),
             pool(op, [1, 3, 20, 39], [(17, 18), (2, 1), (3, 9), (1, 1)], false),
+            pool(op, [1, 2, 4, 1800], square([3, 1, 1, 1]), false),
         ]
     };
     POOLS.into_iter().flat_map(rows).collect()

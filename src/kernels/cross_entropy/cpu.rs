@@ -2,7 +2,7 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::{CrossEntropy, Reduction, Target};
 use crate::cpu::{
-    Input, Output, Real, Strip, Vector, Walk, map, storage_from, sum, values, vectorized,
+    Input, Output, Real, Strip, Vector, Walk, map, stage, storage_from, sum, values, vectorized,
 };
 use crate::kernels::softmax::cpu::Normalizers;
 use crate::op::{CpuKernel, Gradients, SKIPPED};
@@ -157,7 +157,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
         Walk::new(self.fibers()).run(
             inputs,
             [&mut dx, &mut dt],
-            |block, [dx, dt], one_hot: &mut Vec<A>| {
+            |block, [dx, dt], _: &mut ()| {
                 vectorized!(|simd| for (strip, [x, soft]) in block.strips() {
                     let (max, total) =
                         (strip.load(simd, &normalizers.max), strip.load(simd, &normalizers.sum));
@@ -165,21 +165,26 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
                     // The sum of an ignored row may be NaN.
                     let factor = mass.weigh(1.0 / total);
                     if soft.is_empty() {
-                        one_hot.resize(x.len(), A::default());
-                    }
-                    rows.hits(strip).for_each(|(_, position)| one_hot[position] = A::from_f64(1.0));
-                    let t = if soft.is_empty() { &one_hot[..] } else { soft };
-                    if w.is_empty() {
-                        map!(simd, [dx], |x, t| [
-                            g * (factor.weigh((x - max).exp_nonpositive()) - t)
-                        ]);
+                        // The one-hot part of q changes one value of each row.
+                        let dense = if w.is_empty() { x } else { w };
+                        stage!(
+                            simd,
+                            dx,
+                            |x, dense| {
+                                let p = factor.weigh((x - max).exp_nonpositive());
+                                ([if uniform == 0.0 { p } else { p - dense * uniform } * g], [])
+                            },
+                            |dx, []| for (lane, position) in rows.hits(strip) {
+                                let q = A::from_f64(sharp) * A::from_f64(rows.weight(position));
+                                dx[position] -= g.lanes()[lane] * q;
+                            }
+                        );
                     } else if dx.is_wanted() {
-                        map!(simd, [dx], |x, t, w| {
+                        map!(simd, [dx], |x, soft, w| {
                             [g * (factor.weigh((x - max).exp_nonpositive())
-                                - t.mul_add(w * sharp, w * uniform))]
+                                - soft.mul_add(w * sharp, w * uniform))]
                         });
                     }
-                    rows.hits(strip).for_each(|(_, position)| one_hot[position] = A::default());
                     if wants_dt {
                         let log_total = total.ln();
                         map!(simd, [dt], |x, w| [(g * w * sharp).weigh(max - x + log_total)]);

@@ -6,6 +6,9 @@ use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
 
 static KERNELS: Module = module!("pooling");
 
+/// As in runs.cuh.
+const RUN_SHARE: usize = 4;
+
 impl Selection {
     /// The fields of `Windows`, up to the winners.
     fn windows<'a>(&self, gpu: &'a Gpu) -> Args<'a> {
@@ -47,12 +50,12 @@ impl CudaKernel for Selection {
                 .with(None::<&CudaStorage>);
             gpu.over_span(
                 KERNELS.kernel("pool_select", wide),
-                gpu.span(len / self.channels, 1),
+                gpu.span(len / self.channels, RUN_SHARE),
                 args,
             )?;
             gpu.over_span(
                 KERNELS.kernel("pool_gather", dtype),
-                gpu.span(len, 1),
+                gpu.span(len, RUN_SHARE),
                 self.windows(gpu).with(Any(winners.as_ref())).with(&x).with(&mut y),
             )?;
         } else {
@@ -65,7 +68,7 @@ impl CudaKernel for Selection {
                 .with(target.is_some())
                 .with(target.unwrap_or(0.0))
                 .with(&mut y);
-            gpu.over_span(KERNELS.kernel("pool_select", dtype), gpu.span(len, 1), args)?;
+            gpu.over_span(KERNELS.kernel("pool_select", dtype), gpu.span(len, RUN_SHARE), args)?;
         }
         Ok((Storage::Cuda(y), winners))
     }
@@ -75,7 +78,7 @@ impl CudaKernel for Selection {
         let args = self.windows(gpu).with(Any(winners.as_ref())).with(&dy).with(&mut dx);
         gpu.over_span(
             KERNELS.kernel("pool_backward", self.x.dtype()),
-            gpu.span(self.x.elem_count(), 1),
+            gpu.span(self.x.elem_count(), RUN_SHARE),
             args,
         )?;
         Ok(gradients([Some(dx)]))
