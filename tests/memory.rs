@@ -50,7 +50,9 @@ fn ops_need_no_more_memory_than_they_promise() -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
         let square = random(&[512, 512])?;
         Linear::new(square.detach(), None).forward(&square)?;
-        [forward_linear, attention, pooling, checkpointing].iter().try_for_each(|check| check())
+        [forward_linear, attention, pooling, checkpointing, handing_over]
+            .iter()
+            .try_for_each(|check| check())
     })
 }
 
@@ -95,5 +97,13 @@ fn checkpointing() -> Result<()> {
     let segment = |xs: &[Tensor]| (0..10).try_fold(xs[0].clone(), |x, _| ops::silu(&x));
     let (_, held) = bytes(|| checkpoint(segment, &[x.as_tensor().clone()]))?;
     assert!(held < 2 * 4 * x.elem_count(), "{held} bytes");
+    Ok(())
+}
+
+/// The output, its gradient and the variable's gradient, without Candle's zeros and their sum.
+fn handing_over() -> Result<()> {
+    let x = random(&[100_000])?;
+    let (peak, _) = bytes(|| backward(&ops::silu(&x)?))?;
+    assert!(peak < 7 * 4 * x.elem_count() / 2, "{peak} bytes");
     Ok(())
 }

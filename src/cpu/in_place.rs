@@ -4,7 +4,7 @@ use std::mem::MaybeUninit;
 
 use candle_core::{CpuStorage, Result};
 
-use super::intrinsics::Half;
+use super::halves::Half;
 use super::vector::Real;
 use super::{BLOCK, Input, JOB, pool};
 

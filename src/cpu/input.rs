@@ -3,8 +3,9 @@
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
 
-use super::intrinsics::Half;
-use super::output::{Output, allocate};
+use super::halves::Half;
+use super::intrinsics::prefetch;
+use super::output::{Output, allocate, with_floats};
 use super::vector::Real;
 use super::walk::Walk;
 use crate::op::compute_dtype;
@@ -73,6 +74,19 @@ impl<'a> Input<'a> {
         Ok(staging)
     }
 
+    /// Starts to fetch `len` elements from `start` on, which need not exist.
+    #[inline]
+    pub fn prefetch(&self, start: usize, len: usize) {
+        if let Some((data, offset)) = self.data() {
+            with_floats!(data, |data| {
+                let from = data.as_ptr().wrapping_add(offset + start);
+                (0..len)
+                    .step_by(64 / size_of_val(&data[0]))
+                    .for_each(|at| prefetch(from.wrapping_add(at)));
+            })
+        }
+    }
+
     /// `len` elements from `start` on. Half types are widened into `staging`.
     pub fn read<'s, A: Real>(
         &'s self,
@@ -81,11 +95,13 @@ impl<'a> Input<'a> {
         staging: &'s mut Vec<A>,
     ) -> &'s [A] {
         fn widened<'s, H: Half, A: Real>(halves: &[H], staging: &'s mut Vec<A>) -> &'s [A] {
-            if staging.len() < halves.len() {
-                staging.resize(halves.len(), A::default());
+            if staging.len() < halves.len() + A::LANES {
+                staging.resize(halves.len() + A::LANES, A::default());
             }
-            H::widen(halves, &mut staging[..halves.len()]);
-            &staging[..halves.len()]
+            let start = staging.as_ptr().align_offset(64).min(A::LANES);
+            let aligned = &mut staging[start..][..halves.len()];
+            H::widen(halves, aligned);
+            aligned
         }
         let Some((data, offset)) = self.data() else { return &[] };
         let range = offset + start..offset + start + len;

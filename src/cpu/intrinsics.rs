@@ -1,16 +1,17 @@
-//! The instructions that portable SIMD lacks: prefetching, masked loads and stores, and half conversion.
+//! The instructions that portable SIMD lacks: prefetching, and masked loads and stores.
 
 #[cfg(target_arch = "x86_64")]
 use std::arch::x86_64::*;
-use std::mem::MaybeUninit;
 
 #[cfg(target_arch = "x86_64")]
 use fearless_simd::Level;
 use fearless_simd::{Simd, SimdBase};
-use half::{bf16, f16};
 
 use super::vector::{Real, Vector, inlined};
-use super::vectorized;
+
+/// How far ahead a loop prefetches. The hardware stops at each page, and idles during later passes
+/// over a row; this has the next row arrive meanwhile.
+pub(super) const AHEAD_BYTES: usize = 4096;
 
 /// Starts to bring the line at `address` into the L2 cache.
 #[inline(always)]
@@ -21,6 +22,23 @@ pub(super) fn prefetch<T>(address: *const T) {
         _mm_prefetch::<_MM_HINT_T1>(address.cast())
     };
     let _ = address;
+}
+
+/// A copy that prefetches its destination. `memcpy` is half as fast for rows that miss the cache.
+///
+/// # Safety
+/// `to` is valid for writes of as many bytes as `values` has, and apart from them.
+pub(super) unsafe fn copy<T>(values: &[T], to: *mut u8) {
+    let (from, bytes) = (values.as_ptr().cast::<u8>(), size_of_val(values));
+    let whole = bytes / 64 * 64;
+    // SAFETY: every offset and length lies within `bytes`.
+    unsafe {
+        super::vectorized!(|_simd| for at in (0..whole).step_by(64) {
+            prefetch(to.wrapping_add(at + AHEAD_BYTES));
+            to.add(at).copy_from_nonoverlapping(from.add(at), 64);
+        });
+        to.add(whole).copy_from_nonoverlapping(from.add(whole), bytes - whole);
+    }
 }
 
 inlined! {
@@ -95,104 +113,6 @@ fn avx_mask(words: usize, first: usize) -> __m256i {
     _mm256_cmpgt_epi32(limit, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
 }
 
-/// A 16-bit storage type, converted a slice at a time. Both methods fill all of `to`.
-pub(super) trait Half: Copy {
-    fn widen<A: Real>(from: &[Self], to: &mut [A]);
-    fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<Self>]);
-}
-
-impl Half for bf16 {
-    fn widen<A: Real>(from: &[Self], to: &mut [A]) {
-        assert_eq!(from.len(), to.len());
-        vectorized!(|_simd| for (to, from) in to.iter_mut().zip(from) {
-            *to = A::from_f32(f32::from_bits(u32::from(from.to_bits()) << 16));
-        })
-    }
-
-    fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<Self>]) {
-        assert_eq!(from.len(), to.len());
-        // Rounds to nearest even like `bf16::from_f32`, whose branches do not vectorise.
-        vectorized!(|_simd| for (to, from) in to.iter_mut().zip(from) {
-            let bits = from.to_f32().to_bits();
-            let rounded = bits.wrapping_add(0x7fff + (bits >> 16 & 1));
-            let bits = if from.to_f32().is_nan() { bits | 0x40_0000 } else { rounded };
-            to.write(bf16::from_bits((bits >> 16) as u16));
-        })
-    }
-}
-
-impl Half for f16 {
-    fn widen<A: Real>(from: &[Self], to: &mut [A]) {
-        assert_eq!(from.len(), to.len());
-        let done = f16c::widen(from, to);
-        for (to, from) in to[done..].iter_mut().zip(&from[done..]) {
-            *to = A::from_f32(from.to_f32());
-        }
-    }
-
-    fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<Self>]) {
-        assert_eq!(from.len(), to.len());
-        let done = f16c::narrow(from, to);
-        for (to, from) in to[done..].iter_mut().zip(&from[done..]) {
-            to.write(f16::from_f32(from.to_f32()));
-        }
-    }
-}
-
-/// Converts whole groups of eight in hardware, if there is any, and returns how many values.
-#[cfg(target_arch = "x86_64")]
-mod f16c {
-    use super::*;
-
-    pub fn widen<A: Real>(from: &[f16], to: &mut [A]) -> usize {
-        let Some(avx2) = Level::new().as_avx2() else { return 0 };
-        avx2.vectorize(
-            #[inline(always)]
-            || {
-                for (to, from) in to.as_chunks_mut::<8>().0.iter_mut().zip(from.as_chunks::<8>().0)
-                {
-                    let mut wide = [0f32; 8];
-                    // SAFETY: the AVX2 level includes F16C, and both arrays hold eight values.
-                    unsafe {
-                        let halves = _mm_loadu_si128(from.as_ptr().cast());
-                        _mm256_storeu_ps(wide.as_mut_ptr(), _mm256_cvtph_ps(halves));
-                    }
-                    *to = wide.map(A::from_f32);
-                }
-            },
-        );
-        from.len() / 8 * 8
-    }
-
-    pub fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<f16>]) -> usize {
-        let Some(avx2) = Level::new().as_avx2() else { return 0 };
-        avx2.vectorize(
-            #[inline(always)]
-            || {
-                for (to, from) in to.as_chunks_mut::<8>().0.iter_mut().zip(from.as_chunks::<8>().0)
-                {
-                    let wide = from.map(A::to_f32);
-                    // SAFETY: the AVX2 level includes F16C, and both arrays hold eight values.
-                    unsafe {
-                        let wide = _mm256_loadu_ps(wide.as_ptr());
-                        let halves = _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(wide);
-                        _mm_storeu_si128(to.as_mut_ptr().cast(), halves);
-                    }
-                }
-            },
-        );
-        from.len() / 8 * 8
-    }
-}
-
-#[cfg(not(target_arch = "x86_64"))]
-mod f16c {
-    pub fn widen<T, U>(_: &[T], _: &mut [U]) -> usize {
-        0
-    }
-    pub use widen as narrow;
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -217,28 +137,5 @@ mod tests {
             prefixes_round_trip::<_, f32>(simd);
             prefixes_round_trip::<_, f64>(simd);
         });
-    }
-
-    fn agrees_with_scalar<H: Half>(round: fn(f32) -> H, widen: fn(H) -> f32) {
-        // Every bf16 value with low bits at and around the ties of both half types.
-        let low_bits = [0, 0x0fff, 0x1000, 0x1001, 0x3000, 0x7fff, 0x8000, 0x8001, 0xffff];
-        let bits = (0..=0xffffu32).flat_map(|high| low_bits.map(|low| high << 16 | low));
-        let values: Vec<f32> = bits.skip(3).map(f32::from_bits).collect();
-        let mut halves = vec![MaybeUninit::uninit(); values.len()];
-        H::narrow(&values, &mut halves);
-        // SAFETY: `narrow` fills all of its output.
-        let halves: Vec<H> = halves.iter().map(|half| unsafe { half.assume_init() }).collect();
-        let mut actual = vec![0f32; values.len()];
-        H::widen(&halves, &mut actual);
-        for (value, actual) in values.iter().zip(actual) {
-            let expected = widen(round(*value));
-            assert!(actual.to_bits() == expected.to_bits() || actual.is_nan() && expected.is_nan());
-        }
-    }
-
-    #[test]
-    fn half_conversion_rounds_like_the_half_crate() {
-        agrees_with_scalar(f16::from_f32, f16::to_f32);
-        agrees_with_scalar(bf16::from_f32, bf16::to_f32);
     }
 }

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
 
 use fearless_simd::{Simd, SimdFloat};
 
-use super::vector::{Real, Vector, inlined};
+use super::vector::{Mask, Real, Vector, inlined};
 
 /// ln 2 in two parts. The first has so few bits that a whole multiple of it is exact.
 const LN_2_HIGH: f64 = 0.693359375;
@@ -20,6 +20,13 @@ const EXP_SERIES: [f64; 14] = {
     }
     terms
 };
+
+/// A Chebyshev fit of (eʳ - 1) / r for |r| ≤ ln 2 / 2, a term shorter than the series.
+#[rustfmt::skip]
+const EXP_FIT_F32: [f64; 6] = [
+    1.00000001077157, 0.5000000013457716, 0.16666505260411038,
+    0.04166646500609569, 0.008369148490570287, 0.0013933641027507298,
+];
 
 /// 2 / (2k + 1)
 const LN_SERIES: [f64; 11] = {
@@ -68,28 +75,33 @@ impl<S: Simd, A: Real> Vector<S, A> {
             sum
         }
 
-        /// 2ⁿ, r and (eʳ - 1) / r, where x = n ln 2 + r with |r| ≤ ln 2 / 2. Where eˣ is too small to
-        /// be a normal number, the first two are zero: that keeps slow subnormals out of products.
-        fn exp_parts(self) -> [Self; 3] {
-            let shift = Self::INTEGER_SHIFT + Self::EXPONENT_BIAS;
-            let underflows = self.lt(if A::IS_DOUBLE { -708.0 } else { -87.0 });
-            let shifted = self.mul_add(LOG2_E, shift);
-            let n = shifted - shift;
-            let r = underflows.select(0.0, n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self)));
-            let power = Self(SimdFloat::from_bits(shifted.0.to_bits() << Self::FRACTION_BITS));
-            [underflows.select(0.0, power), r, r.polynomial(&EXP_SERIES[1..if A::IS_DOUBLE { 14 } else { 8 }])]
+        /// Whether eˣ is too small to be a normal number.
+        fn exp_underflows(self) -> Mask<S, A> {
+            self.lt(if A::IS_DOUBLE { -708.0 } else { -87.0 })
         }
 
-        /// eˣ for x ≤ 0, within 2 ε. Results too small to be normal numbers are zero.
+        /// 2ⁿ, r and (eʳ - 1) / r, where x = n ln 2 + r with |r| ≤ ln 2 / 2, unless eˣ underflows.
+        fn exp_parts(self) -> [Self; 3] {
+            let shift = Self::INTEGER_SHIFT + Self::EXPONENT_BIAS;
+            let shifted = self.mul_add(LOG2_E, shift);
+            let n = shifted - shift;
+            let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
+            let power = Self(SimdFloat::from_bits(shifted.0.to_bits() << Self::FRACTION_BITS));
+            [power, r, r.polynomial(if A::IS_DOUBLE { &EXP_SERIES[1..] } else { &EXP_FIT_F32 })]
+        }
+
+        /// eˣ for x ≤ 0, within 2 ε. It is zero where it underflows, which keeps slow subnormals out
+        /// of products.
         pub fn exp_nonpositive(self) -> Self {
             let [power, r, series] = self.exp_parts();
-            series.mul_add(r, 1.0) * power
+            self.exp_underflows().select(0.0, series.mul_add(r, 1.0) * power)
         }
 
         /// tanh x, within 4 ε.
         pub fn tanh(self) -> Self {
-            let [power, r, series] = (self.abs() * -2.0).exp_parts();
-            let exp_m1 = (series * r).mul_add(power, power - 1.0);
+            let exponent = self.abs() * -2.0;
+            let [power, r, series] = exponent.exp_parts();
+            let exp_m1 = exponent.exp_underflows().select(-1.0, (series * r).mul_add(power, power - 1.0));
             let ratio = exp_m1 / (exp_m1 + 2.0);
             self.lt(0.0).select(ratio, -ratio)
         }

@@ -4,6 +4,8 @@
 //! [`Input`] and rounded by [`Output`], so each kernel is compiled for `f32` and `f64` only.
 
 #[allow(unsafe_code)]
+mod halves;
+#[allow(unsafe_code)]
 mod in_place;
 mod input;
 #[allow(unsafe_code)]
@@ -21,16 +23,19 @@ mod scratch;
 pub(crate) mod sweep;
 mod vector;
 mod walk;
+#[allow(unsafe_code)]
+mod writer;
 
 pub(crate) use fearless_simd::Simd;
 pub(crate) use in_place::{modify, wide};
 pub(crate) use input::{Input, values};
 pub(crate) use matrix::Matrix;
 pub(crate) use moments::{Moments, Standardizer};
-pub(crate) use output::{Output, Writer, allocate, gradient_from, storage_from, storage_of};
+pub(crate) use output::{Output, allocate, gradient_from, storage_from, storage_of};
 pub(crate) use sweep::{map, stage, sum, update, vectorized};
 pub(crate) use vector::{Mask, Real, Vector};
 pub(crate) use walk::{Strip, Walk, add_partials};
+pub(crate) use writer::Writer;
 
 /// Elements that a kernel handles at once, so that its later passes find them in the L1 cache.
 pub(crate) const BLOCK: usize = 2048;

@@ -16,8 +16,14 @@ pub(crate) struct Moments {
 impl Moments {
     #[inline(always)]
     pub fn of<S: Simd, A: Real>(simd: S, x: &[A]) -> Self {
-        let [total] = sum!(simd, |x| [x]);
-        let guess = A::from_f64(total.total() / x.len() as f64).to_f64();
+        let [total, squares] = sum!(simd, |x| [x, x * x]);
+        let rough = Self::around(0.0, x.len() as f64, total.total(), squares.total());
+        // Under a mean of less than half the deviation, nothing has cancelled.
+        if 4.0 * rough.count * rough.mean * rough.mean < rough.squares && rough.squares.is_finite()
+        {
+            return rough;
+        }
+        let guess = A::from_f64(rough.mean).to_f64();
         let [offsets, squares] = sum!(simd, |x| {
             let offset = x - guess;
             [offset, offset * offset]
@@ -79,8 +85,14 @@ impl Standardizer {
         x - self.mean_high - self.mean_low
     }
 
+    /// (x - mean) · gain + bias
+    #[inline(always)]
+    pub fn affine<S: Simd, A: Real>(self, x: Vector<S, A>, gain: f64, bias: f64) -> Vector<S, A> {
+        (x - self.mean_high).mul_add(gain, bias - self.mean_low * gain)
+    }
+
     #[inline(always)]
     pub fn apply<S: Simd, A: Real>(self, x: Vector<S, A>) -> Vector<S, A> {
-        self.centre(x) * self.scale
+        self.affine(x, self.scale, 0.0)
     }
 }

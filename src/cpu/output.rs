@@ -3,16 +3,13 @@
 //! An [`Output`] is split once into [`Writer`]s that cannot overlap. A writer only appends, so
 //! counting what was appended proves that the whole buffer is initialised.
 
-use std::mem::MaybeUninit;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 
-use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor, WithDType, bail};
 use half::{bf16, f16};
 
-use super::input::Input;
-use super::intrinsics::Half;
 use super::vector::Real;
+use super::writer::{Tile, Writer};
 
 /// Evaluates `$body` with `$data` bound to the vector inside a float `CpuStorage`.
 macro_rules! with_floats {
@@ -26,6 +23,7 @@ macro_rules! with_floats {
         }
     };
 }
+pub(super) use with_floats;
 
 /// An empty vector with room for `len` values, or an error if memory cannot hold them.
 pub(crate) fn allocate<T>(len: usize) -> Result<Vec<T>> {
@@ -130,10 +128,7 @@ impl Output {
         columns: usize,
         width: usize,
     ) -> Vec<Writer<'_, A>> {
-        assert!(
-            self.len.is_multiple_of(rows * columns)
-                && crate::op::compute_dtype(self.dtype) == A::DTYPE
-        );
+        assert!(self.len.is_multiple_of(rows * columns));
         *self.written.get_mut() = 0;
         let base =
             self.storage.as_mut().map(|data| with_floats!(data, |data| data.as_mut_ptr().cast()));
@@ -141,18 +136,12 @@ impl Output {
         for matrix in (0..self.len).step_by((rows * columns).max(1)) {
             for column in (0..columns).step_by(width) {
                 let width = width.min(columns - column);
-                let tile = base.map(|base| Tile {
-                    base,
-                    dtype: self.dtype,
-                    next: matrix + column,
-                    left_in_row: width,
-                    rows_left: rows - 1,
-                    width,
-                    gap: columns - width,
-                    size: rows * width,
-                    written: &self.written,
+                let (first, shape) = (matrix + column, [rows, width, columns]);
+                // SAFETY: these tiles lie side by side within the storage, which they borrow.
+                let tile = base.map(|base| unsafe {
+                    Tile::new((base, self.dtype), first, shape, &self.written)
                 });
-                writers.push(Writer { tile, staging: Vec::new(), keeps: false });
+                writers.push(Writer::new(tile));
             }
         }
         writers
@@ -178,145 +167,6 @@ impl Output {
 
     pub fn finish(self) -> Storage {
         self.finish_optional().expect("only gradients are discarded")
-    }
-}
-
-/// The part of an output that one writer fills.
-struct Tile<'a> {
-    base: *mut u8,
-    dtype: DType,
-    next: usize,
-    left_in_row: usize,
-    rows_left: usize,
-    width: usize,
-    gap: usize,
-    size: usize,
-    written: &'a AtomicUsize,
-}
-
-// SAFETY: no two tiles overlap, and each borrows its output.
-unsafe impl Send for Tile<'_> {}
-
-impl Tile<'_> {
-    /// Where the next `len` values go. They may not span two rows.
-    #[inline]
-    fn room(&self, len: usize) -> *mut u8 {
-        assert!(len <= self.left_in_row, "a kernel wrote past its part of the output");
-        self.base.wrapping_add(self.next * self.dtype.size_in_bytes())
-    }
-
-    #[inline]
-    fn advance(&mut self, len: usize) {
-        self.next += len;
-        self.left_in_row -= len;
-        if self.left_in_row == 0 && len > 0 {
-            if self.rows_left == 0 {
-                self.written.fetch_add(self.size, Ordering::Relaxed);
-            } else {
-                self.rows_left -= 1;
-                self.left_in_row = self.width;
-                self.next += self.gap;
-            }
-        }
-    }
-
-    fn append<A: Real>(&mut self, values: &[A]) {
-        fn narrow<H: Half, A: Real>(values: &[A], to: *mut u8) {
-            // SAFETY: `to` is this tile's room for that many values of type `H`.
-            let to = unsafe {
-                std::slice::from_raw_parts_mut(to.cast::<MaybeUninit<H>>(), values.len())
-            };
-            H::narrow(values, to);
-        }
-        let to = self.room(values.len());
-        match self.dtype {
-            DType::F16 if !A::IS_DOUBLE => narrow::<f16, A>(values, to),
-            DType::BF16 if !A::IS_DOUBLE => narrow::<bf16, A>(values, to),
-            // SAFETY: `split_columns` has checked that the remaining dtype is `A`.
-            _ => unsafe { to.cast::<A>().copy_from_nonoverlapping(values.as_ptr(), values.len()) },
-        }
-        self.advance(values.len());
-    }
-}
-
-/// Takes values in the compute type, and rounds them if its output is of a half type.
-pub(crate) struct Writer<'a, A> {
-    tile: Option<Tile<'a>>,
-    staging: Vec<A>,
-    keeps: bool,
-}
-
-impl<A: Real> Writer<'_, A> {
-    /// A writer that collects its values in memory of its own.
-    pub fn buffer() -> Self {
-        Self { tile: None, staging: Vec::new(), keeps: true }
-    }
-
-    pub fn buffered(&mut self) -> &mut Vec<A> {
-        assert!(self.keeps);
-        &mut self.staging
-    }
-
-    pub fn is_wanted(&self) -> bool {
-        self.keeps || self.tile.is_some()
-    }
-
-    pub fn append(&mut self, values: &[A]) {
-        match &mut self.tile {
-            Some(tile) => tile.append(values),
-            None if self.keeps => self.staging.extend_from_slice(values),
-            None => {}
-        }
-    }
-
-    pub fn append_zeros(&mut self, len: usize) {
-        let Some(tile) = &mut self.tile else { return self.append(&vec![A::default(); len]) };
-        // SAFETY: the tile has room for `len` values, and zero bits are zero in every float type.
-        unsafe { tile.room(len).write_bytes(0, len * tile.dtype.size_in_bytes()) };
-        tile.advance(len);
-    }
-
-    /// Appends part of an input, bit for bit if the dtypes are the same.
-    pub fn append_from(&mut self, input: &Input, start: usize, len: usize) {
-        match (&mut self.tile, input.data()) {
-            (Some(tile), Some((data, offset))) if data.dtype() == tile.dtype => {
-                with_floats!(data, |data| {
-                    let from = &data[offset + start..][..len];
-                    // SAFETY: the tile has room for `len` values of this type.
-                    unsafe { from.as_ptr().copy_to_nonoverlapping(tile.room(len).cast(), len) };
-                });
-                tile.advance(len);
-            }
-            _ => self.append(input.read(start, len, &mut Vec::new())),
-        }
-    }
-
-    /// Room for `len` values, which `commit` appends.
-    #[inline]
-    pub(super) fn reserve(&mut self, len: usize) -> *mut A {
-        match &self.tile {
-            Some(tile) if tile.dtype == A::DTYPE => tile.room(len).cast(),
-            _ => {
-                self.staging.reserve(len);
-                self.staging.spare_capacity_mut().as_mut_ptr().cast()
-            }
-        }
-    }
-
-    /// # Safety
-    /// The room that `reserve(len)` has just given is initialised.
-    #[inline]
-    pub(super) unsafe fn commit(&mut self, len: usize) {
-        match &mut self.tile {
-            Some(tile) if tile.dtype == A::DTYPE => tile.advance(len),
-            Some(tile) => {
-                // SAFETY: the staging vector is empty, so the room was at its start.
-                tile.append(unsafe { std::slice::from_raw_parts(self.staging.as_ptr(), len) })
-            }
-            // SAFETY: the room was at the end of the vector.
-            None if self.keeps => unsafe { self.staging.set_len(self.staging.len() + len) },
-            None => {}
-        }
     }
 }
 

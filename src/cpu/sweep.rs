@@ -6,9 +6,9 @@
 
 use fearless_simd::Simd;
 
-use super::intrinsics::{load_prefix, prefetch, store_prefix};
-use super::output::Writer;
+use super::intrinsics::{AHEAD_BYTES, load_prefix, prefetch, store_prefix};
 use super::vector::{Mask, Real, Vector};
+use super::writer::Writer;
 
 /// Compiles `body` for each instruction set, and runs it with the best that this CPU has.
 macro_rules! vectorized {
@@ -152,10 +152,6 @@ pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> 
 
 /// Vectors summed apart before they join the total, which keeps long sums accurate.
 const RUN: usize = 32;
-
-/// How far ahead a sweep prefetches. The hardware stops at each page, and idles during later passes
-/// over a row; this has the next row arrive meanwhile.
-const AHEAD_BYTES: usize = 4096;
 
 /// # Safety
 /// Each output is valid for `len` writes, and for reads if `READ`.

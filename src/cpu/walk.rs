@@ -195,6 +195,8 @@ impl Walk {
 }
 
 const MAX_INPUTS: usize = 3;
+/// Rows of a panel that are copied side by side.
+const BAND: usize = 4;
 
 /// Takes the job, the inputs, the first fiber and the number of fibers, and the writers.
 type Kernel<'a, A> =
@@ -218,28 +220,40 @@ impl Panel {
         if !input.is_present() {
             return;
         }
-        let mut staging = Vec::new();
-        vectorized!(|simd| for at in 0..self.len {
-            let row = input.read::<A>(start + at * self.inner, self.width, &mut staging);
-            for (strip, lanes) in row.chunks(A::LANES).enumerate() {
-                prefetch(lanes.as_ptr().wrapping_add(2 * self.inner));
-                Vector::load(simd, lanes).store(&mut strips[(strip * self.len + at) * A::LANES..]);
-            }
-        })
+        let mut staging: [Vec<A>; BAND] = Default::default();
+        for first in (0..self.len).step_by(BAND) {
+            let (count, mut next) = (BAND.min(self.len - first), first..self.len);
+            let rows = staging.each_mut().map(|staging| {
+                next.next().map_or(&[][..], |at| {
+                    input.read::<A>(start + at * self.inner, self.width, staging)
+                })
+            });
+            vectorized!(|simd| for column in (0..self.width).step_by(A::LANES) {
+                let to = &mut strips[column * self.len + first * A::LANES..][..count * A::LANES];
+                for (row, to) in rows.iter().zip(to.chunks_exact_mut(A::LANES)) {
+                    prefetch(row.as_ptr().wrapping_add(column + BAND * self.inner));
+                    Vector::load(simd, &row[column..]).store(to);
+                }
+            })
+        }
     }
 
     fn scatter<A: Real>(&self, strips: &mut Vec<A>, writer: &mut Writer<'_, A>) {
         if writer.is_wanted() {
-            let mut row = Scratch::new(self.width.next_multiple_of(A::LANES));
-            vectorized!(|simd| for at in 0..self.len {
-                let ahead = writer.reserve(0).wrapping_add(2 * self.inner);
-                for (strip, lanes) in row.chunks_exact_mut(A::LANES).enumerate() {
-                    prefetch(ahead.wrapping_add(strip * A::LANES));
-                    Vector::load_whole(simd, &strips[(strip * self.len + at) * A::LANES..])
-                        .store(lanes);
-                }
-                writer.append(&row[..self.width]);
-            })
+            let padded = self.width.next_multiple_of(A::LANES);
+            let mut rows = Scratch::new(BAND * padded);
+            for first in (0..self.len).step_by(BAND) {
+                let count = BAND.min(self.len - first);
+                let ahead = writer.address();
+                vectorized!(|simd| for column in (0..self.width).step_by(A::LANES) {
+                    let from = &strips[column * self.len + first * A::LANES..][..count * A::LANES];
+                    for (at, from) in from.chunks_exact(A::LANES).enumerate() {
+                        prefetch(ahead.0.wrapping_add((at * self.inner + column) * ahead.1));
+                        Vector::load_whole(simd, from).store(&mut rows[at * padded + column..]);
+                    }
+                });
+                rows.chunks(padded).take(count).for_each(|row| writer.append(&row[..self.width]));
+            }
         }
         strips.clear();
     }

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 use std::collections::HashMap;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Result, Tensor, TensorId};
+use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 
 use super::graph;
 use crate::kernels::update;
@@ -59,19 +59,34 @@ pub fn backward(loss: &Tensor) -> Result<GradStore> {
     if graph::keeps_gradient_graphs() || !loss.track_op() || !super::has_kernels(loss.device()) {
         return loss.backward();
     }
-    backward_from(loss, loss.ones_like()?)
+    collecting_pass(loss)
 }
 
 /// A pass that starts with the gradient `upstream` at `output`.
 pub(crate) fn backward_from(output: &Tensor, upstream: Tensor) -> Result<GradStore> {
-    let scalar = graph::copy_of(&Tensor::zeros((), DType::F32, output.device())?)?;
-    let root = graph::attach_shared("backward", output, scalar, ().into(), move |grad| {
+    collecting_pass(&scalar_above(output, move |_| Ok(upstream.clone()))?)
+}
+
+/// A scalar that depends on `input` through `backward`.
+fn scalar_above(
+    input: &Tensor,
+    backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let scalar = graph::copy_of(&Tensor::zeros((), DType::F32, input.device())?)?;
+    graph::attach_shared("backward", input, scalar, ().into(), backward)
+}
+
+fn collecting_pass(root: &Tensor) -> Result<GradStore> {
+    let probe = scalar_above(Var::new(0f32, &Device::Cpu)?.as_tensor(), |grad| {
         CURRENT.with_borrow_mut(|pass| pass.id = Some(PassId::of(grad)));
-        Ok(upstream.clone())
+        Ok(grad.clone())
     })?;
     let _enclosing = Enclosing(CURRENT.take());
-    let mut store = root.backward()?;
-    store.remove(&root);
+    let mut store = GradStore::default();
+    // Calls from one place have the same id, so a tiny pass finds it for the real one.
+    for start in [&probe, root] {
+        store = start.backward()?;
+    }
     for (variable, gradient) in CURRENT.take().gradients {
         if let Some(from_candle) = store.get_id(variable) {
             update::add_into(&gradient, from_candle)?;

@@ -154,44 +154,40 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
         let mut dt = Output::optional_gradient_of(self.target.soft(), &self.logits)?;
         let wants_dt = self.target.soft().is_some_and(Tensor::track_op);
         let inputs = [&Input::new(&self.logits)?, &Input::optional(self.target.soft())?];
-        Walk::new(self.fibers()).run(
-            inputs,
-            [&mut dx, &mut dt],
-            |block, [dx, dt], _: &mut ()| {
-                vectorized!(|simd| for (strip, [x, soft]) in block.strips() {
-                    let (max, total) =
-                        (strip.load(simd, &normalizers.max), strip.load(simd, &normalizers.sum));
-                    let (g, mass) = (strip.load(simd, &upstream), strip.load(simd, masses));
-                    // The sum of an ignored row may be NaN.
-                    let factor = mass.weigh(1.0 / total);
-                    if soft.is_empty() {
-                        // The one-hot part of q changes one value of each row.
-                        let dense = if w.is_empty() { x } else { w };
-                        stage!(
-                            simd,
-                            dx,
-                            |x, dense| {
-                                let p = factor.weigh((x - max).exp_nonpositive());
-                                ([if uniform == 0.0 { p } else { p - dense * uniform } * g], [])
-                            },
-                            |dx, []| for (lane, position) in rows.hits(strip) {
-                                let q = A::from_f64(sharp) * A::from_f64(rows.weight(position));
-                                dx[position] -= g.lanes()[lane] * q;
-                            }
-                        );
-                    } else if dx.is_wanted() {
-                        map!(simd, [dx], |x, soft, w| {
-                            [g * (factor.weigh((x - max).exp_nonpositive())
-                                - soft.mul_add(w * sharp, w * uniform))]
-                        });
-                    }
-                    if wants_dt {
-                        let log_total = total.ln();
-                        map!(simd, [dt], |x, w| [(g * w * sharp).weigh(max - x + log_total)]);
-                    }
-                })
-            },
-        );
+        Walk::new(self.fibers()).run(inputs, [&mut dx, &mut dt], |block, [dx, dt], _: &mut ()| {
+            vectorized!(|simd| for (strip, [x, soft]) in block.strips() {
+                let (max, total) =
+                    (strip.load(simd, &normalizers.max), strip.load(simd, &normalizers.sum));
+                let (g, mass) = (strip.load(simd, &upstream), strip.load(simd, masses));
+                // The sum of an ignored row may be NaN.
+                let factor = mass.weigh(1.0 / total);
+                if soft.is_empty() {
+                    // The one-hot part of q changes one value of each row.
+                    let dense = if w.is_empty() { x } else { w };
+                    stage!(
+                        simd,
+                        dx,
+                        |x, dense| {
+                            let p = factor.weigh((x - max).exp_nonpositive());
+                            ([if uniform == 0.0 { p } else { p - dense * uniform } * g], [])
+                        },
+                        |dx, []| for (lane, position) in rows.hits(strip) {
+                            let q = A::from_f64(sharp) * A::from_f64(rows.weight(position));
+                            dx[position] -= g.lanes()[lane] * q;
+                        }
+                    );
+                } else if dx.is_wanted() {
+                    map!(simd, [dx], |x, soft, w| {
+                        [g * (factor.weigh((x - max).exp_nonpositive())
+                            - soft.mul_add(w * sharp, w * uniform))]
+                    });
+                }
+                if wants_dt {
+                    let log_total = total.ln();
+                    map!(simd, [dt], |x, w| [(g * w * sharp).weigh(max - x + log_total)]);
+                }
+            })
+        });
         Ok(vec![dx.finish_optional(), dt.finish_optional()])
     }
 }

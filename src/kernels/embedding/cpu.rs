@@ -1,7 +1,7 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Lookup;
-use crate::cpu::{Input, JOB, Output, Real, pool, update, vectorized};
+use crate::cpu::{BLOCK, Input, JOB, Output, Real, pool, update, vectorized};
 use crate::op::{CpuKernel, Gradients, SKIPPED};
 
 impl<A: Real> CpuKernel<A> for Lookup {
@@ -12,7 +12,10 @@ impl<A: Real> CpuKernel<A> for Lookup {
         let mut output = Output::new(self.table.dtype(), self.ids.tensor.elem_count() * width)?;
         let (ids, table) = (self.ids.resolve_on_host()?, Input::new(&self.table)?);
         pool::run(ids.len() * width, output.split::<A>(rows_per_job * width), &|job, mut rows| {
-            for &id in ids[job * rows_per_job..].iter().take(rows_per_job) {
+            for (at, &id) in ids.iter().enumerate().skip(job * rows_per_job).take(rows_per_job) {
+                if let Some(next) = ids.get(at + 1).and_then(|&id| usize::try_from(id).ok()) {
+                    table.prefetch(next * width, width.min(BLOCK));
+                }
                 match id {
                     SKIPPED => rows.append_zeros(width),
                     id => rows.append_from(&table, id as usize * width, width),

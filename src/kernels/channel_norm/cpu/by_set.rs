@@ -97,7 +97,7 @@ pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
             for Piece { start, len, channel } in pass.pieces(set) {
                 let (gain, bias) = (standard.scale * pass.weight[channel], pass.bias[channel]);
                 let x = pass.x.read(start, len, staging);
-                map!(simd, [y], |x| [standard.centre(x).mul_add(gain, bias)]);
+                map!(simd, [y], |x| [standard.affine(x, gain, bias)]);
             }
             results.push(moments);
         })
@@ -135,9 +135,7 @@ pub(super) fn backward<A: Real>(
                     map!(simd, [dx], |dy| [dy * gain]);
                 } else {
                     let x = pass.x.read(start, len, x_staging);
-                    map!(simd, [dx], |x, dy| [
-                        dy.mul_add(gain, standard.centre(x).mul_add(slope, offset))
-                    ]);
+                    map!(simd, [dx], |x, dy| [dy.mul_add(gain, standard.affine(x, slope, offset))]);
                 }
             }
         })
