@@ -86,9 +86,12 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
     cases
 }
 
-/// The median of what `measure` returns, after one call to warm up.
+/// The median of what `measure` returns, after one call to warm up. Past a second, that call serves.
 fn median(mut measure: impl FnMut() -> candle_core::Result<f64>) -> candle_core::Result<f64> {
-    measure()?;
+    let first = measure()?;
+    if first > 1.0 {
+        return Ok(first);
+    }
     let (started, mut times) = (Instant::now(), Vec::new());
     while times.is_empty()
         || started.elapsed() < Duration::from_millis(if times.len() < 5 { 400 } else { 60 })

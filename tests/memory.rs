@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::{DType, Device, Module, Result, Tensor, Var};
 use candle_fused::loss::CrossEntropy;
-use candle_fused::{Linear, Window, backward, checkpoint, ops};
+use candle_fused::{Embedding, Linear, Window, backward, checkpoint, ops};
 
 struct Counting;
 
@@ -50,7 +50,7 @@ fn ops_need_no_more_memory_than_they_promise() -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
         let square = random(&[512, 512])?;
         Linear::new(square.detach(), None).forward(&square)?;
-        [forward_linear, attention, pooling, checkpointing, handing_over]
+        [forward_linear, attention, pooling, checkpointing, handing_over, tied_table]
             .iter()
             .try_for_each(|check| check())
     })
@@ -105,5 +105,16 @@ fn handing_over() -> Result<()> {
     let x = random(&[100_000])?;
     let (peak, _) = bytes(|| backward(&ops::silu(&x)?))?;
     assert!(peak < 7 * 4 * x.elem_count() / 2, "{peak} bytes");
+    Ok(())
+}
+
+fn tied_table() -> Result<()> {
+    let (table, ids) = (random(&[50_000, 64])?, Tensor::new(&[3u32, 9], &Device::Cpu)?);
+    let (lookup, head) = (
+        Embedding::new(table.as_tensor().clone(), 64),
+        Linear::new(table.as_tensor().clone(), None),
+    );
+    let (peak, _) = bytes(|| backward(&ids.apply(&lookup)?.apply(&head)?))?;
+    assert!(peak < 3 * 4 * table.elem_count() / 2, "{peak} bytes");
     Ok(())
 }

@@ -47,7 +47,8 @@ pub(crate) trait Operator: Send + Sync + 'static {
     }
 }
 
-/// One entry for each of [`Operator::inputs`], present exactly when that input is tracked.
+/// One entry for each of [`Operator::inputs`], present exactly when that input is tracked, unless
+/// the kernel has added it to what [`pass::collected`] holds.
 pub(crate) type Gradients = Vec<Option<Storage>>;
 
 pub(crate) trait CpuKernel<A: Real>: Operator {

@@ -96,6 +96,14 @@ fn collecting_pass(root: &Tensor) -> Result<GradStore> {
     Ok(store)
 }
 
+/// What the pass that lent `grad` has for `variable` so far. A kernel may add to it in place, and
+/// then returns no gradient.
+pub(crate) fn collected(grad: &Tensor, variable: &Tensor) -> Option<Tensor> {
+    CURRENT.with_borrow(|pass| {
+        pass.gradients.get(&variable.id()).filter(|_| pass.id == Some(PassId::of(grad))).cloned()
+    })
+}
+
 /// Keeps `gradient` if the pass is one of ours, and returns it for Candle if not.
 pub(super) fn offer(id: PassId, variable: &Tensor, gradient: Tensor) -> Result<Option<Tensor>> {
     if CURRENT.with_borrow(|pass| pass.id != Some(id)) {

@@ -6,7 +6,9 @@ use anyhow::Result;
 use candle_core::DType::{F32, F64};
 use candle_core::backprop::GradStore;
 use candle_core::{Module, ModuleT, Tensor, Var, bail};
-use candle_fused::{BackwardHooked, BatchNorm, Linear, Recorder, backward, checkpoint, ops};
+use candle_fused::{
+    BackwardHooked, BatchNorm, Embedding, Linear, Recorder, backward, checkpoint, ops,
+};
 
 use crate::support::*;
 use crate::table::results::error;
@@ -62,6 +64,18 @@ fn backward_survives_errors_nested_calls_and_other_threads() -> Result<()> {
         }
     });
     assert_same(&backward(&loss)?, &expected, &weights);
+    Ok(())
+}
+
+#[test]
+fn a_tied_table_gets_the_gradients_of_all_its_uses() -> Result<()> {
+    let table = tracked(random(1, &[1500, 64], F64));
+    let ids = Tensor::from_iter((0..2000u32).map(|at| at * at % 1500), table.device())?;
+    let lookup = Embedding::new(table.clone(), 64).with_padding_idx(4);
+    let hidden = (ids.apply(&lookup)? * ids.roll(7, 0)?.apply(&lookup)?)?;
+    let loss =
+        hidden.reshape((8, 250, 64))?.sum(1)?.apply(&Linear::new(table.clone(), None))?.sqr()?;
+    assert_same(&backward(&loss)?, &loss.backward()?, &[table]);
     Ok(())
 }
 

@@ -28,15 +28,20 @@ ROUNDS = 3
 
 def median_seconds(work: Callable[[], object], device: str) -> float:
     """The same rule as `median` in benches/ops.rs."""
-    times: list[float] = []
-    work()
-    started = time.perf_counter()
-    while not times or time.perf_counter() - started < (0.4 if len(times) < 5 else 0.06):
+
+    def once() -> float:
         before = time.perf_counter()
         work()
         if device == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - before)
+        return time.perf_counter() - before
+
+    if (first := once()) > 1:
+        return first
+    times: list[float] = []
+    started = time.perf_counter()
+    while not times or time.perf_counter() - started < (0.4 if len(times) < 5 else 0.06):
+        times.append(once())
     return statistics.median_high(times)
 
 
@@ -66,6 +71,7 @@ def pytorch_passes(case: dict[str, Any], dtype: str, device: str, compiles: bool
         torch.compiler.reset()
         compiled = torch.compile(eager, dynamic=False)
         passes["compiled"] = lambda: torch.autograd.grad(compiled(*inputs), leaves, upstream)
+        passes["compiled"]()
     return passes
 
 
@@ -84,7 +90,7 @@ def measure(options: argparse.Namespace) -> None:
                 compiles = case["size"] in options.compile and options.measure == "keep"
                 passes = pytorch_passes(case, dtype, device, compiles)
                 best: dict[str, float] = {}
-                for _ in range(1 if case["size"] == "large" else ROUNDS):
+                for _ in range(ROUNDS if (case["size"], options.measure) == ("usual", "keep") else 1):
                     # The pauses let the other side's spinning workers go to sleep.
                     time.sleep(0.02)
                     print(case["size"], case["op"], dtype, file=worker.stdin, flush=True)
@@ -92,6 +98,8 @@ def measure(options: argparse.Namespace) -> None:
                     time.sleep(0.02)
                     times |= {name: median_seconds(work, device) for name, work in passes.items()}
                     best |= {name: min(t, best.get(name, math.inf)) for name, t in times.items() if t}
+                    if best["eager"] > 1:
+                        break
                 labels = {key: case[key] for key in ("op", "size", "multiplies")}
                 print(json.dumps(labels | {"dtype": dtype, "allocator": options.measure} | best), flush=True)
         worker.stdin.close()

@@ -1,20 +1,99 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Lookup;
-use crate::cpu::{BLOCK, Input, JOB, Output, Real, pool, update, vectorized};
-use crate::op::{CpuKernel, Gradients, SKIPPED};
+use crate::cpu::{BLOCK, Input, JOB, Output, Real, pool, update, vectorized, wide};
+use crate::op::{CpuKernel, Gradients, SKIPPED, StorageMut, in_place, pass};
+
+/// The positions of each id, in order, by a counting sort.
+struct Uses {
+    /// Those of `id` lie between `starts[id]` and `starts[id + 1]`.
+    starts: Vec<usize>,
+    positions: Vec<usize>,
+}
+
+impl Uses {
+    fn new(op: &Lookup, ids: &[i64]) -> Self {
+        let kept = (ids.iter().enumerate())
+            .filter_map(|(position, &id)| Some((usize::try_from(id).ok()?, position)))
+            .filter(|&(id, _)| Some(id) != op.padding);
+        let (mut starts, mut total) = (vec![0; op.ids.bound + 1], 0);
+        kept.clone().for_each(|(id, _)| starts[id] += 1);
+        for end in &mut starts {
+            total += *end;
+            *end = total;
+        }
+        let mut positions = vec![0; total];
+        for (id, position) in kept.rev() {
+            starts[id] -= 1;
+            positions[starts[id]] = position;
+        }
+        Self { starts, positions }
+    }
+
+    /// Also starts to fetch the rows of `dy` that later ids need.
+    fn of(&self, id: usize, op: &Lookup, dy: &Input) -> &[usize] {
+        let range = self.starts[id]..self.starts[id + 1];
+        let later =
+            self.positions.iter().skip(range.start + op.rows_ahead()).take(range.len().min(4));
+        later.for_each(|&position| op.prefetch(dy, position));
+        &self.positions[range]
+    }
+}
+
+impl Lookup {
+    fn rows_per_job(&self) -> usize {
+        JOB.div_ceil(self.width)
+    }
+
+    fn rows_ahead(&self) -> usize {
+        (512 / self.width).clamp(1, 16)
+    }
+
+    fn prefetch(&self, matrix: &Input, row: usize) {
+        matrix.prefetch(row * self.width, self.width.min(BLOCK));
+    }
+
+    fn sum_rows<'a, A: Real>(
+        &self,
+        dy: &Input,
+        rows: &[usize],
+        [total, staging]: &'a mut [Vec<A>; 2],
+    ) -> &'a [A] {
+        total.clear();
+        total.resize(self.width, A::default());
+        vectorized!(|simd| for row in rows {
+            let dy = dy.read(row * self.width, self.width, staging);
+            update!(simd, [total], |dy| ([total + dy], []));
+        });
+        total
+    }
+
+    /// Adds to the rows in use, which spares a tied table a second gradient of its own size.
+    fn add_into<A: Real>(&self, gradient: &mut [A], uses: &Uses, dy: &Input) {
+        let jobs = gradient.chunks_mut(self.rows_per_job() * self.width).collect();
+        pool::run(uses.positions.len() * self.width, jobs, &|job, rows: &mut [A]| {
+            let mut buffers = Default::default();
+            for (id, row) in (job * self.rows_per_job()..).zip(rows.chunks_mut(self.width)) {
+                if let positions @ [_, ..] = uses.of(id, self, dy) {
+                    let sums = self.sum_rows::<A>(dy, positions, &mut buffers);
+                    row.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
+                }
+            }
+        });
+    }
+}
 
 impl<A: Real> CpuKernel<A> for Lookup {
     type Saved = Vec<i64>;
 
     fn forward(&self) -> Result<(Storage, Vec<i64>)> {
-        let (width, rows_per_job) = (self.width, JOB.div_ceil(self.width));
+        let (width, rows_per_job, ahead) = (self.width, self.rows_per_job(), self.rows_ahead());
         let mut output = Output::new(self.table.dtype(), self.ids.tensor.elem_count() * width)?;
         let (ids, table) = (self.ids.resolve_on_host()?, Input::new(&self.table)?);
         pool::run(ids.len() * width, output.split::<A>(rows_per_job * width), &|job, mut rows| {
             for (at, &id) in ids.iter().enumerate().skip(job * rows_per_job).take(rows_per_job) {
-                if let Some(next) = ids.get(at + 1).and_then(|&id| usize::try_from(id).ok()) {
-                    table.prefetch(next * width, width.min(BLOCK));
+                if let Some(later) = ids.get(at + ahead).and_then(|&id| usize::try_from(id).ok()) {
+                    self.prefetch(&table, later);
                 }
                 match id {
                     SKIPPED => rows.append_zeros(width),
@@ -26,36 +105,31 @@ impl<A: Real> CpuKernel<A> for Lookup {
     }
 
     fn backward(&self, ids: &Vec<i64>, grad: &Tensor) -> Result<Gradients> {
-        let (width, rows_per_job) = (self.width, JOB.div_ceil(self.width));
-        let mut uses: Vec<(usize, usize)> = (ids.iter().enumerate())
-            .filter_map(|(position, &id)| Some((usize::try_from(id).ok()?, position)))
-            .filter(|&(id, _)| Some(id) != self.padding)
-            .collect();
-        uses.sort_unstable();
-        let (mut gradient, dy) = (Output::like(&self.table)?, Input::new(grad)?);
+        let (width, rows_per_job, dy) = (self.width, self.rows_per_job(), Input::new(grad)?);
+        if let Some(total) =
+            pass::collected(grad, &self.table).filter(|total| total.dtype() == A::DTYPE)
+        {
+            in_place(&total, |storage| match storage {
+                StorageMut::Cpu(storage) => {
+                    self.add_into::<A>(wide(storage), &Uses::new(self, ids), &dy);
+                    Ok(())
+                }
+                #[cfg(feature = "cuda")]
+                StorageMut::Cuda(_) => unreachable!("a gradient is on its variable's device"),
+            })?;
+            return Ok(vec![None]);
+        }
+        let (mut gradient, uses) = (Output::like(&self.table)?, Uses::new(self, ids));
         let work = self.table.elem_count() + grad.elem_count();
         pool::run(work, gradient.split::<A>(rows_per_job * width), &|job, mut rows| {
-            let (mut next, end) =
-                (job * rows_per_job, self.ids.bound.min((job + 1) * rows_per_job));
-            let from = |row| uses.partition_point(|&(id, _)| id < row);
-            let (mut total, mut staging) = (Vec::new(), Vec::new());
-            for same_id in uses[from(next)..from(end)].chunk_by(|a, b| a.0 == b.0) {
-                let (id, first) = same_id[0];
-                rows.append_zeros((id - next) * width);
-                next = id + 1;
-                if same_id.len() == 1 {
-                    rows.append_from(&dy, first * width, width);
-                    continue;
+            let mut buffers = Default::default();
+            for id in (job * rows_per_job..self.ids.bound).take(rows_per_job) {
+                match uses.of(id, self, &dy) {
+                    [] => rows.append_zeros(width),
+                    [only] => rows.append_from(&dy, only * width, width),
+                    several => rows.append(self.sum_rows(&dy, several, &mut buffers)),
                 }
-                total.clear();
-                total.resize(width, A::default());
-                vectorized!(|simd| for (_, position) in same_id {
-                    let dy = dy.read(position * width, width, &mut staging);
-                    update!(simd, [total], |dy| ([total + dy], []));
-                });
-                rows.append(&total);
             }
-            rows.append_zeros((end - next) * width);
         });
         Ok(vec![Some(gradient.finish())])
     }

@@ -9,8 +9,8 @@ use super::{ChannelNorm, Running, Sets};
 use crate::cpu::{Input, Moments, Output, Real, Standardizer, gradient_from, storage_from, values};
 use crate::op::{CpuKernel, Gradients};
 
-/// Planes shorter than this are too short for vectors, so BatchNorm goes by whole samples.
-const MIN_PLANE: usize = 32;
+/// Planes shorter than this are too short to stream from memory, so BatchNorm goes by whole samples.
+const MIN_PLANE: usize = 128;
 
 /// One call's inputs, ready for the kernels.
 struct Pass<'a> {
