@@ -164,6 +164,8 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
     for dtype in [DType::F32, DType::BF16] {
         // In sizes of the first input. A winner is a byte.
         let byte = 1.0 / dtype.size_in_bytes() as f64;
+        // The channels share one map of winners, and one of f32 sums. Forward writes and reads both.
+        let map_byte = byte / images[1] as f64;
         let mut cases = vec![
             (layer_norm(&matrix, 1, true), [2.0, 3.0]),
             (rms_norm(&matrix, 1), [2.0, 3.0]),
@@ -182,7 +184,10 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
             (activation("swiglu", &matrix), [1.5, 2.5]),
             (pool(POOLS[0], images, square([2, 2, 0, 1]), false), [1.25 + byte / 4.0; 2]),
             (pool(POOLS[1], images, square([3, 1, 1, 1]), false), [2.0 + byte; 2]),
-            (pool(POOLS[2], images, square([3, 1, 1, 1]), false), [3.0, 2.0]),
+            (
+                pool(POOLS[2], images, square([3, 1, 1, 1]), false),
+                [3.0 + 10.0 * map_byte, 2.0 + map_byte],
+            ),
         ];
         cases.extend(ROPES.map(|op| (rope(op, [8, 32, 32, 64], &[32, 32]), [2.0, 2.0])));
         for (row, needed) in cases {

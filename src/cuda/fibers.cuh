@@ -15,7 +15,8 @@ struct Fibers {
 // One thread's view of a fiber, which it reads N elements at a time.
 template <class T, int N> struct Fiber {
     using A = Wide<T>;
-    static constexpr int TILE = sizeof(T) == 8 ? 8 : 16;
+    // What fits in registers. The scalar form also holds an address for each element.
+    static constexpr int TILE = sizeof(T) == 8 || N == 1 ? 8 : 16;
     using Tile = Values<A, TILE>;
 
     // The threads that share this fiber, and those that hold the same place in other fibers.

@@ -115,8 +115,9 @@ impl Gpu {
     }
 
     pub fn fibers(&self, fibers: Fibers, dtype: DType) -> FiberPlan {
-        let (per_thread, pack) = (if dtype == DType::F64 { 8 } else { 16 }, pack_len(dtype));
+        let pack = pack_len(dtype);
         let packs = fibers.inner == 1 && fibers.len.is_multiple_of(pack);
+        let per_thread = if dtype == DType::F64 || !packs { 8 } else { 16 };
         let enough = fibers.len.div_ceil(per_thread).next_power_of_two();
         // Neighbouring threads must read neighbouring memory: along a row, or else across fibers.
         let lanes = match fibers.inner {
@@ -150,6 +151,13 @@ impl Gpu {
 
     pub fn over_fibers(&self, kernel: Kernel, plan: FiberPlan, args: Args) -> Result<()> {
         let FiberPlan { fibers, total_len, lanes, slots, packs, blocks } = plan;
+        // The scalar form holds half as much in a thread, and a fiber that streams must have its
+        // block to itself.
+        let (lanes, slots) = if packs && !args.aligned && slots > 1 {
+            (2 * lanes, slots / 2)
+        } else {
+            (lanes, slots)
+        };
         let geometry = [
             fibers.count(),
             fibers.len,

@@ -26,7 +26,8 @@ struct Span {
     static INLINE i64 thread() { return i64(blockIdx.x) * SPAN_THREADS + threadIdx.x; }
 };
 
-// Defines `name_suffix`, which calls `run` of the struct `name<T>`.
+// Defines `name_suffix`, which calls `run` of the struct `name<T>`. Without a count of blocks, ptxas
+// would spill to fit more of them.
 #define SPAN_KERNEL(name, suffix, T) \
-    extern "C" __global__ void __launch_bounds__(SPAN_THREADS) name##_##suffix(Span span, name<T> args) { args.run(span); }
+    extern "C" __global__ void __launch_bounds__(SPAN_THREADS, 4) name##_##suffix(Span span, name<T> args) { args.run(span); }
 #define SPAN_KERNELS(name) FOR_EACH_DTYPE(SPAN_KERNEL, name)
