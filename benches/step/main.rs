@@ -1,6 +1,7 @@
 //! Trains a Llama for tools/pytorch/bench_step.py, which does the same in PyTorch and compares.
 //!
-//! It prints one line of JSON: each step's loss and time, a profile of the last, and peak memory.
+//! For each line that it reads it takes a step, and prints a line of JSON: the loss, the time, a
+//! profile, and the peak memory so far.
 
 #[path = "../../examples/finetune/llama.rs"]
 mod llama;
@@ -58,27 +59,29 @@ fn main() -> Result<()> {
         return Ok(candle_core::safetensors::save(&named, path)?);
     }
     let mut optimizer = AdamW::new_lr(model.vars.all_vars(), 5e-5)?;
-    let (mut losses, mut seconds, mut profile) = (Vec::new(), Vec::new(), profile::Times::new());
-    for step in 0..tokens.dim(0)? {
-        let (started, loss) = (Instant::now(), || {
+    for (step, request) in std::io::stdin().lines().enumerate() {
+        request?;
+        let started = Instant::now();
+        let (loss, profile) = profile::kernel_times(&Device::Cpu, || {
             let loss = loss_at(step)?;
             optimizer.backward_step(&loss)?;
             loss.to_scalar::<f32>()
         });
-        let (loss, times) = profile::kernel_times(&Device::Cpu, loss);
-        seconds.push(started.elapsed().as_secs_f64());
-        losses.push(loss?);
-        profile = times;
+        let seconds = started.elapsed().as_secs_f64();
+        println!(
+            "{}",
+            serde_json::json!({ "loss": loss?, "seconds": seconds, "profile": profile, "peak_mib": peak_mib()? })
+        );
     }
+    Ok(())
+}
+
+fn peak_mib() -> Result<f64> {
     let status = std::fs::read_to_string("/proc/self/status")
         .context("peak memory is read from /proc, which only Linux has")?;
-    let peak_kib: f64 = status
+    let kib: f64 = status
         .lines()
         .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok())
         .context("no VmHWM")?;
-    println!(
-        "{}",
-        serde_json::json!({ "losses": losses, "seconds": seconds, "profile": profile, "peak_mib": peak_kib / 1024.0 })
-    );
-    Ok(())
+    Ok(kib / 1024.0)
 }

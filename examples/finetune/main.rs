@@ -137,8 +137,13 @@ fn main() -> Result<()> {
 /// What transformers needs beside the weights, or PEFT beside the adapters.
 fn companions(files: &ModelFiles, settings: &Settings) -> Result<Vec<(&'static str, Vec<u8>)>> {
     let Some(rank) = settings.lora_rank else {
+        // transformers would round the weights to the dtype that the config names.
+        let mut config: serde_json::Map<_, _> = serde_json::from_slice(&fs::read(&files.config)?)?;
+        for key in ["dtype", "torch_dtype"] {
+            config.entry(key).and_modify(|dtype| *dtype = "float32".into());
+        }
         return Ok(vec![
-            ("config.json", fs::read(&files.config)?),
+            ("config.json", serde_json::to_vec_pretty(&config)?),
             ("tokenizer.json", fs::read(&files.tokenizer)?),
         ]);
     };

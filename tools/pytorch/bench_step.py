@@ -7,6 +7,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +39,24 @@ def loss_of(model: Any, tokens: Tensor) -> Any:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def train(model: Any, batches: Tensor, lr: float) -> dict[str, Any]:
+def train(model: Any, batches: Tensor, lr: float) -> Iterator[float]:
+    """Takes a step for each loss that is asked for."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
-    losses, seconds = [], []
     for tokens in batches:
-        started = time.perf_counter()
         loss = loss_of(model, tokens)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        losses.append(loss.item())
-        seconds.append(time.perf_counter() - started)
-    return {"losses": losses, "seconds": seconds}
+        yield loss.item()
+
+
+def serve(folder: str, batches: Tensor) -> None:
+    """PyTorch's side of benches/step/main.rs."""
+    imports, losses = memory_mib("VmRSS"), train(load(folder), batches, 5e-5)
+    for _ in sys.stdin:
+        started, loss = time.perf_counter(), next(losses)
+        step = {"loss": loss, "seconds": time.perf_counter() - started}
+        print(json.dumps(step | {"peak_mib": memory_mib("VmHWM") - imports}), flush=True)
 
 
 def write_tokens(folder: str, path: str, steps: int, length: int) -> None:
@@ -67,15 +75,44 @@ def compare_gradients(worker: str, folder: str, tokens: str, variant: str) -> No
     print(f"{variant}: {len(ours)} of {len(theirs)} gradients, worst relative L2 error {worst:.1e}")
 
 
-def run(command: list[str]) -> Any:
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+def take_turns(commands: dict[str, list[str]], steps: int) -> dict[str, list[Any]]:
+    """Each side takes one step in turn, so that a busy spell of the machine slows all alike."""
+    results: dict[str, list[Any]] = {name: [] for name in commands}
+    with ExitStack() as stack:
+        pipe = subprocess.PIPE
+        sides = {
+            name: stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            for name, command in commands.items()
+        }
+        for _ in range(steps):
+            for name, side in sides.items():
+                assert side.stdin and side.stdout
+                print(file=side.stdin, flush=True)
+                results[name].append(json.loads(side.stdout.readline()))
+    return results
+
+
+def report(name: str, ours: list[Any], theirs: list[Any]) -> None:
+    timed, peak = ours[2:], ours[-1]["peak_mib"]
+    seconds = statistics.median(step["seconds"] for step in timed)
+    speed = statistics.median(a["seconds"] / b["seconds"] for a, b in zip(theirs[2:], timed))
+    gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours, theirs))
+    print(
+        f"  {name:14}{seconds:6.2f} s ({speed:.2f}x) {peak:6.0f} MiB ({peak / theirs[-1]['peak_mib']:.2f}x)",
+        "" if name in ("PyTorch", "lora") else f" losses within {gap:.0e}",
+    )
+    if "profile" in timed[0]:
+        parts = {op: statistics.median(step["profile"][op] for step in timed) for op in timed[0]["profile"]}
+        parts["Candle's own ops"] = seconds - sum(parts.values())
+        largest = sorted(parts, key=lambda op: -parts[op])[:8]
+        print("     ", ", ".join(f"{op} {parts[op]:.2f}" for op in largest), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--lengths", nargs="+", type=int, choices=list(VARIANTS), default=list(VARIANTS))
-    parser.add_argument("--steps", type=int, default=6, help="the first two are not timed")
+    parser.add_argument("--steps", type=int, default=10, help="the first two are not timed")
     parser.add_argument("--gradients", action="store_true", help="compare gradients instead")
     parser.add_argument("--pytorch-on", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -84,9 +121,7 @@ def main() -> None:
     folder, files = options.model, ["config.json", "tokenizer.json", "model.safetensors"]
     folder = folder if Path(folder).is_dir() else snapshot_download(folder, allow_patterns=files)
     if options.pytorch_on:
-        imports = memory_mib("VmRSS")
-        result = train(load(folder), load_file(options.pytorch_on)["tokens"], 5e-5)
-        return print(json.dumps(result | {"peak_mib": memory_mib("VmHWM") - imports}))
+        return serve(folder, load_file(options.pytorch_on)["tokens"])
     worker = build_bench("step")
     with tempfile.TemporaryDirectory() as scratch:
         tokens = f"{scratch}/tokens"
@@ -95,25 +130,12 @@ def main() -> None:
             if options.gradients:
                 compare_gradients(worker, folder, tokens, "renamed" if length == 128 else "checkpointing")
                 continue
-            theirs = run([sys.executable, __file__, "--model", folder, "--pytorch-on", tokens])
-            their_time = statistics.median(theirs["seconds"][2:])
-            print(
-                f"\n{BATCH} x {length} tokens\n  {'PyTorch':14}{their_time:6.2f} s {theirs['peak_mib']:14.0f} MiB"
-            )
-            for variant in VARIANTS[length]:
-                ours = run([worker, folder, tokens, variant])
-                seconds, peak = statistics.median(ours["seconds"][2:]), ours["peak_mib"]
-                gap = max(abs(a - b) for a, b in zip(ours["losses"], theirs["losses"]))
-                print(
-                    f"  {variant:14}{seconds:6.2f} s ({their_time / seconds:.2f}x) {peak:6.0f} MiB",
-                    f"({peak / theirs['peak_mib']:.2f}x)",
-                    "" if variant == "lora" else f" losses within {gap:.0e}",
-                )
-                parts = ours["profile"] | {
-                    "Candle's own ops": ours["seconds"][-1] - sum(ours["profile"].values())
-                }
-                largest = sorted(parts, key=parts.get, reverse=True)[:8]
-                print("     ", ", ".join(f"{name} {parts[name]:.2f}" for name in largest), flush=True)
+            commands = {"PyTorch": [sys.executable, __file__, "--model", folder, "--pytorch-on", tokens]}
+            commands |= {variant: [worker, folder, tokens, variant] for variant in VARIANTS[length]}
+            results = take_turns(commands, options.steps)
+            print(f"\n{BATCH} x {length} tokens")
+            for name, steps in results.items():
+                report(name, steps, results["PyTorch"])
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def tiny_llama() -> dict[str, Tensor]:
     model: nn.Module = LlamaForCausalLM(LlamaConfig(**config))
     saved = {name: weight.detach().clone() for name, weight in model.named_parameters()}
     tokens = torch.randint(config["vocab_size"], (2, 2, 9)).repeat(10, 1, 1)
-    losses = train(model.double(), tokens, lr=1e-2)["losses"]
+    losses = list(train(model.double(), tokens, lr=1e-2))
     return saved | {"tokens": tokens, "losses": torch.tensor(losses, dtype=torch.float64)}
 
 
