@@ -8,7 +8,7 @@ mod llama;
 #[allow(dead_code, reason = "the tokens come ready made")]
 #[path = "../../examples/finetune/model_files.rs"]
 mod model_files;
-#[path = "../profile.rs"]
+#[path = "../profile/mod.rs"]
 mod profile;
 mod renamed;
 
