@@ -3,7 +3,7 @@
 use candle_core::{ModuleT, Result, Tensor};
 
 use crate::op::check::{Check, require};
-use crate::op::replay;
+use crate::op::{compute_dtype, replay, widened};
 
 /// Zeroes each element with probability `drop_p`, and divides the rest by `1 - drop_p`.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
@@ -12,8 +12,13 @@ pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
         (0.0..1.0).contains(&drop_p),
         "drop_p is {drop_p}, expected 0 or more, and less than 1"
     );
+    if xs.elem_count() == 0 {
+        return Ok(xs.clone());
+    }
     let kept = replay::remembered(|| Tensor::rand(0f32, 1.0, xs.shape(), xs.device())?.ge(drop_p))?;
-    xs * (kept.to_dtype(xs.dtype())? / (1.0 - f64::from(drop_p)))?
+    // A factor rounded to a half type would bias every value the same way.
+    let factors = (kept.to_dtype(compute_dtype(xs.dtype()))? / (1.0 - f64::from(drop_p)))?;
+    (widened(xs)? * factors)?.to_dtype(xs.dtype())
 }
 
 /// Applies [`dropout`](crate::ops::dropout) when training.

@@ -91,6 +91,15 @@ fn half_types_are_summed_in_f32() -> Result<()> {
 }
 
 #[test]
+fn dropout_rounds_once_and_takes_an_empty_tensor() -> Result<()> {
+    // 3.5 / 0.9 is 3.889. With its factor rounded first, it would come out as 3.875.
+    let kept = values(&ops::dropout(&filled(3.5, 100, BF16), 0.1)?);
+    assert!(kept.contains(&3.890625) && kept.iter().all(|value| [0.0, 3.890625].contains(value)));
+    assert_eq!(ops::dropout(&random(0, &[0, 3], F32), 0.1)?.dims(), [0, 3]);
+    Ok(())
+}
+
+#[test]
 fn a_zero_weight_has_finite_gradients() -> Result<()> {
     let (x, weight) =
         (tracked(tensor(&[3.0, 4.0], (1, 2), F64)), tracked(tensor(&[0.0, 1.0], 2, F64)));
