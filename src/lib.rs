@@ -29,8 +29,7 @@
 //! - Half types are computed in f32 and rounded once. The output has the input's dtype.
 //! - Every tracked float input gets its gradient. Where none is offered, as for a class weight, a
 //!   tracked input is an error in forward.
-//! - Results are the same bit for bit from run to run, whatever the number of threads. Only the
-//!   last bits of a matrix product can change with that number.
+//! - Results are the same bit for bit from run to run, whatever the number of threads.
 //! - Inputs are never changed, apart from running statistics and the variables of an optimizer.
 //! - Bad input is an error that names the op and the argument, and it changes nothing.
 //! - Where the docs are silent, the op does what PyTorch's does.

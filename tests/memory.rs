@@ -46,7 +46,7 @@ fn random(dims: &[usize]) -> Result<Var> {
 
 #[test]
 fn ops_need_no_more_memory_than_they_promise() -> Result<()> {
-    // In a pool of known size, and after its threads have made the buffers that gemm keeps.
+    // In a pool of known size, and after its threads have made the buffers that they keep for products.
     rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
         let square = random(&[512, 512])?;
         Linear::new(square.detach(), None).forward(&square)?;

@@ -4,6 +4,8 @@
 //! [`Input`] and rounded by [`Output`], so each kernel is compiled for `f32` and `f64` only.
 
 #[allow(unsafe_code)]
+mod blocks;
+#[allow(unsafe_code)]
 mod halves;
 #[allow(unsafe_code)]
 mod in_place;
@@ -21,6 +23,8 @@ pub(crate) mod pool;
 mod scratch;
 #[allow(unsafe_code)]
 pub(crate) mod sweep;
+#[allow(unsafe_code)]
+mod tile;
 mod vector;
 mod walk;
 #[allow(unsafe_code)]
@@ -46,3 +50,8 @@ pub(crate) const JOB: usize = 32 * 1024;
 
 /// Terms that may be added one after another in `f32` before their sum must join a wider total.
 pub(crate) const SHORT_SUM: usize = 16;
+
+/// The size of the fewest equal parts of `len` that are at most `most` long.
+pub(crate) fn even_part(len: usize, most: usize) -> usize {
+    len.div_ceil(len.div_ceil(most))
+}

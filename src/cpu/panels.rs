@@ -1,7 +1,6 @@
-//! Copies blocks of a product's operands into the layouts that `gemm` reads without copying.
-//!
-//! `gemm` would transpose an operand one value at a time, which for a weight and a few hundred rows
-//! of input is a quarter of the product's time.
+//! Copies parts of a product's operands into the order in which tiles read them.
+
+use fearless_simd::SimdBase;
 
 use super::intrinsics::prefetch;
 use super::{Real, Simd, Vector, vectorized};
@@ -15,14 +14,10 @@ pub(super) struct Rows<'a, A> {
     pub stride: usize,
 }
 
-impl<A: Real> Rows<'_, A> {
-    /// A vector of one row, which is zero past the last row or column.
+impl<'a, A: Real> Rows<'a, A> {
     #[inline(always)]
-    fn load<S: Simd>(self, simd: S, row: usize, column: usize) -> Vector<S, A> {
-        if row >= self.count {
-            return Vector::splat(simd, 0.0);
-        }
-        Vector::load(simd, &self.data[row * self.stride..][column..self.len])
+    pub fn row(self, row: usize) -> &'a [A] {
+        &self.data[row * self.stride..][..self.len]
     }
 
     #[inline(always)]
@@ -33,50 +28,120 @@ impl<A: Real> Rows<'_, A> {
     /// Cuts the rows into panels of `width` columns, and writes one to each `panel_len` values of `to`.
     pub fn cut_into(self, to: &mut [A], width: usize, panel_len: usize) {
         vectorized!(|simd| for row in 0..self.count {
-            let mut start = row * width;
-            for first in (0..self.len).step_by(width) {
-                for column in (first..self.len.min(first + width)).step_by(A::LANES) {
-                    self.prefetch(row + 4, column);
-                    self.load(simd, row, column).store(&mut to[start + column - first..]);
+            let (mut start, mut in_panel) = (row * width, 0);
+            for (vector, from) in self.row(row).chunks(A::LANES).enumerate() {
+                self.prefetch(row + 4, vector * A::LANES);
+                Vector::load(simd, from).store(&mut to[start + in_panel..]);
+                in_panel += A::LANES;
+                if in_panel == width {
+                    (start, in_panel) = (start + panel_len, 0);
                 }
-                start += panel_len;
             }
         })
     }
 
-    /// Writes each column as a row of `to`. Both sizes are rounded up to whole vectors.
+    /// The same for panels that are narrower than a vector.
+    pub fn cut_exactly_into<const WIDTH: usize>(self, to: &mut [A], panel_len: usize) {
+        for row in 0..self.count {
+            let (whole, rest) = self.row(row).as_chunks::<WIDTH>();
+            let mut start = row * WIDTH;
+            for values in whole {
+                to[start..][..WIDTH].copy_from_slice(values);
+                start += panel_len;
+            }
+            if !rest.is_empty() {
+                to[start..][..rest.len()].copy_from_slice(rest);
+            }
+        }
+    }
+
+    /// What [`cut_into`](Self::cut_into) would write for the transpose of these rows.
+    pub fn transpose_into(self, to: &mut [A], width: usize, panel_len: usize) {
+        vectorized!(|simd| self.transpose_squares(simd, to, width, panel_len))
+    }
+
+    /// Squares of 128-bit rows stay in registers, and their shuffles are cheap on every CPU.
+    #[inline(always)]
     #[expect(
         clippy::needless_range_loop,
         reason = "closures would not inherit the target features"
     )]
-    pub fn transpose_into(self, to: &mut [A], to_stride: usize) {
-        vectorized!(|simd| for row in (0..self.count).step_by(A::LANES) {
-            for column in (0..self.len).step_by(A::LANES) {
-                let mut tile = [Vector::splat(simd, 0.0); 16];
-                let is_whole = row + A::LANES <= self.count && column + A::LANES <= self.len;
-                if is_whole {
-                    let from = &self.data[row * self.stride + column..];
-                    for at in 0..A::LANES {
-                        self.prefetch(row + A::LANES + at, column);
-                        tile[at] = Vector::load_whole(simd, &from[at * self.stride..]);
-                    }
-                } else {
-                    for at in 0..A::LANES {
-                        tile[at] = self.load(simd, row + at, column);
-                    }
+    fn transpose_squares<S: Simd>(self, simd: S, to: &mut [A], width: usize, panel_len: usize) {
+        type Short<S, A> = <<A as Real>::Register<S> as SimdBase<S>>::Block;
+        let (side, zero) = (A::LANES / 4, Short::<S, A>::splat(simd, A::default()));
+        for first in (0..self.count).step_by(side) {
+            let to = &mut to[first / width * panel_len + first % width..];
+            // The last row stands in for missing ones, whose products nobody stores.
+            let mut rows = [&self.data[..0]; 4];
+            for at in 0..side {
+                rows[at] = self.row((first + at).min(self.count - 1));
+            }
+            let whole = self.len / A::LANES * A::LANES;
+            for line in (0..whole).step_by(A::LANES) {
+                let to = &mut to[line * width..][..(A::LANES - 1) * width + side];
+                let mut lines = rows;
+                for at in 0..side {
+                    self.prefetch(first + 2 * side + at, line);
+                    lines[at] = &rows[at][line..][..A::LANES];
                 }
-                // As many perfect shuffles as a lane's index has bits make a transpose.
-                for _ in 0..A::LANES.ilog2() {
-                    let before = tile;
-                    for at in 0..A::LANES / 2 {
-                        [tile[2 * at], tile[2 * at + 1]] =
-                            before[at].interleave(before[at + A::LANES / 2]);
+                for column in [0, side, 2 * side, 3 * side] {
+                    let mut square = [zero; 4];
+                    for at in 0..side {
+                        square[at] = SimdBase::from_slice(simd, &lines[at][column..][..side]);
                     }
-                }
-                for at in 0..A::LANES {
-                    tile[at].store(&mut to[(column + at) * to_stride + row..]);
+                    // As many perfect shuffles as a lane's index has bits make a transpose.
+                    for _ in 0..side.ilog2() {
+                        let before = square;
+                        for at in 0..side / 2 {
+                            (square[2 * at], square[2 * at + 1]) =
+                                before[at].interleave(before[at + side / 2]);
+                        }
+                    }
+                    for at in 0..side {
+                        square[at].store_slice(&mut to[(column + at) * width..][..side]);
+                    }
                 }
             }
-        })
+            for column in whole..self.len {
+                for at in 0..side {
+                    to[column * width + at] = rows[at][column];
+                }
+            }
+        }
+    }
+
+    /// The cache lines of the rows, to be prefetched in so many steps.
+    #[inline(always)]
+    pub fn lines(self, steps: usize) -> Lines {
+        let row = self.data.as_ptr().cast::<u8>();
+        let per_row = (row.addr() % 64 + self.len * size_of::<A>()).div_ceil(64);
+        let (stride, left) = (self.stride * size_of::<A>(), per_row * self.count);
+        let per_step = left.div_ceil(steps);
+        // A longer burst would stall the arithmetic that it is meant to hide behind.
+        let left = if per_step <= 16 { left } else { 0 };
+        Lines { row, stride, per_row, in_row: 0, left, per_step }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lines {
+    row: *const u8,
+    stride: usize,
+    per_row: usize,
+    in_row: usize,
+    left: usize,
+    per_step: usize,
+}
+
+impl Lines {
+    #[inline(always)]
+    pub fn prefetch_some(&mut self) {
+        for _ in 0..self.per_step.min(self.left) {
+            prefetch(self.row.wrapping_add(64 * self.in_row));
+            (self.in_row, self.left) = (self.in_row + 1, self.left - 1);
+            if self.in_row == self.per_row {
+                (self.in_row, self.row) = (0, self.row.wrapping_add(self.stride));
+            }
+        }
     }
 }

@@ -256,11 +256,7 @@ fn the_number_of_threads_changes_no_bit() {
         let expected = row.results(&tensors)?;
         for pool in &pools {
             let results = pool.install(|| row.results(&tensors))?;
-            if row.multiplies {
-                check_accuracy(row, DType::F32, &tensors, &results)?;
-            } else {
-                ensure!(results == expected, "{} threads", pool.current_num_threads());
-            }
+            ensure!(results == expected, "{} threads", pool.current_num_threads());
         }
         Ok(())
     });
@@ -269,8 +265,7 @@ fn the_number_of_threads_changes_no_bit() {
 #[test]
 fn many_threads_at_once_do_not_disturb_one_another() -> Result<()> {
     use rayon::prelude::*;
-    let rows: Vec<Row> =
-        rows().into_iter().filter(|row| !row.is_small() && !row.multiplies).step_by(7).collect();
+    let rows: Vec<Row> = rows().into_iter().filter(|row| !row.is_small()).step_by(7).collect();
     let run = |row: &Row| row.results(&row.tensors(DType::F32, &Device::Cpu)?);
     let expected = rows.iter().map(run).collect::<Result<Vec<_>>>()?;
     std::thread::scope(|scope| {

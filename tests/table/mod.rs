@@ -69,7 +69,7 @@ pub struct Row {
     pub stock: Option<Call>,
     /// Stock Candle's differentiable form, if `stock` is not.
     pub slow: Option<Call>,
-    /// Whether the op multiplies matrices, whose last bits depend on the number of threads.
+    /// Whether the op multiplies matrices, whose last bits depend on their strides.
     pub multiplies: bool,
     /// Whether the gradient is meant to equal finite differences. At ties there are none to equal.
     pub has_slopes: bool,

@@ -4,7 +4,9 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::Attention;
 use crate::cpu::sweep::lane_max;
-use crate::cpu::{Input, Matrix, Output, Real, Simd, Writer, pool, sum, update, vectorized};
+use crate::cpu::{
+    Input, Matrix, Output, Real, Simd, Writer, even_part, pool, sum, update, vectorized,
+};
 use crate::op::{CpuKernel, Gradients};
 
 /// Queries in a block: enough for efficient products, and few enough for the scores to stay in cache.
@@ -53,7 +55,7 @@ impl<'a> Pass<'a> {
 
     /// Each block's queries, and how many keys the last of them sees.
     fn blocks(&self) -> impl Iterator<Item = (Range<usize>, usize)> {
-        let rows = self.op.queries.div_ceil(self.op.queries.div_ceil(BLOCK_ROWS));
+        let rows = even_part(self.op.queries, BLOCK_ROWS);
         let blocks = (0..self.op.queries)
             .step_by(rows)
             .map(move |first| first..self.op.queries.min(first + rows));

@@ -9,6 +9,7 @@ use std::sync::Mutex;
 use candle_core::{DType, Result, Shape, Storage, Tensor};
 
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
+use crate::cpu::even_part;
 use crate::cpu::pool::lock;
 use crate::kernels::linear::{linear, product_dims};
 use crate::kernels::matmul::{add_product, as_rows, product, summing_row};
@@ -162,7 +163,7 @@ impl LinearCrossEntropy {
         let options = Options { reduction: Reduction::None, ..self.options.clone() };
         let (mut losses, mut dh, mut dt, mut dw, mut db) =
             (Vec::new(), Vec::new(), Vec::new(), None, None);
-        let chunk = rows.div_ceil(rows.div_ceil((rows / 16).clamp(256, 2048)));
+        let chunk = even_part(rows, (rows / 16).clamp(256, 2048));
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
             let h = hidden.narrow(0, start, len)?;

@@ -1,7 +1,7 @@
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 
 use super::stored_form;
-use crate::cpu::{Input, Matrix, Real, allocate, storage_of, values, wide};
+use crate::cpu::{Input, Matrix, Real, storage_of, values, wide};
 
 pub(super) fn product<A: Real>(
     a: &Tensor,
@@ -9,15 +9,8 @@ pub(super) fn product<A: Real>(
     bias: Option<&Tensor>,
     dtype: DType,
 ) -> Result<Storage> {
-    let result = with_matrices::<A, _>(a, b, |lhs, rhs| {
-        let Some(bias) = bias else { return lhs.times(rhs) };
-        let (bias, rows) = (values::<A>(bias)?, a.dim(0)?);
-        let mut total = allocate(rows * bias.len())?;
-        (0..rows).for_each(|_| total.extend_from_slice(&bias));
-        lhs.add_times(rhs, &mut total);
-        Ok(total)
-    })?;
-    storage_of(dtype, result)
+    let bias = bias.map(values::<A>).transpose()?;
+    storage_of(dtype, with_matrices(a, b, |lhs, rhs| lhs.times(rhs, bias.as_deref()))?)
 }
 
 pub(super) fn add_product<A: Real>(total: &mut CpuStorage, a: &Tensor, b: &Tensor) -> Result<()> {
