@@ -50,9 +50,18 @@ fn ops_need_no_more_memory_than_they_promise() -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
         let square = random(&[512, 512])?;
         Linear::new(square.detach(), None).forward(&square)?;
-        [forward_linear, attention, pooling, checkpointing, handing_over, tied_table]
-            .iter()
-            .try_for_each(|check| check())
+        [
+            forward_linear,
+            attention,
+            pooling,
+            wide_window,
+            few_fibers,
+            checkpointing,
+            handing_over,
+            tied_table,
+        ]
+        .iter()
+        .try_for_each(|check| check())
     })
 }
 
@@ -77,6 +86,20 @@ fn attention() -> Result<()> {
     };
     let (short, long) = (peak(2048)?, peak(8192)?);
     assert!(long < 5 * short && long < 8192 * 8192 * 4 / 16, "{short} and {long} bytes");
+    Ok(())
+}
+
+fn wide_window() -> Result<()> {
+    let x = random(&[1, 1, 1, 1 << 16])?;
+    let (peak, _) = bytes(|| ops::max_pool2d(&x, Window::new((1, 1024), 1)))?;
+    assert!(peak < 8 * 4 * x.elem_count(), "{peak} bytes");
+    Ok(())
+}
+
+fn few_fibers() -> Result<()> {
+    let x = random(&[1 << 18, 2])?;
+    let (peak, _) = bytes(|| ops::softmax(&x, 0))?;
+    assert!(peak < 4 * 4 * x.elem_count(), "{peak} bytes");
     Ok(())
 }
 

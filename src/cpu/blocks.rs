@@ -66,17 +66,17 @@ pub(super) unsafe fn multiply_in_tiles<S: Simd, A: Real, const VECTORS: usize>(
     for start in (0..depth).step_by(run) {
         let (block, len) = (b.part([start, 0], [run, columns]), run.min(depth - start));
         match block.is_transposed() {
-            true => block.stored().transpose_into(panels, width, panel_len),
-            false => block.stored().cut_into(panels, width, panel_len),
+            true => block.dense_rows().transpose_into(panels, width, panel_len),
+            false => block.dense_rows().cut_into(panels, width, panel_len),
         }
         for first in (0..rows).step_by(band_rows) {
             let band = a.part([first, start], [band_rows, len]);
             if a.is_transposed() {
-                band.stored().cut_exactly_into::<TILE_ROWS>(copies, STRIP_LEN);
+                band.dense_rows().cut_exactly_into::<TILE_ROWS>(copies, STRIP_LEN);
             }
             let mut ahead = match first + band_rows {
                 next if next < rows => {
-                    a.part([next, start], [band_rows, len]).stored().lines(band_tiles)
+                    a.part([next, start], [band_rows, len]).dense_rows().lines(band_tiles)
                 }
                 _ => Lines::default(),
             };
@@ -88,7 +88,7 @@ pub(super) unsafe fn multiply_in_tiles<S: Simd, A: Real, const VECTORS: usize>(
                 for (at, values) in strip.iter_mut().enumerate() {
                     *values = match a.is_transposed() {
                         true => &copy[at.min(last)..],
-                        false => band.stored().row(at.min(last)),
+                        false => band.dense_rows().row(at.min(last)),
                     };
                 }
                 let mut column = 0;

@@ -2,69 +2,40 @@
 
 use std::mem::MaybeUninit;
 
-use fearless_simd::prelude::*;
-use fearless_simd::{f32x16, i32x16, u16x32};
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::intrinsics::{AHEAD_BYTES, prefetch};
-use super::vector::Real;
-use super::vectorized;
-
-/// Halves in a cache line.
-const LINE: usize = 32;
+use super::{Stored, Vector, vectorized};
 
 /// A 16-bit storage type, converted a slice at a time. Both methods fill all of `to`.
 pub(super) trait Half: Copy {
-    fn widen<A: Real>(from: &[Self], to: &mut [A]);
-    fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<Self>]);
+    fn widen<A: Stored>(from: &[Self], to: &mut [A]);
+    fn narrow<A: Stored>(from: &[A], to: &mut [MaybeUninit<Self>]);
 }
 
 impl Half for bf16 {
-    fn widen<A: Real>(from: &[Self], to: &mut [A]) {
+    fn widen<A: Stored>(from: &[Self], to: &mut [A]) {
         assert_eq!(from.len(), to.len());
-        let (from, from_rest) = from.reinterpret_cast().as_chunks::<LINE>();
-        let (to, to_rest) = to.as_chunks_mut::<LINE>();
-        let value = |bits: u32| A::from_f32(f32::from_bits(bits));
+        let ((from, from_rest), (to, to_rest)) = (from.as_chunks::<16>(), to.as_chunks_mut::<16>());
         vectorized!(|simd| for (from, to) in from.iter().zip(&mut *to) {
             prefetch(from.as_ptr().wrapping_byte_add(AHEAD_BYTES));
-            let (low, high) = simd.widen_u16x32(u16x32::from_slice(simd, from));
-            let (low, high) = (low << 16, high << 16);
-            for at in 0..LINE / 2 {
-                to[at] = value(low[at]);
-            }
-            for at in 0..LINE / 2 {
-                to[at + LINE / 2] = value(high[at]);
+            for (to, &lane) in to.iter_mut().zip(Self::load(simd, from).lanes()) {
+                *to = A::from_f32(lane);
             }
         });
         for (from, to) in from_rest.iter().zip(to_rest) {
-            *to = value(u32::from(*from) << 16);
+            *to = A::from_f32(Stored::to_f32(*from));
         }
     }
 
-    fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<Self>]) {
-        /// To nearest even, in the low half of each lane.
-        #[inline(always)]
-        fn rounded<S: Simd, A: Real>(simd: S, values: &[A]) -> i32x16<S> {
-            let values = f32x16::from_fn(
-                simd,
-                #[inline(always)]
-                |at| values[at].to_f32(),
-            );
-            let bits: i32x16<S> = values.bitcast();
-            let nearest = bits + ((bits >> 16) & 1) + 0x7fff;
-            values.simd_eq(values).select(nearest >> 16, i32x16::splat(simd, -1))
-        }
+    fn narrow<A: Stored>(from: &[A], to: &mut [MaybeUninit<Self>]) {
         assert_eq!(from.len(), to.len());
-        let ((from, from_rest), (to, to_rest)) =
-            (from.as_chunks::<LINE>(), to.as_chunks_mut::<LINE>());
+        let ((from, from_rest), (to, to_rest)) = (from.as_chunks::<16>(), to.as_chunks_mut::<16>());
         vectorized!(|simd| for (from, to) in from.iter().zip(&mut *to) {
             prefetch(to.as_ptr().wrapping_byte_add(AHEAD_BYTES));
-            let (low, high) = from.split_at(LINE / 2);
-            let halves = simd.saturating_narrow_i32x16(rounded(simd, low), rounded(simd, high));
-            // SAFETY: both hold a line of 16-bit values, and any bits are a bf16.
+            // SAFETY: `to` has room for a vector.
             unsafe {
-                to.as_mut_ptr().copy_from_nonoverlapping(halves.as_slice().as_ptr().cast(), LINE)
+                Self::write(Vector::load_whole(simd, &from.map(A::to_f32)), to.as_mut_ptr().cast())
             };
         });
         for (from, to) in from_rest.iter().zip(to_rest) {
@@ -74,7 +45,7 @@ impl Half for bf16 {
 }
 
 impl Half for f16 {
-    fn widen<A: Real>(from: &[Self], to: &mut [A]) {
+    fn widen<A: Stored>(from: &[Self], to: &mut [A]) {
         assert_eq!(from.len(), to.len());
         let done = f16c::widen(from, to);
         for (to, from) in to[done..].iter_mut().zip(&from[done..]) {
@@ -82,7 +53,7 @@ impl Half for f16 {
         }
     }
 
-    fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<Self>]) {
+    fn narrow<A: Stored>(from: &[A], to: &mut [MaybeUninit<Self>]) {
         assert_eq!(from.len(), to.len());
         let done = f16c::narrow(from, to);
         for (to, from) in to[done..].iter_mut().zip(&from[done..]) {
@@ -96,11 +67,11 @@ impl Half for f16 {
 mod f16c {
     use std::arch::x86_64::*;
 
-    use fearless_simd::Level;
+    use fearless_simd::{Level, Simd};
 
     use super::*;
 
-    pub fn widen<A: Real>(from: &[f16], to: &mut [A]) -> usize {
+    pub fn widen<A: Stored>(from: &[f16], to: &mut [A]) -> usize {
         let Some(avx2) = Level::new().as_avx2() else { return 0 };
         avx2.vectorize(
             #[inline(always)]
@@ -120,7 +91,7 @@ mod f16c {
         from.len() / 8 * 8
     }
 
-    pub fn narrow<A: Real>(from: &[A], to: &mut [MaybeUninit<f16>]) -> usize {
+    pub fn narrow<A: Stored>(from: &[A], to: &mut [MaybeUninit<f16>]) -> usize {
         let Some(avx2) = Level::new().as_avx2() else { return 0 };
         avx2.vectorize(
             #[inline(always)]

@@ -27,11 +27,11 @@ pub(crate) fn modify<A: Real, const K: usize>(
         .into_iter()
         .map(|part| (part, states.each_mut().map(|state| state.next().unwrap_or_default())));
     pool::run(len, jobs.collect(), &|job, (mut part, mut states)| {
-        let (mut widened, mut staging) = (Vec::new(), Vec::new());
+        let (mut widened, mut input) = (Vec::new(), input.reader());
         let job_len = JOB.min(len - job * JOB);
         for start in (0..job_len).step_by(BLOCK) {
             let block = start..job_len.min(start + BLOCK);
-            let input = input.read(job * JOB + start, block.len(), &mut staging);
+            let input = input.read(job * JOB + start, block.len());
             let states = states.each_mut().map(|state| &mut state[block.clone()]);
             let change = |values: &mut [A]| kernel(values, states, input);
             match &mut part {

@@ -1,13 +1,16 @@
 //! Reading a tensor of any layout and float dtype as slices of the compute type.
 
+use std::borrow::Cow;
+
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
+use half::{bf16, f16};
 
 use super::halves::Half;
 use super::intrinsics::prefetch;
-use super::output::{Output, allocate, with_floats};
-use super::vector::Real;
-use super::walk::Walk;
+use super::output::{Output, allocate};
+use super::scratch::to_cache_line;
+use super::{Real, Stored, Walk};
 use crate::op::compute_dtype;
 
 /// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
@@ -61,54 +64,96 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// All `len` elements. Half types are widened into `staging`, in parallel.
-    pub fn read_all<'s, A: Real>(&'s self, len: usize, staging: &'s mut Vec<A>) -> Result<&'s [A]> {
-        if self.data().is_none_or(|(data, _)| data.dtype() == A::DTYPE) {
-            return Ok(self.read(0, len, staging));
+    /// Reads the elements as values of type `T`, which is theirs or their compute type.
+    pub fn reader<T: Stored>(&self) -> Reader<'_, T> {
+        let elements = match self.data() {
+            None => Elements::Absent,
+            Some((CpuStorage::F16(all), offset)) if T::IS_SINGLE => Elements::F16(&all[offset..]),
+            Some((CpuStorage::BF16(all), offset)) if T::IS_SINGLE => Elements::BF16(&all[offset..]),
+            Some((data, offset)) => {
+                let all = T::cpu_storage_as_slice(data).expect("the op has checked its dtypes");
+                Elements::Same(&all[offset..])
+            }
+        };
+        Reader { elements, staging: Vec::new() }
+    }
+
+    /// Appends the first `len` elements of an integer tensor to `to`.
+    pub fn append_integers(&self, len: usize, to: &mut Vec<i64>) {
+        fn append<I: Copy + Into<i64>>(integers: &[I], to: &mut Vec<i64>) {
+            to.extend(integers.iter().map(|&integer| integer.into()))
+        }
+        match self.data() {
+            Some((CpuStorage::U8(all), offset)) => append(&all[offset..][..len], to),
+            Some((CpuStorage::U32(all), offset)) => append(&all[offset..][..len], to),
+            Some((CpuStorage::I32(all), offset)) => append(&all[offset..][..len], to),
+            Some((CpuStorage::I64(all), offset)) => append(&all[offset..][..len], to),
+            _ => unreachable!("the op has checked its dtypes"),
+        }
+    }
+
+    /// All `len` elements. Half types are widened in parallel.
+    pub fn read_all<A: Real>(&self, len: usize) -> Result<Cow<'_, [A]>> {
+        if let Elements::Same(values) = self.reader().elements {
+            return Ok(Cow::Borrowed(&values[..len]));
         }
         let mut wide = Output::new(A::DTYPE, len)?;
         Walk::elements(len).run::<A, (), 1, 1>([self], [&mut wide], |block, [wide], _| {
             wide.append(block.inputs[0])
         });
-        *staging = wide.into_values();
-        Ok(staging)
+        Ok(Cow::Owned(wide.into_values()))
+    }
+}
+
+/// One thread's view of an [`Input`].
+pub(crate) struct Reader<'a, T> {
+    pub(super) elements: Elements<'a, T>,
+    staging: Vec<T>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Elements<'a, T> {
+    Same(&'a [T]),
+    F16(&'a [f16]),
+    BF16(&'a [bf16]),
+    Absent,
+}
+
+impl<T: Stored> Reader<'_, T> {
+    /// `len` elements from `start` on.
+    #[inline(always)]
+    pub fn read(&mut self, start: usize, len: usize) -> &[T] {
+        match self.elements {
+            Elements::Same(values) => &values[start..][..len],
+            Elements::F16(halves) => self.widened(&halves[start..][..len]),
+            Elements::BF16(halves) => self.widened(&halves[start..][..len]),
+            Elements::Absent => &[],
+        }
+    }
+
+    #[inline(never)]
+    fn widened<H: Half>(&mut self, halves: &[H]) -> &[T] {
+        if self.staging.len() < halves.len() + T::LANES {
+            self.staging.resize(halves.len() + T::LANES, T::zero());
+        }
+        let start = to_cache_line(self.staging.as_ptr());
+        let aligned = &mut self.staging[start..][..halves.len()];
+        H::widen(halves, aligned);
+        aligned
     }
 
     /// Starts to fetch `len` elements from `start` on, which need not exist.
     #[inline]
     pub fn prefetch(&self, start: usize, len: usize) {
-        if let Some((data, offset)) = self.data() {
-            with_floats!(data, |data| {
-                let from = data.as_ptr().wrapping_add(offset + start);
-                (0..len)
-                    .step_by(64 / size_of_val(&data[0]))
-                    .for_each(|at| prefetch(from.wrapping_add(at)));
-            })
+        fn lines<E>(values: &[E], start: usize, len: usize) {
+            let from = values.as_ptr().wrapping_add(start);
+            (0..len).step_by(64 / size_of::<E>()).for_each(|at| prefetch(from.wrapping_add(at)));
         }
-    }
-
-    /// `len` elements from `start` on. Half types are widened into `staging`.
-    pub fn read<'s, A: Real>(
-        &'s self,
-        start: usize,
-        len: usize,
-        staging: &'s mut Vec<A>,
-    ) -> &'s [A] {
-        fn widened<'s, H: Half, A: Real>(halves: &[H], staging: &'s mut Vec<A>) -> &'s [A] {
-            if staging.len() < halves.len() + A::LANES {
-                staging.resize(halves.len() + A::LANES, A::default());
-            }
-            let start = staging.as_ptr().align_offset(64).min(A::LANES);
-            let aligned = &mut staging[start..][..halves.len()];
-            H::widen(halves, aligned);
-            aligned
-        }
-        let Some((data, offset)) = self.data() else { return &[] };
-        let range = offset + start..offset + start + len;
-        match data {
-            CpuStorage::F16(halves) if !A::IS_DOUBLE => widened(&halves[range], staging),
-            CpuStorage::BF16(halves) if !A::IS_DOUBLE => widened(&halves[range], staging),
-            data => &A::cpu_storage_as_slice(data).expect("the op has checked its dtypes")[range],
+        match self.elements {
+            Elements::Same(values) => lines(values, start, len),
+            Elements::F16(halves) => lines(halves, start, len),
+            Elements::BF16(halves) => lines(halves, start, len),
+            Elements::Absent => {}
         }
     }
 }
@@ -121,5 +166,5 @@ pub(crate) fn values<A: Real>(tensor: &Tensor) -> Result<Vec<A>> {
     if tensor.elem_count() == 0 {
         return Ok(Vec::new());
     }
-    Ok(Input::new(tensor)?.read(0, tensor.elem_count(), &mut Vec::new()).to_vec())
+    Ok(Input::new(tensor)?.reader().read(0, tensor.elem_count()).to_vec())
 }

@@ -112,30 +112,3 @@ fn avx_mask(words: usize, first: usize) -> __m256i {
     let limit = _mm256_set1_epi32(words as i32 - first as i32);
     _mm256_cmpgt_epi32(limit, _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7))
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::cpu::sweep::on_every_level;
-
-    fn prefixes_round_trip<S: Simd, A: Real>(simd: S) {
-        let values: Vec<A> = (1..=A::LANES).map(|value| A::from_f64(value as f64)).collect();
-        for count in 0..=A::LANES {
-            let mut expected = values[..count].to_vec();
-            expected.resize(A::LANES, A::default());
-            assert!(load_prefix(simd, &values[..count]).lanes() == expected);
-            let mut stored = vec![A::default(); A::LANES];
-            // SAFETY: `stored` holds a whole vector.
-            unsafe { store_prefix(Vector::load(simd, &values), stored.as_mut_ptr(), count) };
-            assert!(stored == expected);
-        }
-    }
-
-    #[test]
-    fn masked_loads_and_stores_touch_only_the_prefix() {
-        on_every_level!(|simd| {
-            prefixes_round_trip::<_, f32>(simd);
-            prefixes_round_trip::<_, f64>(simd);
-        });
-    }
-}

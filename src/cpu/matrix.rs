@@ -78,12 +78,11 @@ impl<'a, A: Real> Matrix<'a, A> {
             .max(rows.max(columns) * depth);
         // `gemm` reads a row-major `rhs` in place, and copies a transposed one as `blocks` does.
         let is_thin = rows < if rhs.is_transposed() { 2 } else { 32 } || columns < 32 || depth < 4;
-        let [height, width] = match is_thin {
-            true => thin_job_shape([rows, columns], work),
-            false => job_shape::<A>(
-                [rows, columns],
-                if pool::is_worth_threads(work) { pool::threads() } else { 1 },
-            ),
+        let by_gemm = is_thin || only_gemm_has_avx512();
+        let threads = if pool::is_worth_threads(work) { pool::threads() } else { 1 };
+        let [height, width] = match by_gemm {
+            true => gemm_job_shape([rows, columns], work, if is_thin { 384 } else { 192 }),
+            false => job_shape::<A>([rows, columns], threads),
         };
         let corners = (0..rows)
             .step_by(height)
@@ -94,7 +93,7 @@ impl<'a, A: Real> Matrix<'a, A> {
             let (b, target) = (rhs.part([0, column], [depth, width]), target.part(row, column));
             // SAFETY: this part lies within the product, and no other job has any of it.
             unsafe {
-                if is_thin { a.multiply_thin(b, target) } else { blocks::multiply(a, b, target) }
+                if by_gemm { a.multiply_by_gemm(b, target) } else { blocks::multiply(a, b, target) }
             }
         });
     }
@@ -116,7 +115,7 @@ impl<'a, A: Real> Matrix<'a, A> {
 
     /// The rows of the matrix or of its transpose, whichever are contiguous.
     #[inline(always)]
-    pub(super) fn stored(self) -> Rows<'a, A> {
+    pub(super) fn dense_rows(self) -> Rows<'a, A> {
         let Self { data, shape: [count, len], strides: [stride, _] } =
             if self.is_transposed() { self.t() } else { self };
         Rows { data, count, len, stride }
@@ -124,7 +123,7 @@ impl<'a, A: Real> Matrix<'a, A> {
 
     /// # Safety
     /// As for [`multiply`](Self::multiply).
-    unsafe fn multiply_thin(self, rhs: Self, mut target: Target<A>) {
+    unsafe fn multiply_by_gemm(self, rhs: Self, mut target: Target<A>) {
         let ([rows, depth], columns) = (self.shape, rhs.shape[1]);
         // For a single row, gemm would add up all the rows of `rhs` one after another.
         if rows == 1 && !rhs.is_transposed() && depth > 2 * SHORT_SUM {
@@ -203,12 +202,26 @@ fn job_shape<A: Real>([rows, columns]: [usize; 2], threads: usize) -> [usize; 2]
     ]
 }
 
-/// Cuts a thin product along its length. `gemm` orders its sums by the shape that it gets, so the
-/// number of threads must have no say.
-fn thin_job_shape([rows, columns]: [usize; 2], work: usize) -> [usize; 2] {
-    let parts = (rows.max(columns) / 256).min(work / JOB).next_power_of_two();
-    let part = |len: usize| len.div_ceil(parts).next_multiple_of(16);
-    if rows > columns { [part(rows), columns] } else { [rows, part(columns)] }
+/// Halves the longer side until it is at most `longest`, or there are jobs enough. `gemm` orders its
+/// sums by the shape that it gets, so the number of threads must have no say.
+fn gemm_job_shape(mut shape: [usize; 2], work: usize, longest: usize) -> [usize; 2] {
+    for _ in 0..(work / JOB).clamp(1, 32).ilog2() {
+        let longer = usize::from(shape[0] <= shape[1]);
+        let side = &mut shape[longer];
+        if *side > longest {
+            *side = side.div_ceil(2).next_multiple_of(16);
+        }
+    }
+    shape
+}
+
+/// The crate's vectors need the AVX-512 of Ice Lake, and `gemm` only that of Skylake.
+fn only_gemm_has_avx512() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f")
+        && fearless_simd::Level::new().as_avx512().is_none();
+    #[cfg(not(target_arch = "x86_64"))]
+    false
 }
 
 #[cfg(test)]
@@ -250,7 +263,7 @@ mod tests {
         let bias = numbers::<A>(columns, 3);
         let shifted = expected.iter().zip(bias.iter().cycle()).map(|(&sum, &bias)| sum + bias);
         assert!(a.times(b, Some(&bias)).unwrap().into_iter().eq(shifted), "{case}");
-        // Both tiles with each instruction set, whichever this CPU would choose.
+        // Both sizes of tile with each instruction set, whichever this CPU would choose.
         on_every_level!(|simd| for multiply in
             [multiply_in_tiles::<_, A, 1>, multiply_in_tiles::<_, A, 4>]
         {

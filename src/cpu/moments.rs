@@ -1,9 +1,10 @@
 //! Means and variances that survive a mean far larger than the spread.
 
+use candle_core::WithDType;
 use fearless_simd::Simd;
 
-use super::sum;
 use super::vector::{Real, Vector};
+use super::{Stored, sum};
 
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Moments {
@@ -15,7 +16,7 @@ pub(crate) struct Moments {
 
 impl Moments {
     #[inline(always)]
-    pub fn of<S: Simd, A: Real>(simd: S, x: &[A]) -> Self {
+    pub fn of<S: Simd, T: Stored>(simd: S, x: &[T]) -> Self {
         let [total, squares] = sum!(simd, |x| [x, x * x]);
         let rough = Self::around(0.0, x.len() as f64, total.total(), squares.total());
         // Under a mean of less than half the deviation, nothing has cancelled.
@@ -23,7 +24,7 @@ impl Moments {
         {
             return rough;
         }
-        let guess = A::from_f64(rough.mean).to_f64();
+        let guess = T::Real::from_f64(rough.mean).to_f64();
         let [offsets, squares] = sum!(simd, |x| {
             let offset = x - guess;
             [offset, offset * offset]

@@ -8,8 +8,8 @@ use std::sync::atomic::AtomicUsize;
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor, WithDType, bail};
 use half::{bf16, f16};
 
-use super::vector::Real;
-use super::writer::{Tile, Writer};
+use super::writer::{Region, Writer};
+use super::{Real, Stored};
 
 /// Evaluates `$body` with `$data` bound to the vector inside a float `CpuStorage`.
 macro_rules! with_floats {
@@ -23,7 +23,6 @@ macro_rules! with_floats {
         }
     };
 }
-pub(super) use with_floats;
 
 /// An empty vector with room for `len` values, or an error if memory cannot hold them.
 pub(crate) fn allocate<T>(len: usize) -> Result<Vec<T>> {
@@ -76,7 +75,7 @@ pub(crate) fn storage_of<A: Real>(dtype: DType, values: Vec<A>) -> Result<Storag
 pub(crate) struct Output {
     /// `None` for a gradient that nobody wants: its writers discard what they get.
     storage: Option<CpuStorage>,
-    dtype: DType,
+    pub(super) dtype: DType,
     len: usize,
     written: AtomicUsize,
 }
@@ -116,13 +115,13 @@ impl Output {
     }
 
     /// One writer for each `size` consecutive elements.
-    pub fn split<A: Real>(&mut self, size: usize) -> Vec<Writer<'_, A>> {
+    pub fn split<A: Stored>(&mut self, size: usize) -> Vec<Writer<'_, A>> {
         self.split_columns(1, self.len, size)
     }
 
     /// Sees the buffer as matrices of `rows` × `columns`, and gives each `width` columns of each
     /// matrix a writer, which fills them row by row.
-    pub fn split_columns<A: Real>(
+    pub fn split_columns<A: Stored>(
         &mut self,
         rows: usize,
         columns: usize,
@@ -137,11 +136,11 @@ impl Output {
             for column in (0..columns).step_by(width) {
                 let width = width.min(columns - column);
                 let (first, shape) = (matrix + column, [rows, width, columns]);
-                // SAFETY: these tiles lie side by side within the storage, which they borrow.
-                let tile = base.map(|base| unsafe {
-                    Tile::new((base, self.dtype), first, shape, &self.written)
+                // SAFETY: these regions lie side by side within the storage, which they borrow.
+                let region = base.map(|base| unsafe {
+                    Region::new((base, self.dtype, self.len), first, shape, &self.written)
                 });
-                writers.push(Writer::new(tile));
+                writers.push(Writer::new(region));
             }
         }
         writers

@@ -20,8 +20,11 @@ static BARRIER_POOL_BUSY: AtomicBool = AtomicBool::new(false);
 ///
 /// Tasks are trait objects so that this is not compiled again for every kernel.
 pub(crate) fn run<J: Send>(work: usize, jobs: Vec<J>, task: &(dyn Fn(usize, J) + Sync)) {
+    if jobs.len() < 2 || !is_worth_threads(work) {
+        return jobs.into_iter().enumerate().for_each(|(index, job)| task(index, job));
+    }
     let slots: Vec<_> = jobs.into_iter().map(|job| Mutex::new(Some(job))).collect();
-    for_each_index(work, slots.len(), &|index| {
+    for_each_index(slots.len(), &|index| {
         lock(&slots[index]).take().map_or((), |job| task(index, job))
     });
 }
@@ -52,10 +55,7 @@ pub(crate) fn threads() -> usize {
     }
 }
 
-fn for_each_index(work: usize, count: usize, task: &(dyn Fn(usize) + Sync)) {
-    if count < 2 || !is_worth_threads(work) {
-        return (0..count).for_each(task);
-    }
+fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
     if rayon::current_thread_index().is_some() {
         return crate::op::replay::suspended(|| (0..count).into_par_iter().for_each(task));
     }

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 
-use super::Real;
+use super::Stored;
 
 /// Larger buffers are freed.
 const MAX_KEPT_BYTES: usize = 1 << 20;
@@ -13,26 +13,31 @@ thread_local! {
     static SPARE: RefCell<Vec<Box<dyn Any>>> = RefCell::default();
 }
 
+/// How many values after `first` a cache line starts, but at most a vector's worth.
+pub(super) fn to_cache_line<T: Stored>(first: *const T) -> usize {
+    first.align_offset(64).min(T::LANES)
+}
+
 /// Values left by an earlier job, starting on a cache line.
-pub(super) struct Scratch<A: Real> {
+pub(super) struct Scratch<A: Stored> {
     values: Vec<A>,
     start: usize,
     len: usize,
 }
 
-impl<A: Real> Scratch<A> {
+impl<A: Stored> Scratch<A> {
     pub fn new(len: usize) -> Self {
         let spare = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten();
         let mut values: Vec<A> =
             spare.and_then(|any| Some(*any.downcast().ok()?)).unwrap_or_default();
         if values.len() < len + A::LANES {
-            values = vec![A::default(); len + A::LANES];
+            values = vec![A::zero(); len + A::LANES];
         }
-        Self { start: values.as_ptr().align_offset(64).min(A::LANES), values, len }
+        Self { start: to_cache_line(values.as_ptr()), values, len }
     }
 }
 
-impl<A: Real> Drop for Scratch<A> {
+impl<A: Stored> Drop for Scratch<A> {
     fn drop(&mut self) {
         let values = std::mem::take(&mut self.values);
         if size_of_val(&values[..]) <= MAX_KEPT_BYTES {
@@ -42,7 +47,7 @@ impl<A: Real> Drop for Scratch<A> {
     }
 }
 
-impl<A: Real> Deref for Scratch<A> {
+impl<A: Stored> Deref for Scratch<A> {
     type Target = [A];
 
     fn deref(&self) -> &[A] {
@@ -50,7 +55,7 @@ impl<A: Real> Deref for Scratch<A> {
     }
 }
 
-impl<A: Real> DerefMut for Scratch<A> {
+impl<A: Stored> DerefMut for Scratch<A> {
     fn deref_mut(&mut self) -> &mut [A] {
         &mut self.values[self.start..][..self.len]
     }

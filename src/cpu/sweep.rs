@@ -6,7 +6,8 @@
 
 use fearless_simd::Simd;
 
-use super::intrinsics::{AHEAD_BYTES, load_prefix, prefetch, store_prefix};
+use super::intrinsics::{AHEAD_BYTES, load_prefix, prefetch};
+use super::stored::{Slices, Stored};
 use super::vector::{Mask, Real, Vector};
 use super::writer::Writer;
 
@@ -37,15 +38,20 @@ macro_rules! vectorized {
 macro_rules! sum {
     ($simd:expr, |$($input:ident),+| $terms:expr) => {
         $crate::cpu::sweep::update_slices(
-            $simd, [], [$(&$input[..]),+], #[inline(always)] |[], [$($input),+]| ([], $terms))
+            $simd, [], ($(&$input[..],)+), #[inline(always)] |[], [$($input),+]| ([], $terms))
     };
 }
 
-/// `map!(simd, [writer], |x, y| [x * y])`: appends one result to each writer.
+/// `map!(simd, [writer], |x, y| [x * y])`: appends one result to each writer. Given one writer
+/// without brackets, it appends each result in turn to that.
 macro_rules! map {
+    ($simd:expr, $writer:ident, |$($input:ident),+| $results:expr) => {
+        $crate::cpu::sweep::map_in_turn(
+            $simd, &mut *$writer, ($(&$input[..],)+), #[inline(always)] |[$($input),+]| $results)
+    };
     ($simd:expr, [$($writer:expr),+], |$($input:ident),+| $results:expr) => {
         $crate::cpu::sweep::map_slices(
-            $simd, [$(&mut *$writer),+], [$(&$input[..]),+], #[inline(always)] |[$($input),+]| $results)
+            $simd, [$(&mut *$writer),+], ($(&$input[..],)+), #[inline(always)] |[$($input),+]| $results)
     };
 }
 
@@ -57,39 +63,31 @@ macro_rules! update {
     };
     ($simd:expr, [$($target:ident),+], |$($input:ident),*| $results:expr) => {
         $crate::cpu::sweep::update_slices(
-            $simd, [$(&mut $target[..]),+], [$(&$input[..]),*],
+            $simd, [$(&mut $target[..]),+], ($(&$input[..],)*),
             #[inline(always)] |#[allow(unused_variables)] [$($target),+], [$($input),*]| $results)
     };
 }
 
-/// `stage!(simd, writer, |x| ([x * x], [x]), |y, [total]| ..)`: like `update!` into new values,
-/// which the last closure may change before they are appended. It returns what that does.
-macro_rules! stage {
-    ($simd:expr, $writer:expr, |$($input:ident),+| $results:expr, |$staged:ident, $sums:pat_param| $finish:expr) => {
-        $crate::cpu::sweep::stage_slices(
-            $simd, &mut *$writer, [$(&$input[..]),+],
-            #[inline(always)] |_, [$($input),+]| $results, #[inline(always)] |$staged, $sums| $finish)
-    };
-}
-pub(crate) use {map, stage, sum, update, vectorized};
+pub(crate) use {map, sum, update, vectorized};
 
 #[inline(always)]
-pub(crate) fn map_slices<S: Simd, A: Real, const I: usize, const O: usize>(
+pub(crate) fn map_slices<S: Simd, A: Real, T: Stored<Real = A>, const I: usize, const O: usize>(
     simd: S,
-    mut writers: [&mut Writer<'_, A>; O],
-    inputs: [&[A]; I],
+    mut writers: [&mut Writer<'_, T>; O],
+    inputs: impl Slices<A, I>,
     f: impl Fn([Vector<S, A>; I]) -> [Vector<S, A>; O],
 ) {
-    let len = inputs[0].len();
+    let len = inputs.lens()[0];
     let mut outputs = [std::ptr::null_mut(); O];
     for (output, writer) in outputs.iter_mut().zip(&mut writers) {
         *output = writer.reserve(len);
     }
     // SAFETY: each pointer has room for `len` values, which are written and never read.
     unsafe {
-        sweep::<_, _, _, _, 0, false>(
+        sweep(
             simd,
             len,
+            None,
             outputs,
             inputs,
             #[inline(always)]
@@ -102,21 +100,27 @@ pub(crate) fn map_slices<S: Simd, A: Real, const I: usize, const O: usize>(
 }
 
 #[inline(always)]
-pub(crate) fn stage_slices<S: Simd, A: Real, R, const I: usize, const K: usize>(
+pub(crate) fn map_in_turn<S: Simd, A: Real, T: Stored<Real = A>, const I: usize, const O: usize>(
     simd: S,
-    writer: &mut Writer<'_, A>,
-    inputs: [&[A]; I],
-    f: impl Fn([Vector<S, A>; 1], [Vector<S, A>; I]) -> ([Vector<S, A>; 1], [Vector<S, A>; K]),
-    finish: impl FnOnce(&mut [A], [Vector<S, A>; K]) -> R,
-) -> R {
-    let len = inputs[0].len();
-    let room = writer.reserve(len);
-    // SAFETY: there is room for `len` values, and the sweep writes them all before any is read.
+    writer: &mut Writer<'_, T>,
+    inputs: impl Slices<A, I>,
+    f: impl Fn([Vector<S, A>; I]) -> [Vector<S, A>; O],
+) {
+    let len = inputs.lens()[0];
+    let room = writer.reserve(O * len);
+    let outputs = std::array::from_fn(|part| room.wrapping_add(part * len));
+    // SAFETY: each pointer has room for `len` values, which are written and never read.
     unsafe {
-        let sums = sweep::<_, _, _, _, _, false>(simd, len, [room], inputs, f);
-        let result = finish(std::slice::from_raw_parts_mut(room, len), sums);
-        writer.commit(len);
-        result
+        sweep(
+            simd,
+            len,
+            None,
+            outputs,
+            inputs,
+            #[inline(always)]
+            |_, inputs| (f(inputs), []),
+        );
+        writer.commit(O * len);
     }
 }
 
@@ -124,28 +128,29 @@ pub(crate) fn stage_slices<S: Simd, A: Real, R, const I: usize, const K: usize>(
 pub(crate) fn update_slices<S: Simd, A: Real, const I: usize, const O: usize, const K: usize>(
     simd: S,
     targets: [&mut [A]; O],
-    inputs: [&[A]; I],
+    inputs: impl Slices<A, I>,
     f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
 ) -> [Vector<S, A>; K] {
-    let len = targets.first().map_or_else(|| inputs[0].len(), |target| target.len());
+    let len = targets.first().map_or_else(|| inputs.lens()[0], |target| target.len());
     let mut outputs = [std::ptr::null_mut(); O];
     for (output, target) in outputs.iter_mut().zip(targets) {
         assert_eq!(target.len(), len);
         *output = target.as_mut_ptr();
     }
     // SAFETY: each target is an exclusive, initialised slice of `len` values.
-    unsafe { sweep::<_, _, _, _, _, true>(simd, len, outputs, inputs, f) }
+    unsafe { sweep(simd, len, Some(outputs), outputs, inputs, f) }
 }
 
 /// The largest value in each lane. NaN may or may not win.
 #[inline(always)]
-pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> {
-    let whole = values.chunks_exact(A::LANES);
-    let rest = whole.remainder();
-    let mut largest =
-        Mask::prefix(simd, rest.len()).select(load_prefix(simd, rest), f64::NEG_INFINITY);
+pub(crate) fn lane_max<S: Simd, T: Stored>(simd: S, values: &[T]) -> Vector<S, T::Real> {
+    let whole = values.chunks_exact(T::LANES);
+    let mut largest = Vector::splat(simd, f64::NEG_INFINITY);
+    if let rest @ [_, ..] = whole.remainder() {
+        largest = Mask::prefix(simd, rest.len()).select(T::load_prefix(simd, rest), largest);
+    }
     for chunk in whole {
-        largest = largest.max(Vector::load_whole(simd, chunk));
+        largest = largest.max(T::load(simd, chunk));
     }
     largest
 }
@@ -154,62 +159,52 @@ pub(crate) fn lane_max<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> 
 const RUN: usize = 32;
 
 /// # Safety
-/// Each output is valid for `len` writes, and for reads if `READ`.
+/// Each output is valid for `len` writes, and each of `olds`, which may be the same, for as many reads.
 #[inline(always)]
 #[expect(
     clippy::needless_range_loop,
     reason = "iterator closures would not inherit the target features"
 )]
-unsafe fn sweep<
+pub(super) unsafe fn sweep<
     S: Simd,
     A: Real,
+    T: Stored<Real = A>,
     const I: usize,
     const O: usize,
     const K: usize,
-    const READ: bool,
 >(
     simd: S,
     len: usize,
-    outputs: [*mut A; O],
-    inputs: [&[A]; I],
+    olds: Option<[*mut A; O]>,
+    outputs: [*mut T; O],
+    inputs: impl Slices<A, I>,
     f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
 ) -> [Vector<S, A>; K] {
-    for input in inputs {
-        assert_eq!(input.len(), len);
+    for input_len in inputs.lens() {
+        assert!(input_len == len);
     }
     let zero = Vector::splat(simd, 0.0);
     let (mut at, mut totals, mut sums) = (0, [zero; K], [zero; K]);
     // Handles the `count` values from `at` on, where `ragged` says that they are fewer than a vector.
     macro_rules! step {
         ($count:expr, $ragged:expr) => {{
-            let (count, ragged, mut old, mut loaded) = ($count, $ragged, [zero; O], [zero; I]);
-            for i in 0..I {
-                // SAFETY: `at + count` is at most `len`.
-                let values = unsafe { inputs[i].get_unchecked(at..at + count) };
-                loaded[i] = if ragged {
-                    load_prefix(simd, values)
-                } else {
-                    Vector::load_whole(simd, values)
-                };
-            }
-            for o in 0..if READ { O } else { 0 } {
-                // SAFETY: as above, and the caller allows reads.
-                let values = unsafe { std::slice::from_raw_parts(outputs[o].add(at), count) };
-                old[o] = if ragged {
-                    load_prefix(simd, values)
-                } else {
-                    Vector::load_whole(simd, values)
-                };
+            let (count, ragged, mut old) = ($count, $ragged, [zero; O]);
+            // SAFETY: `at + count` is at most `len`.
+            let loaded = unsafe { inputs.load(simd, at, count, ragged) };
+            if let Some(olds) = olds {
+                for o in 0..O {
+                    // SAFETY: as above, and the caller allows reads.
+                    let values = unsafe { std::slice::from_raw_parts(olds[o].add(at), count) };
+                    old[o] = if ragged { load_prefix(simd, values) } else { A::load(simd, values) };
+                }
             }
             let (results, terms) = f(old, loaded);
             for o in 0..O {
                 // SAFETY: as above, for writes.
                 unsafe {
                     match ragged {
-                        true => store_prefix(results[o], outputs[o].add(at), count),
-                        false => outputs[o]
-                            .add(at)
-                            .copy_from_nonoverlapping(results[o].lanes().as_ptr(), A::LANES),
+                        true => T::write_prefix(results[o], outputs[o].add(at), count),
+                        false => T::write(results[o], outputs[o].add(at)),
                     }
                 }
             }
@@ -234,9 +229,7 @@ unsafe fn sweep<
             }
         } else {
             while at + A::LANES <= end {
-                for i in 0..I {
-                    prefetch(inputs[i].as_ptr().wrapping_add(at).wrapping_byte_add(AHEAD_BYTES));
-                }
+                inputs.prefetch(at, AHEAD_BYTES);
                 for o in 0..O {
                     prefetch(outputs[o].wrapping_add(at).wrapping_byte_add(AHEAD_BYTES));
                 }

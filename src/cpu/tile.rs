@@ -3,7 +3,8 @@
 use super::intrinsics::{load_prefix, prefetch, store_prefix};
 use super::{Real, Simd, Vector};
 
-/// With a tile's width, this many rows of sums take three quarters of the registers.
+/// With a tile's width, this many rows of sums take three quarters of the registers of AVX2,
+/// AVX-512 or NEON.
 pub(super) const TILE_ROWS: usize = 6;
 
 /// Rows that start `stride` values apart.
@@ -126,7 +127,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
                             let old = std::slice::from_raw_parts(addend.at(row, column), A::LANES);
                             sum = sum + Vector::load_whole(simd, old);
                         }
-                        to.at(row, column).copy_from_nonoverlapping(sum.lanes().as_ptr(), A::LANES);
+                        A::write(sum, to.at(row, column));
                     }
                 }
                 return;

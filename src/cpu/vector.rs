@@ -5,38 +5,27 @@
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
-use candle_core::WithDType;
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdFloatElement, SimdMask, f32x16, f64x8};
 
+use super::Stored;
+
 /// A type that kernels compute in.
-pub(crate) trait Real: WithDType + SimdFloatElement {
+pub(crate) trait Real: Stored<Real = Self> + SimdFloatElement {
     type Register<S: Simd>: SimdFloat<S, Element = Self>;
-    const LANES: usize = 64 / size_of::<Self>();
+    /// The narrowest stored type that is computed in this one.
+    type Narrow: Stored<Real = Self>;
     const IS_DOUBLE: bool = size_of::<Self>() == 8;
-
-    fn from_f32(value: f32) -> Self;
-    fn to_f32(self) -> f32;
 }
 
-macro_rules! real {
-    ($scalar:ty, $native:ident) => {
-        impl Real for $scalar {
-            type Register<S: Simd> = $native<S>;
-
-            #[inline(always)]
-            fn from_f32(value: f32) -> Self {
-                value as Self
-            }
-
-            #[inline(always)]
-            fn to_f32(self) -> f32 {
-                self as f32
-            }
-        }
-    };
+impl Real for f32 {
+    type Register<S: Simd> = f32x16<S>;
+    type Narrow = half::bf16;
 }
-real!(f32, f32x16);
-real!(f64, f64x8);
+
+impl Real for f64 {
+    type Register<S: Simd> = f64x8<S>;
+    type Narrow = Self;
+}
 
 #[derive(Clone, Copy)]
 pub(crate) struct Vector<S: Simd, A: Real>(pub(super) A::Register<S>);
@@ -120,12 +109,6 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// `self * value`, but zero where `self` is zero, even if `value` is infinite or NaN.
         pub fn weigh(self, value: Self) -> Self { self.eq(0.0).select(0.0, self * value) }
-
-        /// The lanes of `self` and `other` in turn.
-        pub fn interleave(self, other: Self) -> [Self; 2] {
-            let (low, high) = self.0.interleave(other.0);
-            [Self(low), Self(high)]
-        }
 
         /// Exchanges lanes 0 and 1, 2 and 3, and so on.
         pub fn swap_pairs(self) -> Self {

@@ -1,17 +1,16 @@
-//! Appending values of the compute type to one part of an output.
+//! Appending values to one part of an output.
 
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, DType};
+use candle_core::{DType, WithDType};
 use half::{bf16, f16};
 
 use super::halves::Half;
-use super::input::Input;
+use super::input::{Elements, Reader};
 use super::intrinsics::copy;
-use super::output::with_floats;
-use super::vector::Real;
+use super::scratch::to_cache_line;
+use super::stored::Stored;
 
 /// Short rows of a half type are rounded this many values at a time.
 const STAGED: usize = 512;
@@ -19,7 +18,7 @@ const STAGED: usize = 512;
 static ZEROS: [u8; 4096] = [0; 4096];
 
 /// The part of an output that one writer fills.
-pub(super) struct Tile<'a> {
+pub(super) struct Region<'a> {
     base: *mut u8,
     dtype: DType,
     next: usize,
@@ -28,20 +27,21 @@ pub(super) struct Tile<'a> {
     width: usize,
     gap: usize,
     size: usize,
+    fits_cache: bool,
     written: &'a AtomicUsize,
 }
 
-// SAFETY: no two tiles overlap, and each borrows its output.
-unsafe impl Send for Tile<'_> {}
+// SAFETY: no two regions overlap, and each borrows its output.
+unsafe impl Send for Region<'_> {}
 
-impl<'a> Tile<'a> {
+impl<'a> Region<'a> {
     /// `rows` × `width` values from `first` on, in rows that start `columns` apart. Once they are
     /// all written, their number is added to `written`.
     ///
     /// # Safety
-    /// That part of `base`, an array of `dtype`, is this tile's alone to write for `'a`.
+    /// That part of `base`, an array of `len` values of `dtype`, is this region's alone to write for `'a`.
     pub unsafe fn new(
-        (base, dtype): (*mut u8, DType),
+        (base, dtype, len): (*mut u8, DType, usize),
         first: usize,
         [rows, width, columns]: [usize; 3],
         written: &'a AtomicUsize,
@@ -55,6 +55,7 @@ impl<'a> Tile<'a> {
             width,
             gap: columns - width,
             size: rows * width,
+            fits_cache: super::fits_cache(len),
             written,
         }
     }
@@ -81,47 +82,77 @@ impl<'a> Tile<'a> {
         }
     }
 
-    fn append<A: Real>(&mut self, values: &[A]) {
-        fn narrow<H: Half, A: Real>(values: &[A], to: *mut u8) {
-            // SAFETY: `to` is this tile's room for that many values of type `H`.
-            let to = unsafe {
-                std::slice::from_raw_parts_mut(to.cast::<MaybeUninit<H>>(), values.len())
-            };
-            H::narrow(values, to);
-        }
-        let to = self.room(values.len());
-        match self.dtype {
-            DType::F16 if !A::IS_DOUBLE => narrow::<f16, A>(values, to),
-            DType::BF16 if !A::IS_DOUBLE => narrow::<bf16, A>(values, to),
-            // SAFETY: `Writer::new` has checked that the remaining dtype is `A`.
-            _ => unsafe { copy(values, to) },
-        }
+    #[inline]
+    fn copy<T: WithDType>(&mut self, values: &[T]) {
+        assert!(T::DTYPE == self.dtype);
+        // SAFETY: the region has room for that many values of this type.
+        unsafe { self.copy_bytes(values, self.room(values.len())) };
         self.advance(values.len());
+    }
+
+    /// # Safety
+    /// `to` is valid for writes of as many bytes as `values` has.
+    unsafe fn copy_bytes<T>(&self, values: &[T], to: *mut u8) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.fits_cache {
+                true => to.copy_from_nonoverlapping(values.as_ptr().cast(), size_of_val(values)),
+                false => copy(values, to),
+            }
+        }
+    }
+
+    fn narrow<H: Half + WithDType, A: Stored>(&mut self, values: &[A]) {
+        assert!(H::DTYPE == self.dtype);
+        let to = self.room(values.len()).cast::<MaybeUninit<H>>();
+        // SAFETY: the region has room for that many values of this type.
+        H::narrow(values, unsafe { std::slice::from_raw_parts_mut(to, values.len()) });
+        self.advance(values.len());
+    }
+
+    #[inline]
+    fn append<A: Stored>(&mut self, values: &[A]) {
+        match self.dtype {
+            DType::F16 if A::IS_SINGLE => self.narrow::<f16, A>(values),
+            DType::BF16 if A::IS_SINGLE => self.narrow::<bf16, A>(values),
+            _ => self.copy(values),
+        }
     }
 }
 
-/// Takes values in the compute type, and rounds them if its output is of a half type.
+/// Takes values of its output's type, or of the compute type, which it rounds.
 ///
 /// Sweeps write into an open window, so that a short row costs only a comparison and an addition.
-/// The window lies in the output if that is of the compute type, and otherwise in `staging`.
-pub(crate) struct Writer<'a, A> {
-    tile: Option<Tile<'a>>,
+/// The window lies in the output if nothing needs rounding, and otherwise in `staging`.
+pub(crate) struct Writer<'a, A: Stored> {
+    region: Option<Region<'a>>,
     staging: Vec<A>,
+    unrounded: Vec<A::Real>,
     keeps: bool,
     window: *mut A,
     window_len: usize,
     filled: usize,
 }
 
-// SAFETY: the window lies in the writer's own tile or vector.
-unsafe impl<A: Send> Send for Writer<'_, A> {}
+// SAFETY: the window lies in the writer's own region or vector.
+unsafe impl<A: Stored> Send for Writer<'_, A> {}
 
-impl<'a, A: Real> Writer<'a, A> {
-    /// Without a tile, the writer discards what it gets.
-    pub(super) fn new(tile: Option<Tile<'a>>) -> Self {
-        assert!(tile.as_ref().is_none_or(|tile| crate::op::compute_dtype(tile.dtype) == A::DTYPE));
+impl<'a, A: Stored> Writer<'a, A> {
+    /// Without a region, the writer discards what it gets.
+    pub(super) fn new(region: Option<Region<'a>>) -> Self {
+        assert!(region.as_ref().is_none_or(|region| {
+            [region.dtype, crate::op::compute_dtype(region.dtype)].contains(&A::DTYPE)
+        }));
         let window = std::ptr::dangling_mut();
-        Self { tile, staging: Vec::new(), keeps: false, window, window_len: 0, filled: 0 }
+        Self {
+            region,
+            staging: Vec::new(),
+            unrounded: Vec::new(),
+            keeps: false,
+            window,
+            window_len: 0,
+            filled: 0,
+        }
     }
 
     /// A writer that collects its values in memory of its own.
@@ -136,13 +167,14 @@ impl<'a, A: Real> Writer<'a, A> {
     }
 
     pub fn is_wanted(&self) -> bool {
-        self.keeps || self.tile.is_some()
+        self.keeps || self.region.is_some()
     }
 
+    #[inline]
     pub fn append(&mut self, values: &[A]) {
         self.close();
-        match &mut self.tile {
-            Some(tile) => tile.append(values),
+        match &mut self.region {
+            Some(region) => region.append(values),
             None if self.keeps => self.staging.extend_from_slice(values),
             None => {}
         }
@@ -150,36 +182,36 @@ impl<'a, A: Real> Writer<'a, A> {
 
     pub fn append_zeros(&mut self, len: usize) {
         self.close();
-        let Some(tile) = &mut self.tile else { return self.append(&vec![A::default(); len]) };
-        let (to, bytes) = (tile.room(len), len * tile.dtype.size_in_bytes());
+        let Some(region) = &mut self.region else { return self.append(&vec![A::zero(); len]) };
+        let (to, bytes) = (region.room(len), len * region.dtype.size_in_bytes());
         for at in (0..bytes).step_by(ZEROS.len()) {
-            // SAFETY: the tile has room for `len` values, and zero bits are zero in every float type.
-            unsafe { copy(&ZEROS[..ZEROS.len().min(bytes - at)], to.add(at)) };
+            // SAFETY: the region has room for `len` values, and zero bits are zero in every float type.
+            unsafe { region.copy_bytes(&ZEROS[..ZEROS.len().min(bytes - at)], to.add(at)) };
         }
-        tile.advance(len);
+        region.advance(len);
     }
 
     /// Appends part of an input, bit for bit if the dtypes are the same.
-    pub fn append_from(&mut self, input: &Input, start: usize, len: usize) {
+    #[inline]
+    pub fn append_from(&mut self, input: &mut Reader<A>, start: usize, len: usize) {
         self.close();
-        match (&mut self.tile, input.data()) {
-            (Some(tile), Some((data, offset))) if data.dtype() == tile.dtype => {
-                with_floats!(data, |data| {
-                    let from = &data[offset + start..][..len];
-                    // SAFETY: the tile has room for `len` values of this type.
-                    unsafe { copy(from, tile.room(len)) };
-                });
-                tile.advance(len);
+        match (&mut self.region, input.elements) {
+            (Some(region), Elements::F16(halves)) if region.dtype == DType::F16 => {
+                region.copy(&halves[start..][..len])
             }
-            _ => self.append(input.read(start, len, &mut Vec::new())),
+            (Some(region), Elements::BF16(halves)) if region.dtype == DType::BF16 => {
+                region.copy(&halves[start..][..len])
+            }
+            _ => self.append(input.read(start, len)),
         }
     }
 
-    /// Where the next value goes in the output, and its size, for prefetching.
-    pub(super) fn address(&self) -> (*const u8, usize) {
-        self.tile.as_ref().map_or((std::ptr::null(), 0), |tile| {
-            (tile.room(0).cast_const(), tile.dtype.size_in_bytes())
-        })
+    /// Working room for `len` values of the compute type.
+    #[inline(always)]
+    pub(super) fn unrounded(&mut self, len: usize) -> *mut A::Real {
+        self.unrounded.reserve(len + A::LANES);
+        let first = self.unrounded.as_mut_ptr();
+        first.wrapping_add(to_cache_line(first))
     }
 
     /// Room for `len` values, which `commit` appends.
@@ -201,31 +233,45 @@ impl<'a, A: Real> Writer<'a, A> {
         }
     }
 
-    /// Opens a window of at least `len` values. It never passes the end of a row of the tile, so the
+    /// Opens a window of at least `len` values. It never passes the end of a row of the region, so the
     /// last commit closes it.
     fn open(&mut self, len: usize) {
         self.close();
-        (self.window, self.window_len) = match &self.tile {
-            Some(tile) if tile.dtype == A::DTYPE => (tile.room(len).cast(), tile.left_in_row),
-            tile => {
-                let len =
-                    len.max(tile.as_ref().map_or(STAGED, |tile| tile.left_in_row.min(STAGED)));
+        (self.window, self.window_len) = match &self.region {
+            Some(region) if region.dtype == A::DTYPE => {
+                (region.room(len).cast(), region.left_in_row)
+            }
+            None if self.keeps => {
+                self.staging.reserve(len);
+                let spare = self.staging.spare_capacity_mut();
+                (spare.as_mut_ptr().cast(), spare.len())
+            }
+            region => {
+                let len = len
+                    .max(region.as_ref().map_or(STAGED, |region| region.left_in_row.min(STAGED)));
                 self.staging.reserve(len + A::LANES);
-                let spare = self.staging.spare_capacity_mut().as_mut_ptr().cast::<A>();
-                let padding = if self.keeps { 0 } else { spare.align_offset(64).min(A::LANES) };
-                (spare.wrapping_add(padding), len)
+                let first = self.staging.as_mut_ptr();
+                (first.wrapping_add(to_cache_line(first)), len)
             }
         };
     }
 
+    #[inline]
     fn close(&mut self) {
-        let filled = std::mem::take(&mut self.filled);
         self.window_len = 0;
-        match &mut self.tile {
-            _ if filled == 0 => {}
-            Some(tile) if tile.dtype == A::DTYPE => tile.advance(filled),
-            // SAFETY: that much of the window has been committed.
-            Some(tile) => tile.append(unsafe { std::slice::from_raw_parts(self.window, filled) }),
+        if self.filled > 0 {
+            self.flush();
+        }
+    }
+
+    fn flush(&mut self) {
+        let filled = std::mem::take(&mut self.filled);
+        match &mut self.region {
+            Some(region) if region.dtype == A::DTYPE => region.advance(filled),
+            Some(region) => {
+                // SAFETY: that much of the window has been committed.
+                region.append(unsafe { std::slice::from_raw_parts(self.window, filled) })
+            }
             // SAFETY: likewise, and the window starts at the end of the vector.
             None if self.keeps => unsafe { self.staging.set_len(self.staging.len() + filled) },
             None => {}

@@ -3,6 +3,7 @@
 use candle_core::{DType, Device, Error, Result, Tensor};
 
 use super::check::{Check, require};
+use crate::cpu::Input;
 
 /// What a resolved index is when it picks nothing.
 pub(crate) const SKIPPED: i64 = -1;
@@ -46,9 +47,9 @@ impl Indices {
         if self.tensor.elem_count() == 0 {
             return Ok(Vec::new());
         }
-        crate::cpu::allocate::<i64>(self.tensor.elem_count())?;
+        let mut indices = crate::cpu::allocate(self.tensor.elem_count())?;
         let host = self.tensor.to_device(&Device::Cpu)?;
-        let mut indices = host.to_dtype(DType::I64)?.flatten_all()?.to_vec1::<i64>()?;
+        Input::new(&host)?.append_integers(host.elem_count(), &mut indices);
         for (position, index) in indices.iter_mut().enumerate() {
             if self.skipped.contains(&Some(*index)) {
                 *index = SKIPPED;

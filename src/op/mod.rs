@@ -129,8 +129,10 @@ pub(crate) fn has_kernels(device: &Device) -> bool {
 
 /// Runs an op whose arguments have been checked.
 pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
-    let inputs: Vec<Tensor> = op.inputs().into_iter().cloned().collect();
-    let tracked = op.is_tracked();
+    let inputs = op.inputs();
+    let (tracked, has_kernels) =
+        (inputs.iter().any(|input| input.track_op()), has_kernels(inputs[0].device()));
+    let inputs: Vec<Tensor> = inputs.into_iter().filter(|_| tracked).cloned().collect();
     if let Some(value) = op.when_empty() {
         return empty(op, value);
     }
@@ -138,15 +140,18 @@ pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
     if let Some(detour) = tests::DETOUR.get() {
         return detour.take(op);
     }
-    if !has_kernels(inputs[0].device()) && !tracked {
+    if !has_kernels && !tracked {
         return op.stock().map_or_else(|| op.compose(), Ok);
     }
     // A fused backward is not itself differentiable, and would drop terms silently.
-    if !has_kernels(inputs[0].device()) || tracked && graph::keeps_gradient_graphs() {
+    if !has_kernels || tracked && graph::keeps_gradient_graphs() {
         return op.compose();
     }
     let (name, shape) = (op.name(), op.output_shape());
     let (storage, backward) = tracing::trace_span!("forward", op = name).in_scope(|| op.run())?;
+    if !tracked {
+        return Ok(graph::untracked(storage, shape));
+    }
     graph::attach(name, inputs, storage, shape, move |_, grad| {
         tracing::trace_span!("backward", op = name).in_scope(|| backward(grad))
     })

@@ -60,6 +60,7 @@ fn softmaxes() -> Vec<Row> {
     let mut rows: Vec<Row> =
         shapes.flat_map(|(dims, dim)| [false, true].map(|log| softmax(dims, dim, log))).collect();
     rows.push(softmax(&[4, 3], 0, false));
+    rows.extend([false, true].map(|log| softmax(&[700, 50, 3], 1, log)));
     rows
 }
 
@@ -120,6 +121,8 @@ fn losses() -> Vec<Row> {
     }
     rows.extend([
         cross_entropy(&[4, 6], 1, Classes { soft: true, ..plain }),
+        cross_entropy(&[9, 40, 3], 1, everything),
+        cross_entropy(&[9, 40, 3], 1, Classes { soft: true, ..everything }),
         cross_entropy(&[2, 3, 2, 2], 1, Classes { smoothed: false, ..everything }),
     ]);
     for dims in MATRICES.iter().map(|dims| &dims[..]).chain([&[3, 21, 1700][..], &[2, 700, 40]]) {
@@ -148,6 +151,9 @@ fn pools() -> Vec<Row> {
             pool(op, [3, 8, 30, 40], square([3, 2, 1, 1]), false),
             pool(op, [1, 3, 20, 39], [(17, 18), (2, 1), (3, 9), (1, 1)], false),
             pool(op, [1, 2, 4, 1800], square([3, 1, 1, 1]), false),
+            pool(op, [70, 1, 6, 3], [(2, 2), (1, 5), (0, 1), (1, 1)], false),
+            pool(op, [5, 130, 8, 8], square([2, 2, 0, 1]), false),
+            pool(op, [3, 50, 5, 7], square([3, 2, 1, 1]), true).on("ties and NaN", Values::Ties),
         ]
     };
     POOLS.into_iter().flat_map(rows).collect()

@@ -2,7 +2,7 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::{Activation, Function, GELU_CUBIC, GELU_LINEAR};
 use crate::cpu::{
-    BLOCK, Input, JOB, Output, Real, Simd, Vector, Walk, Writer, map, pool, vectorized,
+    BLOCK, Input, JOB, Output, Real, Simd, Stored, Vector, Walk, map, pool, vectorized, with_stored,
 };
 use crate::op::{CpuKernel, Gradients};
 
@@ -42,9 +42,9 @@ impl Curve for GeluErf {
 macro_rules! with_curve {
     ($op:ident.$method:ident($($argument:expr),*)) => {
         match $op.function {
-            Function::Silu => $op.$method::<A, Silu>($($argument),*),
-            Function::GeluTanh => $op.$method::<A, GeluTanh>($($argument),*),
-            Function::GeluErf => $op.$method::<A, GeluErf>($($argument),*),
+            Function::Silu => with_stored!($op.x.dtype(), $op.$method::<A, _, Silu>($($argument),*)),
+            Function::GeluTanh => with_stored!($op.x.dtype(), $op.$method::<A, _, GeluTanh>($($argument),*)),
+            Function::GeluErf => with_stored!($op.x.dtype(), $op.$method::<A, _, GeluErf>($($argument),*)),
         }
     };
 }
@@ -54,14 +54,18 @@ impl<A: Real> CpuKernel<A> for Activation {
 
     fn forward(&self) -> Result<(Storage, ())> {
         Ok((
-            if self.packed { self.packed_pass::<A>(None) } else { with_curve!(self.values()) }?,
+            if self.packed {
+                with_stored!(self.x.dtype(), self.packed_pass::<A, _>(None))
+            } else {
+                with_curve!(self.values())
+            }?,
             (),
         ))
     }
 
     fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
         if self.packed {
-            Ok(vec![Some(self.packed_pass::<A>(Some(grad))?)])
+            Ok(vec![Some(with_stored!(grad.dtype(), self.packed_pass::<A, _>(Some(grad)))?)])
         } else {
             with_curve!(self.gradients(grad))
         }
@@ -69,10 +73,10 @@ impl<A: Real> CpuKernel<A> for Activation {
 }
 
 impl Activation {
-    fn values<A: Real, F: Curve>(&self) -> Result<Storage> {
+    fn values<A: Real, T: Stored<Real = A>, F: Curve>(&self) -> Result<Storage> {
         let mut y = Output::like(&self.x)?;
         let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?];
-        Walk::elements(self.x.elem_count()).run::<A, (), 2, 1>(
+        Walk::elements(self.x.elem_count()).run::<T, (), 2, 1>(
             inputs,
             [&mut y],
             |block, [y], _| {
@@ -85,14 +89,17 @@ impl Activation {
         Ok(y.finish())
     }
 
-    fn gradients<A: Real, F: Curve>(&self, grad: &Tensor) -> Result<Gradients> {
+    fn gradients<A: Real, T: Stored<Real = A>, F: Curve>(
+        &self,
+        grad: &Tensor,
+    ) -> Result<Gradients> {
         let (mut dx, mut dup) = (
             Output::gradient_of(&self.x)?,
             Output::optional_gradient_of(self.up.as_ref(), &self.x)?,
         );
         let inputs =
             [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?, &Input::new(grad)?];
-        Walk::elements(self.x.elem_count()).run::<A, (), 3, 2>(
+        Walk::elements(self.x.elem_count()).run::<T, (), 3, 2>(
             inputs,
             [&mut dx, &mut dup],
             |block, [dx, dup], _| {
@@ -109,7 +116,7 @@ impl Activation {
     }
 
     /// SwiGLU's output, or given the gradient of that, the gradient of its input.
-    fn packed_pass<A: Real>(&self, grad: Option<&Tensor>) -> Result<Storage> {
+    fn packed_pass<A: Real, T: Stored<Real = A>>(&self, grad: Option<&Tensor>) -> Result<Storage> {
         let (half, x, dy) = (self.half(), Input::new(&self.x)?, Input::optional(grad)?);
         let (rows, row_len) =
             (self.x.elem_count() / (2 * half), if grad.is_some() { 2 * half } else { half });
@@ -117,29 +124,23 @@ impl Activation {
         let mut output = Output::new(self.x.dtype(), rows * row_len)?;
         pool::run(
             self.x.elem_count(),
-            output.split::<A>(rows_per_job * row_len),
+            output.split::<T>(rows_per_job * row_len),
             &|job, mut output| {
-                let (mut x_staging, mut dy_staging, mut dup) =
-                    (Vec::new(), Vec::new(), Writer::buffer());
+                let (output, mut x, mut dy) = (&mut output, x.reader::<T>(), dy.reader::<T>());
                 let end = rows.min((job + 1) * rows_per_job);
                 for first in (job * rows_per_job..end).step_by(rows_per_block) {
                     let (start, len) = (first * half, rows_per_block.min(end - first) * half);
-                    let (x, dy) = (
-                        x.read(2 * start, 2 * len, &mut x_staging),
-                        dy.read(start, len, &mut dy_staging),
-                    );
+                    let (x, dy) = (x.read(2 * start, 2 * len), dy.read(start, len));
                     vectorized!(|simd| for (row, x) in x.chunks_exact(2 * half).enumerate() {
                         let (gate, up) = x.split_at(half);
                         let Some(dy) = dy.get(row * half..(row + 1) * half) else {
-                            map!(simd, [&mut output], |gate, up| [Silu::at(gate)[0] * up]);
+                            map!(simd, [output], |gate, up| [Silu::at(gate)[0] * up]);
                             continue;
                         };
-                        map!(simd, [&mut output, &mut dup], |gate, up, dy| {
+                        map!(simd, output, |gate, up, dy| {
                             let [value, slope] = Silu::at(gate);
                             [dy * up * slope, dy * value]
                         });
-                        output.append(dup.buffered());
-                        dup.buffered().clear();
                     })
                 }
             },

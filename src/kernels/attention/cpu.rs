@@ -5,7 +5,7 @@ use candle_core::{Result, Storage, Tensor};
 use super::Attention;
 use crate::cpu::sweep::lane_max;
 use crate::cpu::{
-    Input, Matrix, Output, Real, Simd, Writer, even_part, pool, sum, update, vectorized,
+    Input, Matrix, Output, Reader, Real, Simd, Writer, even_part, pool, sum, update, vectorized,
 };
 use crate::op::{CpuKernel, Gradients};
 
@@ -21,7 +21,7 @@ struct Pass<'a> {
 
 /// A job's working memory, for one block.
 #[derive(Default)]
-struct Scratch<A> {
+struct Workspace<A> {
     p: Vec<A>,
     /// 1 - tanh², under a cap.
     cap_slopes: Vec<A>,
@@ -41,16 +41,17 @@ impl<'a> Pass<'a> {
             .saturating_mul(self.op.keys * (1 + self.op.dim / 8))
     }
 
+    fn readers<A: Real>(&self) -> [Reader<'_, A>; 3] {
+        self.inputs.each_ref().map(Input::reader)
+    }
+
     fn keys_and_values<'s, A: Real>(
-        &'s self,
+        &self,
         kv_head: usize,
-        [k, v]: &'s mut [Vec<A>; 2],
+        [k, v]: &'s mut [Reader<A>; 2],
     ) -> [&'s [A]; 2] {
         let [k_len, v_len] = [self.op.dim, self.op.v_dim].map(|dim| self.op.keys * dim);
-        [
-            self.inputs[1].read(kv_head * k_len, k_len, k),
-            self.inputs[2].read(kv_head * v_len, v_len, v),
-        ]
+        [k.read(kv_head * k_len, k_len), v.read(kv_head * v_len, v_len)]
     }
 
     /// Each block's queries, and how many keys the last of them sees.
@@ -62,21 +63,21 @@ impl<'a> Pass<'a> {
         blocks.map(|queries| (queries.clone(), self.op.visible(queries.end - 1)))
     }
 
-    /// Fills `scratch` for some queries of one head, which see at most `keys` keys.
+    /// Fills `workspace` for some queries of one head, which see at most `keys` keys.
     fn probabilities<A: Real>(
         &self,
         head: usize,
         queries: Range<usize>,
         q: Matrix<A>,
         k: Matrix<A>,
-        scratch: &mut Scratch<A>,
+        workspace: &mut Workspace<A>,
     ) {
-        let (op, Scratch { p, cap_slopes }) = (self.op, scratch);
+        let (op, Workspace { p, cap_slopes }) = (self.op, workspace);
         q.times_into(k.t(), p);
         let (keys, [per_sample, per_head, per_query, per_key]) =
             (p.len() / queries.len(), op.mask_strides());
         cap_slopes.resize(if op.cap.is_some() { p.len() } else { 0 }, A::default());
-        let mut unused = Vec::<A>::new();
+        let mut mask = self.mask.reader::<A>();
         vectorized!(|simd| for (row, (query, scores)) in
             queries.clone().zip(p.chunks_exact_mut(keys)).enumerate()
         {
@@ -94,7 +95,7 @@ impl<'a> Pass<'a> {
             };
             let start =
                 head / op.heads * per_sample + head % op.heads * per_head + query * per_query;
-            match self.mask.read(start, if per_key == 0 { 1 } else { s.len() }, &mut unused) {
+            match mask.read(start, if per_key == 0 { 1 } else { s.len() }) {
                 [] => [],
                 &[shift] => update!(simd, [s], || ([s + shift.to_f64()], [])),
                 mask => update!(simd, [s], |mask| ([s + mask], [])),
@@ -124,27 +125,24 @@ impl<A: Real> CpuKernel<A> for Attention {
         let (pass, length, dim, v_dim) = (Pass::new(self)?, self.queries, self.dim, self.v_dim);
         let mut y = Output::new(self.q.dtype(), self.batch * self.heads * length * v_dim)?;
         pool::run(pass.work(), y.split::<A>(length * v_dim), &|head, mut y| {
-            let (mut kv_staging, mut q_staging, mut scratch, mut rows) = Default::default();
-            let [k, v] = pass.keys_and_values::<A>(head / self.group(), &mut kv_staging);
+            let ([q, kv @ ..], (mut workspace, mut rows)) =
+                (&mut pass.readers::<A>(), Default::default());
+            let [k, v] = pass.keys_and_values::<A>(head / self.group(), kv);
             for (queries, keys) in pass.blocks() {
                 let count = queries.len();
                 if keys == 0 {
                     y.append_zeros(count * v_dim);
                     continue;
                 }
-                let q = pass.inputs[0].read(
-                    (head * length + queries.start) * dim,
-                    count * dim,
-                    &mut q_staging,
-                );
+                let q = q.read((head * length + queries.start) * dim, count * dim);
                 pass.probabilities(
                     head,
                     queries,
                     Matrix::new(q, count, dim),
                     Matrix::new(k, keys, dim),
-                    &mut scratch,
+                    &mut workspace,
                 );
-                Matrix::new(&scratch.p, count, keys)
+                Matrix::new(&workspace.p, count, keys)
                     .times_into(Matrix::new(v, keys, v_dim), &mut rows);
                 y.append(&rows);
             }
@@ -179,9 +177,9 @@ impl Pass<'_> {
         [mut dq, mut dk, mut dv]: [Writer<'_, A>; 3],
     ) {
         let (op, length, dim, v_dim) = (self.op, self.op.queries, self.op.dim, self.op.v_dim);
-        let (mut kv_staging, mut scratch) = (Default::default(), Scratch::default());
-        let [mut q_staging, mut dy_staging, mut ds, mut rows] = Default::default();
-        let [k, v] = self.keys_and_values::<A>(kv_head, &mut kv_staging);
+        let ([q, kv @ ..], mut dy) = (&mut self.readers::<A>(), dy.reader());
+        let (mut workspace, mut ds, mut rows) = (Workspace::default(), Vec::new(), Vec::new());
+        let [k, v] = self.keys_and_values::<A>(kv_head, kv);
         let (mut dk_total, mut dv_total) =
             (vec![A::default(); k.len()], vec![A::default(); v.len()]);
         for head in kv_head * op.group()..(kv_head + 1) * op.group() {
@@ -191,28 +189,20 @@ impl Pass<'_> {
                     dq.append_zeros(count * dim);
                     continue;
                 }
-                let q = Matrix::new(
-                    self.inputs[0].read(first * dim, count * dim, &mut q_staging),
-                    count,
-                    dim,
-                );
-                let dy = Matrix::new(
-                    dy.read(first * v_dim, count * v_dim, &mut dy_staging),
-                    count,
-                    v_dim,
-                );
+                let q = Matrix::new(q.read(first * dim, count * dim), count, dim);
+                let dy = Matrix::new(dy.read(first * v_dim, count * v_dim), count, v_dim);
                 let (k, v) = (Matrix::new(k, keys, dim), Matrix::new(v, keys, v_dim));
-                self.probabilities(head, queries, q, k, &mut scratch);
+                self.probabilities(head, queries, q, k, &mut workspace);
                 if dv.is_wanted() {
-                    Matrix::new(&scratch.p, count, keys).t().add_times(dy, &mut dv_total);
+                    Matrix::new(&workspace.p, count, keys).t().add_times(dy, &mut dv_total);
                 }
                 dy.times_into(v.t(), &mut ds);
                 vectorized!(|simd| for (row, (d, p)) in
-                    ds.chunks_exact_mut(keys).zip(scratch.p.chunks_exact(keys)).enumerate()
+                    ds.chunks_exact_mut(keys).zip(workspace.p.chunks_exact(keys)).enumerate()
                 {
                     let mean = sum!(simd, |p, d| [p * d])[0].total();
                     update!(simd, [d], |p| ([p * (d - mean) * op.scale], []));
-                    if let Some(slopes) = scratch.cap_slopes.get(row * keys..(row + 1) * keys) {
+                    if let Some(slopes) = workspace.cap_slopes.get(row * keys..(row + 1) * keys) {
                         update!(simd, [d], |slopes| ([d.weigh(slopes)], []));
                     }
                 });

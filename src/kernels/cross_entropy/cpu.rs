@@ -85,7 +85,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
         let rows = self.rows::<A>(walk.step::<A>())?;
         let w = &rows.weights;
         let inputs = [&Input::new(&self.logits)?, &Input::optional(self.target.soft())?];
-        let jobs = walk.run(inputs, [], |block, [], job: &mut Job<A>| {
+        let jobs = walk.run::<A, Job<A>, 2, 0>(inputs, [], |block, [], job| {
             vectorized!(|simd| for (strip, [x, t]) in block.strips() {
                 let max = strip.max(simd, x);
                 let total = strip.sum(sum!(simd, |x| [(x - max).exp_nonpositive()])[0]);
@@ -162,20 +162,21 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
                 // The sum of an ignored row may be NaN.
                 let factor = mass.weigh(1.0 / total);
                 if soft.is_empty() {
-                    // The one-hot part of q changes one value of each row.
-                    let dense = if w.is_empty() { x } else { w };
-                    stage!(
-                        simd,
-                        dx,
-                        |x, dense| {
+                    let (dense, []) = if uniform == 0.0 {
+                        stage!(simd, dx, |x| ([factor.weigh((x - max).exp_nonpositive()) * g], []))
+                    } else {
+                        stage!(simd, dx, |x, w| {
                             let p = factor.weigh((x - max).exp_nonpositive());
-                            ([if uniform == 0.0 { p } else { p - dense * uniform } * g], [])
-                        },
-                        |dx, []| for (lane, position) in rows.hits(strip) {
+                            ([(p - w * uniform) * g], [])
+                        })
+                    };
+                    // The one-hot part of q changes one value of each row.
+                    dense.finish_with(|dx: &mut [A]| {
+                        for (lane, position) in rows.hits(strip) {
                             let q = A::from_f64(sharp) * A::from_f64(rows.weight(position));
                             dx[position] -= g.lanes()[lane] * q;
                         }
-                    );
+                    });
                 } else if dx.is_wanted() {
                     map!(simd, [dx], |x, soft, w| {
                         [g * (factor.weigh((x - max).exp_nonpositive())

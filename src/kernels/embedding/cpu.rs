@@ -1,14 +1,41 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Lookup;
-use crate::cpu::{BLOCK, Input, JOB, Output, Real, pool, update, vectorized, wide};
+use crate::cpu::{
+    BLOCK, Input, JOB, Output, Reader, Real, fits_cache, pool, update, vectorized, wide,
+};
 use crate::op::{CpuKernel, Gradients, SKIPPED, StorageMut, in_place, pass};
+
+/// Fetches rows a little before their use, since their order is one that no hardware can guess.
+#[derive(Clone, Copy)]
+struct Lookahead {
+    rows: usize,
+    width: usize,
+    /// How much of a row is fetched.
+    len: usize,
+}
+
+impl Lookahead {
+    fn new(op: &Lookup) -> Self {
+        let (width, is_small) = (op.width, fits_cache(op.ids.tensor.elem_count() * op.width));
+        Self {
+            rows: (512 / width).clamp(1, 16),
+            width,
+            len: if is_small { 0 } else { width.min(BLOCK) },
+        }
+    }
+
+    fn fetch<A: Real>(self, matrix: &Reader<A>, row: usize) {
+        matrix.prefetch(row * self.width, self.len);
+    }
+}
 
 /// The positions of each id, in order, by a counting sort.
 struct Uses {
     /// Those of `id` lie between `starts[id]` and `starts[id + 1]`.
     starts: Vec<usize>,
     positions: Vec<usize>,
+    ahead: Lookahead,
 }
 
 impl Uses {
@@ -27,15 +54,15 @@ impl Uses {
             starts[id] -= 1;
             positions[starts[id]] = position;
         }
-        Self { starts, positions }
+        Self { starts, positions, ahead: Lookahead::new(op) }
     }
 
     /// Also starts to fetch the rows of `dy` that later ids need.
-    fn of(&self, id: usize, op: &Lookup, dy: &Input) -> &[usize] {
+    fn of<A: Real>(&self, id: usize, dy: &Reader<A>) -> &[usize] {
         let range = self.starts[id]..self.starts[id + 1];
         let later =
-            self.positions.iter().skip(range.start + op.rows_ahead()).take(range.len().min(4));
-        later.for_each(|&position| op.prefetch(dy, position));
+            self.positions.iter().skip(range.start + self.ahead.rows).take(range.len().min(4));
+        later.for_each(|&position| self.ahead.fetch(dy, position));
         &self.positions[range]
     }
 }
@@ -45,24 +72,16 @@ impl Lookup {
         JOB.div_ceil(self.width)
     }
 
-    fn rows_ahead(&self) -> usize {
-        (512 / self.width).clamp(1, 16)
-    }
-
-    fn prefetch(&self, matrix: &Input, row: usize) {
-        matrix.prefetch(row * self.width, self.width.min(BLOCK));
-    }
-
     fn sum_rows<'a, A: Real>(
         &self,
-        dy: &Input,
+        dy: &mut Reader<A>,
         rows: &[usize],
-        [total, staging]: &'a mut [Vec<A>; 2],
+        total: &'a mut Vec<A>,
     ) -> &'a [A] {
         total.clear();
         total.resize(self.width, A::default());
         vectorized!(|simd| for row in rows {
-            let dy = dy.read(row * self.width, self.width, staging);
+            let dy = dy.read(row * self.width, self.width);
             update!(simd, [total], |dy| ([total + dy], []));
         });
         total
@@ -72,10 +91,10 @@ impl Lookup {
     fn add_into<A: Real>(&self, gradient: &mut [A], uses: &Uses, dy: &Input) {
         let jobs = gradient.chunks_mut(self.rows_per_job() * self.width).collect();
         pool::run(uses.positions.len() * self.width, jobs, &|job, rows: &mut [A]| {
-            let mut buffers = Default::default();
+            let (mut dy, mut total) = (dy.reader::<A>(), Vec::new());
             for (id, row) in (job * self.rows_per_job()..).zip(rows.chunks_mut(self.width)) {
-                if let positions @ [_, ..] = uses.of(id, self, dy) {
-                    let sums = self.sum_rows::<A>(dy, positions, &mut buffers);
+                if let positions @ [_, ..] = uses.of(id, &dy) {
+                    let sums = self.sum_rows(&mut dy, positions, &mut total);
                     row.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
                 }
             }
@@ -87,17 +106,20 @@ impl<A: Real> CpuKernel<A> for Lookup {
     type Saved = Vec<i64>;
 
     fn forward(&self) -> Result<(Storage, Vec<i64>)> {
-        let (width, rows_per_job, ahead) = (self.width, self.rows_per_job(), self.rows_ahead());
+        let (width, rows_per_job, ahead) = (self.width, self.rows_per_job(), Lookahead::new(self));
         let mut output = Output::new(self.table.dtype(), self.ids.tensor.elem_count() * width)?;
         let (ids, table) = (self.ids.resolve_on_host()?, Input::new(&self.table)?);
         pool::run(ids.len() * width, output.split::<A>(rows_per_job * width), &|job, mut rows| {
+            let mut table = table.reader();
             for (at, &id) in ids.iter().enumerate().skip(job * rows_per_job).take(rows_per_job) {
-                if let Some(later) = ids.get(at + ahead).and_then(|&id| usize::try_from(id).ok()) {
-                    self.prefetch(&table, later);
+                if let Some(later) =
+                    ids.get(at + ahead.rows).and_then(|&id| usize::try_from(id).ok())
+                {
+                    ahead.fetch(&table, later);
                 }
                 match id {
                     SKIPPED => rows.append_zeros(width),
-                    id => rows.append_from(&table, id as usize * width, width),
+                    id => rows.append_from(&mut table, id as usize * width, width),
                 }
             }
         });
@@ -122,12 +144,12 @@ impl<A: Real> CpuKernel<A> for Lookup {
         let (mut gradient, uses) = (Output::like(&self.table)?, Uses::new(self, ids));
         let work = self.table.elem_count() + grad.elem_count();
         pool::run(work, gradient.split::<A>(rows_per_job * width), &|job, mut rows| {
-            let mut buffers = Default::default();
+            let (mut dy, mut total) = (dy.reader::<A>(), Vec::new());
             for id in (job * rows_per_job..self.ids.bound).take(rows_per_job) {
-                match uses.of(id, self, &dy) {
+                match uses.of(id, &dy) {
                     [] => rows.append_zeros(width),
-                    [only] => rows.append_from(&dy, only * width, width),
-                    several => rows.append(self.sum_rows(&dy, several, &mut buffers)),
+                    [only] => rows.append_from(&mut dy, only * width, width),
+                    several => rows.append(self.sum_rows(&mut dy, several, &mut total)),
                 }
             }
         });

@@ -62,7 +62,7 @@ impl Operator for Lookup {
     }
 
     fn output_shape(&self) -> Shape {
-        self.ids.tensor.shape().clone().extend(&[self.width])
+        [self.ids.tensor.dims(), &[self.width]].concat().into()
     }
 
     fn when_empty(&self) -> Option<f64> {

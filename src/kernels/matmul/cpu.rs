@@ -27,16 +27,14 @@ fn with_matrices<A: Real, R>(
 ) -> Result<R> {
     fn matrix<'a, A: Real>(
         (stored, transposed): &(Tensor, bool),
-        input: &'a Input,
-        staging: &'a mut Vec<A>,
-    ) -> Result<Matrix<'a, A>> {
-        let (rows, columns) = stored.dims2()?;
-        let matrix = Matrix::new(input.read_all(rows * columns, staging)?, rows, columns);
-        Ok(if *transposed { matrix.t() } else { matrix })
+        values: &'a [A],
+    ) -> Matrix<'a, A> {
+        let matrix = Matrix::new(values, stored.dims()[0], stored.dims()[1]);
+        if *transposed { matrix.t() } else { matrix }
     }
     let (a, b) = (stored_form(a)?, stored_form(b)?);
     multiply(
-        matrix(&a, &Input::new(&a.0)?, &mut Vec::new())?,
-        matrix(&b, &Input::new(&b.0)?, &mut Vec::new())?,
+        matrix(&a, &Input::new(&a.0)?.read_all(a.0.elem_count())?),
+        matrix(&b, &Input::new(&b.0)?.read_all(b.0.elem_count())?),
     )
 }

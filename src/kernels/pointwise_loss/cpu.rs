@@ -2,7 +2,8 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::{Formula, MIN_PROBABILITY, PointwiseLoss, Reduction};
 use crate::cpu::{
-    BLOCK, Input, Output, Real, Simd, Vector, Walk, map, storage_from, sum, values, vectorized,
+    BLOCK, Input, Output, Real, Simd, Stored, Vector, Walk, map, storage_from, sum, update, values,
+    vectorized, with_stored,
 };
 use crate::op::{CpuKernel, Fibers, Gradients};
 
@@ -74,10 +75,10 @@ fn unless_clamped<S: Simd, A: Real>(p: Vector<S, A>, gradient: Vector<S, A>) -> 
 macro_rules! with_terms {
     ($op:ident.$method:ident($($argument:expr),*)) => {
         match $op.formula {
-            Formula::SquaredError => $op.$method::<A, SquaredError>($($argument),*),
-            Formula::Binary => $op.$method::<A, Binary>($($argument),*),
-            Formula::Categorical => $op.$method::<A, Categorical>($($argument),*),
-            Formula::Logits => $op.$method::<A, Logits>($($argument),*),
+            Formula::SquaredError => with_stored!($op.prediction.dtype(), $op.$method::<A, _, SquaredError>($($argument),*)),
+            Formula::Binary => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Binary>($($argument),*)),
+            Formula::Categorical => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Categorical>($($argument),*)),
+            Formula::Logits => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Logits>($($argument),*)),
         }
     };
 }
@@ -127,24 +128,24 @@ impl PointwiseLoss {
         Ok(self.repeated(self.pos_weight.as_ref().map_or(Ok(vec![A::from_f64(1.0)]), values)?))
     }
 
-    fn loss<A: Real, T: Terms>(&self) -> Result<Storage> {
+    fn loss<A: Real, T: Stored<Real = A>, F: Terms>(&self) -> Result<Storage> {
         let (weights, row_len) = (self.weights::<A>()?, self.row_len());
         let inputs = [&Input::new(&self.prediction)?, &Input::new(&self.target)?];
         if self.reduction == Reduction::None && row_len == 1 {
             let mut losses = Output::like(&self.prediction)?;
-            self.walk().run(inputs, [&mut losses], |block, [losses], _: &mut ()| {
+            self.walk().run::<T, (), 2, 1>(inputs, [&mut losses], |block, [losses], _| {
                 let [p, t] = block.inputs;
                 let w = weights.get(block.first, p.len());
-                vectorized!(|simd| map!(simd, [losses], |p, t, w| [T::terms(p, t, w)[0]]))
+                vectorized!(|simd| map!(simd, [losses], |p, t, w| [F::terms(p, t, w)[0]]))
             });
             return Ok(losses.finish());
         }
-        let jobs = self.walk().run(inputs, [], |block, [], sums: &mut Vec<f64>| {
+        let jobs = self.walk().run::<T, Vec<f64>, 2, 0>(inputs, [], |block, [], sums| {
             let [p, t] = block.inputs;
             let span = if self.reduction == Reduction::None { row_len } else { p.len() };
             let w = weights.get(block.first, span);
             vectorized!(|simd| for (p, t) in p.chunks(span).zip(t.chunks(span)) {
-                sums.push(sum!(simd, |p, t, w| [T::terms(p, t, w)[0]])[0].total());
+                sums.push(sum!(simd, |p, t, w| [F::terms(p, t, w)[0]])[0].total());
             })
         });
         let (sums, dtype) = (jobs.into_iter().flatten(), self.prediction.dtype());
@@ -154,7 +155,10 @@ impl PointwiseLoss {
         })
     }
 
-    fn gradients<A: Real, T: Terms>(&self, grad: &Tensor) -> Result<Gradients> {
+    fn gradients<A: Real, T: Stored<Real = A>, F: Terms>(
+        &self,
+        grad: &Tensor,
+    ) -> Result<Gradients> {
         let (weights, row_len) = (self.weights::<A>()?, self.row_len());
         let elementwise = self.reduction == Reduction::None && row_len == 1;
         let upstream = if elementwise { Vec::new() } else { values::<A>(grad)? };
@@ -165,24 +169,28 @@ impl PointwiseLoss {
             &Input::new(&self.target)?,
             &Input::optional(elementwise.then_some(grad))?,
         ];
-        self.walk().run(inputs, [&mut dp, &mut dt], |block, [dp, dt], spread: &mut Vec<A>| {
-            let [p, t, mut g] = block.inputs;
+        self.walk().run::<T, Vec<A>, 3, 2>(inputs, [&mut dp, &mut dt], |block, [dp, dt], g| {
+            let [p, t, own] = block.inputs;
             if row_len > 1 {
-                spread.clear();
+                g.clear();
                 let rows = &upstream[block.first..][..p.len() / row_len];
-                spread.extend(rows.iter().flat_map(|&g| std::iter::repeat_n(g, row_len)));
-                g = spread;
-            } else if !elementwise {
-                spread.resize(p.len(), A::from_f64(upstream[0].to_f64() * self.scale()));
-                g = spread;
+                g.extend(rows.iter().flat_map(|&g| std::iter::repeat_n(g, row_len)));
+            } else if elementwise {
+                // Widened, so that one loop serves all three cases.
+                g.resize(p.len(), A::default());
+                vectorized!(|simd| {
+                    update!(simd, [g], |own| ([own], []));
+                });
+            } else {
+                g.resize(p.len(), A::from_f64(upstream[0].to_f64() * self.scale()));
             }
             let w = weights.get(block.first, p.len());
             vectorized!(|simd| {
                 if dp.is_wanted() {
-                    map!(simd, [dp], |p, t, w, g| [T::terms(p, t, w)[1] * g]);
+                    map!(simd, [dp], |p, t, w, g| [F::terms(p, t, w)[1] * g]);
                 }
                 if dt.is_wanted() {
-                    map!(simd, [dt], |p, t, w, g| [T::terms(p, t, w)[2] * g]);
+                    map!(simd, [dt], |p, t, w, g| [F::terms(p, t, w)[2] * g]);
                 }
             })
         });

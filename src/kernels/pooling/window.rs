@@ -128,6 +128,14 @@ impl Axis {
         (output * self.stride + tap * self.dilation).wrapping_sub(self.padding)
     }
 
+    /// The windows in which `tap` is not padding.
+    pub fn outputs_with(self, tap: usize) -> Range<usize> {
+        let outputs_before = |limit: usize| {
+            limit.saturating_sub(tap * self.dilation).div_ceil(self.stride).min(self.outputs)
+        };
+        outputs_before(self.padding)..outputs_before(self.padding + self.size)
+    }
+
     /// The taps of a window that are not padding.
     pub fn taps(self, output: usize) -> Range<usize> {
         let taps_before = |limit: usize| {

@@ -2,7 +2,8 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::{Form, Rope};
 use crate::cpu::{
-    Input, Output, Real, SHORT_SUM, Walk, gradient_from, map, pool, update, values, vectorized,
+    Input, Output, Real, SHORT_SUM, Stored, Walk, gradient_from, map, pool, update, values,
+    vectorized, with_stored,
 };
 use crate::op::{CpuKernel, Fibers, Gradients};
 
@@ -10,11 +11,12 @@ impl<A: Real> CpuKernel<A> for Rope {
     type Saved = ();
 
     fn forward(&self) -> Result<(Storage, ())> {
-        Ok((self.turn::<A>(&self.x, 1.0)?, ()))
+        Ok((with_stored!(self.x.dtype(), self.turn::<A, _>(&self.x, 1.0))?, ()))
     }
 
     fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
-        let dx = self.x.track_op().then(|| self.turn::<A>(grad, -1.0)).transpose()?;
+        let turn_back = || with_stored!(grad.dtype(), self.turn::<A, _>(grad, -1.0));
+        let dx = self.x.track_op().then(turn_back).transpose()?;
         let sums = if self.trains_tables() { self.table_gradients::<A>(grad)? } else { Vec::new() };
         let table = |table, which: usize| {
             gradient_from(table, || sums.iter().map(|pair| pair[which]).collect())
@@ -43,28 +45,29 @@ impl Rope {
         })
     }
 
-    fn turn<A: Real>(&self, x: &Tensor, direction: f64) -> Result<Storage> {
+    fn turn<A: Real, T: Stored<Real = A>>(&self, x: &Tensor, direction: f64) -> Result<Storage> {
         let (dim, pairs) = (self.dim, self.dim / 2);
         let (mut cos, mut sin) = (values::<A>(&self.cos)?, values::<A>(&self.sin)?);
+        sin.iter_mut().for_each(|sin| *sin *= A::from_f64(direction));
         if self.form == Form::Interleaved {
             cos = cos.iter().flat_map(|&cos| [cos, cos]).collect();
             sin = sin.iter().flat_map(|&sin| [A::default() - sin, sin]).collect();
         }
         let mut y = Output::like(x)?;
         let walk = Walk::new(Fibers::rows(x.elem_count() / dim, dim));
-        walk.run([&Input::new(x)?], [&mut y], |block, [y], _: &mut ()| {
+        walk.run::<T, (), 1, 1>([&Input::new(x)?], [&mut y], |block, [y], _| {
             let rows = block.inputs[0].chunks_exact(dim).zip(self.table_rows(block.first));
             vectorized!(|simd| for (x, row) in rows {
                 if self.form == Form::Interleaved {
                     let (cos, sin) = (&cos[row * dim..][..dim], &sin[row * dim..][..dim]);
-                    map!(simd, [y], |x, cos, sin| [
-                        x.mul_add(cos, x.swap_pairs() * sin * direction)
-                    ]);
+                    map!(simd, [y], |x, cos, sin| [x.mul_add(cos, x.swap_pairs() * sin)]);
                 } else {
                     let (cos, sin) = (&cos[row * pairs..][..pairs], &sin[row * pairs..][..pairs]);
                     let (a, b) = x.split_at(pairs);
-                    map!(simd, [y], |a, b, cos, sin| [a.mul_add(cos, b * sin * -direction)]);
-                    map!(simd, [y], |a, b, cos, sin| [b.mul_add(cos, a * sin * direction)]);
+                    map!(simd, y, |a, b, cos, sin| [
+                        a.mul_add(cos, -(b * sin)),
+                        b.mul_add(cos, a * sin)
+                    ]);
                 }
             })
         });
@@ -84,14 +87,11 @@ impl Rope {
         let rows = pool::map(grad.elem_count(), users, &|_, users| {
             // Σ dy x and Σ dy partner(x), for each value of a head.
             let (mut straight, mut crossed) = (vec![A::default(); dim], vec![A::default(); dim]);
-            let (mut x_staging, mut dy_staging, mut partner) = (Vec::new(), Vec::new(), Vec::new());
+            let (mut x, mut dy, mut partner) = (x.reader::<A>(), dy.reader::<A>(), Vec::<A>::new());
             let mut totals = vec![[0.0; 2]; pairs];
             for run in users.chunks(SHORT_SUM) {
                 vectorized!(|simd| for row in run {
-                    let (x, dy) = (
-                        x.read::<A>(row * dim, dim, &mut x_staging),
-                        dy.read(row * dim, dim, &mut dy_staging),
-                    );
+                    let (x, dy) = (x.read(row * dim, dim), dy.read(row * dim, dim));
                     partner.clear();
                     match self.form {
                         Form::Interleaved => {

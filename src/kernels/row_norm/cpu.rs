@@ -2,8 +2,8 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::RowNorm;
 use crate::cpu::{
-    Input, Moments, Output, Real, Standardizer, Walk, add_partials, gradient_from, map, sum,
-    update, values, vectorized,
+    Input, Moments, Output, Real, Standardizer, Stored, Walk, add_partials, gradient_from, map,
+    sum, update, values, vectorized, with_stored,
 };
 use crate::op::{CpuKernel, Gradients};
 
@@ -11,14 +11,24 @@ impl<A: Real> CpuKernel<A> for RowNorm {
     type Saved = Vec<Standardizer>;
 
     fn forward(&self) -> Result<(Storage, Self::Saved)> {
+        with_stored!(self.x.dtype(), self.normalize::<A, _>())
+    }
+
+    fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+        with_stored!(self.x.dtype(), self.gradients::<A, _>(saved, grad))
+    }
+}
+
+impl RowNorm {
+    fn normalize<A: Real, T: Stored<Real = A>>(&self) -> Result<(Storage, Vec<Standardizer>)> {
         let rows = self.rows();
         let w = values::<A>(&self.weight)?;
         let b = self.bias.as_ref().map_or_else(|| Ok(vec![A::default(); rows.len]), values)?;
         let mut y = Output::like(&self.x)?;
-        let jobs = Walk::new(rows).run(
+        let jobs = Walk::new(rows).run::<T, Vec<_>, 1, 1>(
             [&Input::new(&self.x)?],
             [&mut y],
-            |block, [y], saved: &mut Vec<_>| {
+            |block, [y], saved| {
                 vectorized!(|simd| for (_, [x]) in block.strips() {
                     let moments = if self.centred {
                         Moments::of(simd, x)
@@ -35,14 +45,18 @@ impl<A: Real> CpuKernel<A> for RowNorm {
         Ok((y.finish(), jobs.concat()))
     }
 
-    fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+    fn gradients<A: Real, T: Stored<Real = A>>(
+        &self,
+        saved: &[Standardizer],
+        grad: &Tensor,
+    ) -> Result<Gradients> {
         let (rows, trains) = (self.rows(), self.trains_parameters());
         let per_element = 1.0 / rows.len as f64;
         let w = values::<A>(&self.weight)?;
         let mut dx = Output::gradient_of(&self.x)?;
         let inputs = [&Input::new(&self.x)?, &Input::new(grad)?];
         let walk = if trains { Walk::new(rows).summing_columns() } else { Walk::new(rows) };
-        let jobs = walk.run(inputs, [&mut dx], |block, [dx], [dw, db]: &mut [Vec<A>; 2]| {
+        let jobs = walk.run::<T, [Vec<A>; 2], 2, 1>(inputs, [&mut dx], |block, [dx], [dw, db]| {
             if trains {
                 dw.resize(rows.len, A::default());
                 db.resize(rows.len, A::default());

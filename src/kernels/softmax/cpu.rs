@@ -1,7 +1,9 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Softmax;
-use crate::cpu::{Input, Output, Real, Walk, map, stage, sum, update, vectorized};
+use crate::cpu::{
+    Input, Output, Real, Stored, Walk, finish, map, stage, sum, vectorized, with_stored,
+};
 use crate::op::{CpuKernel, Gradients};
 
 /// Each fiber's max and Σ exp(x - max).
@@ -26,54 +28,58 @@ impl<A: Real> CpuKernel<A> for Softmax {
     type Saved = Normalizers<A>;
 
     fn forward(&self) -> Result<(Storage, Self::Saved)> {
-        let mut y = Output::like(&self.x)?;
-        let inputs = [&Input::new(&self.x)?];
-        let jobs = Walk::new(self.fibers()).run(
-            inputs,
-            [&mut y],
-            |block, [y], saved: &mut Normalizers<A>| {
-                vectorized!(|simd| for (strip, [x]) in block.strips() {
-                    let max = strip.max(simd, x);
-                    let total = if self.log {
-                        stage!(
-                            simd,
-                            y,
-                            |x| ([x - max], [(x - max).exp_nonpositive()]),
-                            |y, [lanes]| {
-                                let total = strip.sum(lanes);
-                                let log_total = total.ln();
-                                update!(simd, [y], || ([y - log_total], []));
-                                total
-                            }
-                        )
-                    } else {
-                        stage!(
-                            simd,
-                            y,
-                            |x| {
-                                let e = (x - max).exp_nonpositive();
-                                ([e], [e])
-                            },
-                            |e, [lanes]| {
-                                let total = strip.sum(lanes);
-                                let scale = 1.0 / total;
-                                update!(simd, [e], || ([e * scale], []));
-                                total
-                            }
-                        )
-                    };
-                    strip.push(max, &mut saved.max);
-                    strip.push(total, &mut saved.sum);
-                })
-            },
-        );
-        Ok((y.finish(), jobs.into_iter().collect()))
+        let walk = Walk::new(self.fibers());
+        with_stored!(walk.strip_dtype(self.x.dtype()), self.normalize::<A, _>(walk))
     }
 
     fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+        let walk = Walk::new(self.fibers());
+        with_stored!(walk.strip_dtype(self.x.dtype()), self.gradient::<A, _>(walk, saved, grad))
+    }
+}
+
+impl Softmax {
+    fn normalize<A: Real, T: Stored<Real = A>>(
+        &self,
+        walk: Walk,
+    ) -> Result<(Storage, Normalizers<A>)> {
+        let (x, mut y) = (Input::new(&self.x)?, Output::like(&self.x)?);
+        let jobs = walk.run::<T, Normalizers<A>, 1, 1>([&x], [&mut y], |block, [y], saved| {
+            vectorized!(|simd| for (strip, [x]) in block.strips() {
+                let max = strip.max(simd, x);
+                let total = if self.log {
+                    let (shifted, [lanes]) =
+                        stage!(simd, y, |x| ([x - max], [(x - max).exp_nonpositive()]));
+                    let total = strip.sum(lanes);
+                    let log_total = total.ln();
+                    finish!(simd, |shifted| [shifted - log_total]);
+                    total
+                } else {
+                    let (e, [lanes]) = stage!(simd, y, |x| {
+                        let e = (x - max).exp_nonpositive();
+                        ([e], [e])
+                    });
+                    let total = strip.sum(lanes);
+                    let scale = 1.0 / total;
+                    finish!(simd, |e| [e * scale]);
+                    total
+                };
+                strip.push(max, &mut saved.max);
+                strip.push(total, &mut saved.sum);
+            })
+        });
+        Ok((y.finish(), jobs.into_iter().collect()))
+    }
+
+    fn gradient<A: Real, T: Stored<Real = A>>(
+        &self,
+        walk: Walk,
+        saved: &Normalizers<A>,
+        grad: &Tensor,
+    ) -> Result<Gradients> {
         let mut dx = Output::like(&self.x)?;
         let inputs = [&Input::new(&self.x)?, &Input::new(grad)?];
-        Walk::new(self.fibers()).run(inputs, [&mut dx], |block, [dx], _: &mut ()| {
+        walk.run::<T, (), 2, 1>(inputs, [&mut dx], |block, [dx], _| {
             vectorized!(|simd| for (strip, [x, dy]) in block.strips() {
                 let (max, scale) =
                     (strip.load(simd, &saved.max), 1.0 / strip.load(simd, &saved.sum));
@@ -81,18 +87,12 @@ impl<A: Real> CpuKernel<A> for Softmax {
                     let factor = -strip.sum(sum!(simd, |dy| [dy])[0]) * scale;
                     map!(simd, [dx], |x, dy| [(x - max).exp_nonpositive().mul_add(factor, dy)]);
                 } else {
-                    stage!(
-                        simd,
-                        dx,
-                        |x, dy| {
-                            let p = (x - max).exp_nonpositive() * scale;
-                            ([p], [p * dy])
-                        },
-                        |p, [lanes]| {
-                            let mean = strip.sum(lanes);
-                            update!(simd, [p], |dy| ([p * (dy - mean)], []));
-                        }
-                    );
+                    let (p, [lanes]) = stage!(simd, dx, |x, dy| {
+                        let p = (x - max).exp_nonpositive() * scale;
+                        ([p], [p * dy])
+                    });
+                    let mean = strip.sum(lanes);
+                    finish!(simd, |p, dy| [p * (dy - mean)]);
                 }
             })
         });

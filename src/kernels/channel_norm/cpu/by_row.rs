@@ -2,7 +2,7 @@
 
 use super::{Pass, Sums};
 use crate::cpu::{
-    Input, Moments, Output, Real, Standardizer, Walk, add_partials, map, update, vectorized,
+    Input, Moments, Output, Real, Standardizer, Stored, Walk, add_partials, map, update, vectorized,
 };
 use crate::op::Fibers;
 
@@ -20,9 +20,13 @@ impl Pass<'_> {
     }
 
     /// Each channel's Σ g and Σ g (x - centre), where g is `dy`, or without that x - centre itself.
-    fn channel_sums<A: Real>(&self, centre: &[A], dy: &Input) -> Vec<(f64, f64)> {
+    fn channel_sums<A: Real, T: Stored<Real = A>>(
+        &self,
+        centre: &[A],
+        dy: &Input,
+    ) -> Vec<(f64, f64)> {
         let rows = self.rows();
-        let jobs = Walk::new(rows).summing_columns().run(
+        let jobs = Walk::new(rows).summing_columns().run::<T, _, 2, 0>(
             [&self.x, dy],
             [],
             |block, [], [plain, centred]: &mut [Vec<A>; 2]| {
@@ -53,11 +57,12 @@ impl Pass<'_> {
             .collect()
     }
 
-    fn measure<A: Real>(&self) -> Vec<Moments> {
+    fn measure<A: Real, T: Stored<Real = A>>(&self) -> Vec<Moments> {
         let (count, no_dy) = (self.op.set_size() as f64, Input::absent());
-        let rough = self.channel_sums(&self.per_column::<A>(|_| 0.0), &no_dy);
+        let rough = self.channel_sums::<A, T>(&self.per_column::<A>(|_| 0.0), &no_dy);
         let guess = |channel: usize| A::from_f64(rough[channel].0 / count).to_f64();
-        let sums = self.channel_sums(&self.per_column::<A>(guess), &no_dy).into_iter().enumerate();
+        let sums =
+            self.channel_sums::<A, T>(&self.per_column::<A>(guess), &no_dy).into_iter().enumerate();
         sums.map(|(channel, (offsets, squares))| {
             self.adjusted(Moments::around(guess(channel), count, offsets, squares))
         })
@@ -65,18 +70,18 @@ impl Pass<'_> {
     }
 }
 
-pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
-    let moments = pass.frozen.clone().unwrap_or_else(|| pass.measure::<A>());
+pub(super) fn forward<A: Real, T: Stored<Real = A>>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
+    let moments = pass.frozen.clone().unwrap_or_else(|| pass.measure::<A, T>());
     let standard: Vec<_> = moments.iter().map(|set| set.standardizer::<A>(pass.op.eps)).collect();
     let (high, low) = (
         pass.per_column::<A>(|c| standard[c].mean_high),
-        pass.per_column(|c| standard[c].mean_low),
+        pass.per_column::<A>(|c| standard[c].mean_low),
     );
     let (gain, bias) = (
-        pass.per_column(|c| standard[c].scale * pass.weight[c]),
-        pass.per_column(|c| pass.bias[c]),
+        pass.per_column::<A>(|c| standard[c].scale * pass.weight[c]),
+        pass.per_column::<A>(|c| pass.bias[c]),
     );
-    Walk::new(pass.rows()).run([&pass.x], [y], |block, [y], _: &mut ()| {
+    Walk::new(pass.rows()).run::<T, (), 1, 1>([&pass.x], [y], |block, [y], _| {
         vectorized!(|simd| for (_, [x]) in block.strips() {
             map!(simd, [y], |x, high, low, gain, bias| [(x - high - low).mul_add(gain, bias)]);
         })
@@ -84,14 +89,14 @@ pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
     moments
 }
 
-pub(super) fn backward<A: Real>(
+pub(super) fn backward<A: Real, T: Stored<Real = A>>(
     pass: &Pass,
     saved: &[Standardizer],
     dy: &Input,
     dx: &mut Output,
 ) -> Vec<Sums> {
     let high = pass.per_column::<A>(|c| saved[c].mean_high);
-    let mut sums: Vec<_> = (pass.channel_sums(&high, dy).into_iter().zip(saved))
+    let mut sums: Vec<_> = (pass.channel_sums::<A, T>(&high, dy).into_iter().zip(saved))
         .map(|((dy, centred), standard)| Sums { dy, dy_centred: centred - dy * standard.mean_low })
         .collect();
     if pass.op.x.track_op() {
@@ -100,10 +105,11 @@ pub(super) fn backward<A: Real>(
             weighted.add(sums[c], pass.weight[c]);
             pass.correction(saved[c], weighted)
         };
-        let gain = pass.per_column(|c| saved[c].scale * pass.weight[c]);
-        let slope = pass.per_column(|c| correction(c).0);
-        let offset = pass.per_column(|c| correction(c).1 - correction(c).0 * saved[c].mean_low);
-        Walk::new(pass.rows()).run([&pass.x, dy], [dx], |block, [dx], _: &mut ()| {
+        let gain = pass.per_column::<A>(|c| saved[c].scale * pass.weight[c]);
+        let slope = pass.per_column::<A>(|c| correction(c).0);
+        let offset =
+            pass.per_column::<A>(|c| correction(c).1 - correction(c).0 * saved[c].mean_low);
+        Walk::new(pass.rows()).run::<T, (), 2, 1>([&pass.x, dy], [dx], |block, [dx], _| {
             vectorized!(|simd| for (_, [x, dy]) in block.strips() {
                 if pass.frozen.is_some() {
                     map!(simd, [dx], |dy, gain| [dy * gain]);

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::{Pass, Sums};
 use crate::cpu::{
-    BLOCK, Input, JOB, Moments, Output, Real, Standardizer, Writer, map, pool, sum, vectorized,
+    BLOCK, Input, JOB, Moments, Output, Reader, Real, Standardizer, Stored, Writer, map, pool, sum,
+    vectorized,
 };
 use crate::kernels::channel_norm::Sets;
 use crate::op::Fibers;
@@ -49,10 +50,11 @@ impl Pass<'_> {
         })
     }
 
-    fn for_each_set<A: Real, R: Send>(
+    fn for_each_set<T: Stored, R: Send>(
         &self,
+        dy: &Input,
         output: &mut Output,
-        kernel: impl Fn(usize, &mut Writer<'_, A>, &mut [Vec<A>; 2], &mut Vec<R>) + Sync,
+        kernel: impl Fn(usize, &mut Writer<'_, T>, &mut [Reader<T>; 2], &mut Vec<R>) + Sync,
     ) -> Vec<R> {
         let Fibers { outer: samples, len: channels, inner: plane } = self.op.extent();
         let (sets_per_job, writers) = match self.op.sets {
@@ -63,9 +65,9 @@ impl Pass<'_> {
             Sets::Channels(_) => (1, output.split_columns(samples, channels * plane, plane)),
         };
         let jobs = pool::map(self.op.x.elem_count(), writers, &|job, mut writer| {
-            let (mut staging, mut results) = Default::default();
+            let (mut inputs, mut results) = ([self.x.reader(), dy.reader()], Vec::new());
             for set in (job * sets_per_job..self.op.set_count()).take(sets_per_job) {
-                kernel(set, &mut writer, &mut staging, &mut results);
+                kernel(set, &mut writer, &mut inputs, &mut results);
             }
             results
         });
@@ -73,9 +75,9 @@ impl Pass<'_> {
     }
 }
 
-pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
+pub(super) fn forward<A: Real, T: Stored<Real = A>>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
     let set_size = pass.op.set_size();
-    pass.for_each_set::<A, _>(y, |set, y, [staging, _], results| {
+    pass.for_each_set::<T, _>(&Input::absent(), y, |set, y, [x, _], results| {
         // A group is contiguous, so it is measured in blocks that span its planes.
         let (mut whole, mut planes) = (blocks(set * set_size, set_size, 0), pass.pieces(set));
         let measured: &mut dyn Iterator<Item = Piece> = match pass.op.sets {
@@ -88,15 +90,14 @@ pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
             } else {
                 let mut moments = Moments::default();
                 for piece in measured {
-                    moments = moments
-                        .merge(Moments::of(simd, pass.x.read(piece.start, piece.len, staging)));
+                    moments = moments.merge(Moments::of(simd, x.read(piece.start, piece.len)));
                 }
                 pass.adjusted(moments)
             };
             let standard = moments.standardizer::<A>(pass.op.eps);
             for Piece { start, len, channel } in pass.pieces(set) {
                 let (gain, bias) = (standard.scale * pass.weight[channel], pass.bias[channel]);
-                let x = pass.x.read(start, len, staging);
+                let x = x.read(start, len);
                 map!(simd, [y], |x| [standard.affine(x, gain, bias)]);
             }
             results.push(moments);
@@ -104,20 +105,20 @@ pub(super) fn forward<A: Real>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
     })
 }
 
-pub(super) fn backward<A: Real>(
+pub(super) fn backward<A: Real, T: Stored<Real = A>>(
     pass: &Pass,
     saved: &[Standardizer],
     dy: &Input,
     dx: &mut Output,
 ) -> Vec<Sums> {
-    pass.for_each_set::<A, _>(dx, |set, dx, [x_staging, dy_staging], results| {
+    pass.for_each_set::<T, _>(dy, dx, |set, dx, [x, dy], results| {
         let (standard, channels, first) = (saved[set], pass.channels_of(set), results.len());
         results.resize(first + channels.len(), Sums::default());
         let by_channel = &mut results[first..];
         vectorized!(|simd| {
             let mut weighted = Sums::default();
             for Piece { start, len, channel } in pass.pieces(set) {
-                let (x, dy) = (pass.x.read(start, len, x_staging), dy.read(start, len, dy_staging));
+                let (x, dy) = (x.read(start, len), dy.read(start, len));
                 let [plain, centred] = sum!(simd, |x, dy| [dy, dy * standard.centre(x)]);
                 let sums = Sums { dy: plain.total(), dy_centred: centred.total() };
                 weighted.add(sums, pass.weight[channel]);
@@ -129,12 +130,11 @@ pub(super) fn backward<A: Real>(
             }
             let (slope, offset) = pass.correction(standard, weighted);
             for Piece { start, len, channel } in pass.pieces(set) {
-                let (gain, dy) =
-                    (standard.scale * pass.weight[channel], dy.read(start, len, dy_staging));
+                let (gain, dy) = (standard.scale * pass.weight[channel], dy.read(start, len));
                 if pass.frozen.is_some() {
                     map!(simd, [dx], |dy| [dy * gain]);
                 } else {
-                    let x = pass.x.read(start, len, x_staging);
+                    let x = x.read(start, len);
                     map!(simd, [dx], |x, dy| [dy.mul_add(gain, standard.affine(x, slope, offset))]);
                 }
             }

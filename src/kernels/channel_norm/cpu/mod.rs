@@ -6,7 +6,9 @@ mod by_set;
 use candle_core::{Result, Storage, Tensor, Var};
 
 use super::{ChannelNorm, Running, Sets};
-use crate::cpu::{Input, Moments, Output, Real, Standardizer, gradient_from, storage_from, values};
+use crate::cpu::{
+    Input, Moments, Output, Real, Standardizer, gradient_from, storage_from, values, with_stored,
+};
 use crate::op::{CpuKernel, Gradients};
 
 /// Planes shorter than this are too short to stream from memory, so BatchNorm goes by whole samples.
@@ -88,8 +90,8 @@ impl<A: Real> CpuKernel<A> for ChannelNorm {
     fn forward(&self) -> Result<(Storage, Self::Saved)> {
         let (mut y, pass) = (Output::like(&self.x)?, Pass::new(self)?);
         let moments = match pass.goes_by_row() {
-            true => by_row::forward::<A>(&pass, &mut y),
-            false => by_set::forward::<A>(&pass, &mut y),
+            true => with_stored!(self.x.dtype(), by_row::forward::<A, _>(&pass, &mut y)),
+            false => with_stored!(self.x.dtype(), by_set::forward::<A, _>(&pass, &mut y)),
         };
         drop(pass);
         if let Some(running) = self.running().filter(|running| running.training) {
@@ -103,8 +105,12 @@ impl<A: Real> CpuKernel<A> for ChannelNorm {
             (Output::gradient_of(&self.x)?, Pass::new(self)?, Input::new(grad)?);
         // For each channel, or each sample and channel: db, and dw as the centred sum times r.
         let sums = match pass.goes_by_row() {
-            true => by_row::backward::<A>(&pass, saved, &dy, &mut dx),
-            false => by_set::backward::<A>(&pass, saved, &dy, &mut dx),
+            true => {
+                with_stored!(self.x.dtype(), by_row::backward::<A, _>(&pass, saved, &dy, &mut dx))
+            }
+            false => {
+                with_stored!(self.x.dtype(), by_set::backward::<A, _>(&pass, saved, &dy, &mut dx))
+            }
         };
         let channels = self.extent().len;
         let mut totals = vec![Sums::default(); channels];
