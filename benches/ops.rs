@@ -26,6 +26,9 @@ const SIZES: [(&str, usize, usize); 6] = [
     ("odd", 4099, 1023),
 ];
 
+/// In seconds.
+const REPEATED_BELOW: f64 = 0.03;
+
 fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
     let (matrix, even) = ([rows, columns], columns / 2 * 2);
     let images = match size {
@@ -114,7 +117,7 @@ fn wall<T>(device: &Device, work: impl Fn() -> candle_core::Result<T>) -> candle
 fn time(
     row: &Row,
     constants: &[Tensor],
-    with_stock: bool,
+    last_round: Option<&serde_json::Value>,
     device: &Device,
 ) -> Result<serde_json::Value> {
     let track = |(input, tensor): (&table::Input, &Tensor)| {
@@ -127,16 +130,19 @@ fn time(
         let (result, times) = profile::kernel_times(device, pass);
         result.map(|_| times.values().sum())
     })?;
-    // Stock Candle lacks some ops, dtypes and backwards.
-    let stock = |call: Option<&Call>, work: &dyn Fn(&Call) -> candle_core::Result<()>| {
-        call.filter(|_| with_stock).and_then(|call| wall(device, || work(call)).ok())
-    };
+    // Stock Candle lacks some ops, dtypes and backwards, and is not timed again where it is slow.
+    let stock =
+        |name: &str, call: Option<&Call>, work: &dyn Fn(&Call) -> candle_core::Result<()>| {
+            let is_due = last_round
+                .is_none_or(|times| times[name].as_f64().is_some_and(|time| time < REPEATED_BELOW));
+            call.filter(|_| is_due).and_then(|call| wall(device, || work(call)).ok())
+        };
     Ok(json!({
         "kernel": kernel,
         "backward": wall(device, pass)?,
         "forward": wall(device, || (row.call)(constants))?,
-        "stock": stock(row.slow.as_ref().or(row.stock.as_ref()), &|call| call(&leaves)?.backward().map(drop)),
-        "stock_forward": stock(row.stock.as_ref(), &|call| call(constants).map(drop)),
+        "stock": stock("stock", row.slow.as_ref().or(row.stock.as_ref()), &|call| call(&leaves)?.backward().map(drop)),
+        "stock_forward": stock("stock_forward", row.stock.as_ref(), &|call| call(constants).map(drop)),
     }))
 }
 
@@ -162,7 +168,7 @@ fn main() -> Result<()> {
     };
     let listed = all.iter().map(|(size, row)| json!({ "size": size, "op": row.op, "torch": row.torch, "multiplies": row.multiplies, "inputs": row.inputs.iter().map(describe).collect::<Vec<_>>() }));
     println!("{}", json!({ "cuda": device.is_cuda(), "cases": listed.collect::<Vec<_>>() }));
-    let mut current = (None, Vec::new());
+    let (mut last_line, mut inputs, mut last_round) = (String::new(), Vec::new(), None);
     for line in std::io::stdin().lines() {
         let line = line?;
         let (case, dtype) = line.rsplit_once(' ').context("expected SIZE OP DTYPE")?;
@@ -171,12 +177,13 @@ fn main() -> Result<()> {
             .find(|(size, row)| format!("{size} {}", row.op) == case)
             .context("no such case")?;
         let dtype: DType = dtype.parse()?;
-        // A repeated request is a further round, in which slow stock Candle is not timed again.
-        let is_new = current.0.as_ref() != Some(&line);
-        if is_new {
-            current = (Some(line.clone()), row.tensors(dtype, &device)?);
+        // A repeated request is a further round.
+        if line != last_line {
+            (inputs, last_round) = (row.tensors(dtype, &device)?, None);
         }
-        println!("{}", time(row, &current.1, is_new, &device)?);
+        let times = time(row, &inputs, last_round.as_ref(), &device)?;
+        println!("{times}");
+        (last_line, last_round) = (line, Some(times));
     }
     Ok(())
 }

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -23,7 +22,8 @@ SIZES = ["usual", "small", "large", "wide", "narrow", "odd"]
 KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # Backward need not read the inputs of these again.
 FORGETS_INPUTS = ("rope", "embedding", "max_pool", "closest", "min_channel")
-ROUNDS = 3
+# With freed memory kept. Everything else has one round.
+ROUNDS = {"usual": 7, "small": 3}
 
 
 def median_seconds(work: Callable[[], object], device: str) -> float:
@@ -76,7 +76,7 @@ def pytorch_passes(case: dict[str, Any], dtype: str, device: str, compiles: bool
 
 
 def measure(options: argparse.Namespace) -> None:
-    """Prints a line of JSON for each case. The sides take turns, and each keeps its best round."""
+    """Prints a line of JSON for each case. In each round the sides take turns."""
     torch.set_num_threads(options.threads)
     pipe = subprocess.PIPE
     with subprocess.Popen([options.worker, "--serve"], stdin=pipe, stdout=pipe, text=True) as worker:
@@ -89,19 +89,21 @@ def measure(options: argparse.Namespace) -> None:
             for dtype in options.dtypes:
                 compiles = case["size"] in options.compile and options.measure == "keep"
                 passes = pytorch_passes(case, dtype, device, compiles)
-                best: dict[str, float] = {}
-                for _ in range(ROUNDS if (case["size"], options.measure) == ("usual", "keep") else 1):
+                rounds: list[dict[str, float]] = []
+                for _ in range(ROUNDS.get(case["size"], 1) if options.measure == "keep" else 1):
                     # The pauses let the other side's spinning workers go to sleep.
                     time.sleep(0.02)
                     print(case["size"], case["op"], dtype, file=worker.stdin, flush=True)
                     times = json.loads(worker.stdout.readline())
                     time.sleep(0.02)
                     times |= {name: median_seconds(work, device) for name, work in passes.items()}
-                    best |= {name: min(t, best.get(name, math.inf)) for name, t in times.items() if t}
-                    if best["eager"] > 1:
+                    rounds.append({name: seconds for name, seconds in times.items() if seconds})
+                    # PyTorch's half products take many seconds on a CPU that lacks the instructions.
+                    if times["eager"] > 3:
                         break
                 labels = {key: case[key] for key in ("op", "size", "multiplies")}
-                print(json.dumps(labels | {"dtype": dtype, "allocator": options.measure} | best), flush=True)
+                labels |= {"dtype": dtype, "allocator": options.measure}
+                print(json.dumps(labels | {"rounds": rounds}), flush=True)
         worker.stdin.close()
 
 

@@ -1,5 +1,6 @@
 """Turns the times of bench_ops.py into Markdown tables and a chart."""
 
+import math
 import statistics
 from itertools import groupby
 from pathlib import Path
@@ -17,19 +18,24 @@ def _group(result: Result) -> tuple[bool, bool, str, bool]:
     return result["allocator"] != "keep", result["size"] != "usual", result["size"], result["dtype"] != "f32"
 
 
-def _line(result: Result) -> str:
-    def ratio(theirs: str, ours: str) -> str:
-        return f"{result[theirs] / result[ours]:.2f}" if theirs in result else ""
+def ratio(result: Result, theirs: str, ours: str = "kernel") -> float:
+    """The median over the rounds, each of which timed both under much the same load; NaN if there is none."""
+    ratios = [times[theirs] / times[ours] for times in result["rounds"] if theirs in times]
+    return float(statistics.median(ratios)) if ratios else math.nan
 
+
+def _line(result: Result) -> str:
+    def milliseconds(name: str) -> str:
+        return f"{statistics.median(times[name] for times in result['rounds']) * 1e3:.3f}"
+
+    pairs = [("eager", "kernel"), ("compiled", "kernel"), ("stock", "backward"), ("stock_forward", "forward")]
+    ratios = [ratio(result, theirs, ours) for theirs, ours in pairs]
     cells = [
         result["op"],
-        f"{result['kernel'] * 1e3:.3f}",
-        f"{result['backward'] * 1e3:.3f}",
-        ratio("eager", "kernel"),
-        ratio("compiled", "kernel"),
-        ratio("stock", "backward"),
-        ratio("stock_forward", "forward"),
-        "" if result["multiplies"] else f"{result['copy'] / result['kernel']:.0%}",
+        milliseconds("kernel"),
+        milliseconds("backward"),
+        *("" if math.isnan(value) else f"{value:.2f}" for value in ratios),
+        "" if result["multiplies"] else f"{ratio(result, 'copy'):.0%}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -45,7 +51,7 @@ def tables(results: list[Result]) -> str:
         ]
         native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED)]
         if native:
-            mean = statistics.geometric_mean(row["eager"] / row["kernel"] for row in native)
+            mean = statistics.geometric_mean(ratio(row, "eager") for row in native)
             parts.append(f"Geometric mean over PyTorch's own memory-bound ops: {mean:.2f} × eager.")
     return "\n\n".join(parts)
 
@@ -63,14 +69,14 @@ def _chart(results: list[Result], path: Path) -> None:
     import matplotlib.pyplot as plt
 
     plt.rcParams.update({"svg.fonttype": "none", "font.size": 9, "font.family": "sans-serif"})
-    results = sorted(results, key=lambda result: result["eager"] / result["kernel"])
+    results = sorted(results, key=lambda result: ratio(result, "eager"))
     figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.2 * len(results)), layout="constrained")
     names = [result["op"] for result in results]
     for key, label, marker in [("eager", "PyTorch eager", "o"), ("compiled", "torch.compile", "x")]:
-        ratios = [result.get(key, float("nan")) / result["kernel"] for result in results]
+        ratios = [ratio(result, key) for result in results]
         axes.scatter(ratios, names, label=f"against {label}", marker=marker, zorder=3)
     axes.set_xscale("log")
-    ticks = [0.5, 1, 2, 4, 8, 16, 32]
+    ticks = [0.5, 1, 2, 4, 8, 16, 32, 64]
     axes.set_xticks(ticks, [f"{tick}×" for tick in ticks])
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
