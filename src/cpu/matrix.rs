@@ -263,6 +263,11 @@ mod tests {
         let bias = numbers::<A>(columns, 3);
         let shifted = expected.iter().zip(bias.iter().cycle()).map(|(&sum, &bias)| sum + bias);
         assert!(a.times(b, Some(&bias)).unwrap().into_iter().eq(shifted), "{case}");
+        product.fill(A::from_f64(f64::NAN));
+        let to = Grid { first: product.as_mut_ptr(), stride: columns };
+        // SAFETY: `product` is of the right size.
+        unsafe { a.multiply_by_gemm(b, Target { to, addend: None }) };
+        assert!(product == expected, "by gemm: {case}");
         // Both sizes of tile with each instruction set, whichever this CPU would choose.
         on_every_level!(|simd| for multiply in
             [multiply_in_tiles::<_, A, 1>, multiply_in_tiles::<_, A, 4>]
