@@ -22,14 +22,16 @@ mod ptx {
     use std::process::Command;
     use std::{env, fs, thread};
 
-    const SOURCES: &str = "src/cuda";
+    const SOURCES: &str = "src/cuda/kernels";
+    const HEADERS: &str = "src/cuda/include";
 
     pub fn compile_all() -> Result<(), Box<dyn Error>> {
         for variable in ["CUDA_COMPUTE_CAP", "NVCC", "NVCC_CCBIN", "CUDA_HOME", "DOCS_RS"] {
             println!("cargo::rerun-if-env-changed={variable}");
         }
-        // The whole folder, so that headers and new files count.
+        // Whole folders, so that new files count.
         println!("cargo::rerun-if-changed={SOURCES}");
+        println!("cargo::rerun-if-changed={HEADERS}");
         let out_dir = PathBuf::from(env::var("OUT_DIR")?);
         let output = |source: &Path| {
             out_dir.join(source.file_name().unwrap_or_default()).with_extension("ptx")
@@ -51,6 +53,7 @@ mod ptx {
             let mut nvcc = Command::new(&toolkit.nvcc_path);
             nvcc.args(["--ptx", "-std=c++17", "-O3", "-arch", &architecture.to_nvcc_arch(), "-o"])
                 .arg(output(source))
+                .args(["-I", HEADERS])
                 .arg(source);
             if let Some(host_compiler) = env::var_os("NVCC_CCBIN") {
                 nvcc.args(["-allow-unsupported-compiler", "-ccbin"]).arg(host_compiler);

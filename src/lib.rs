@@ -36,27 +36,19 @@
 
 #![deny(unsafe_code)]
 
-pub mod batch_norm;
-pub mod embedding;
 pub mod gradcheck;
-pub mod group_norm;
-pub mod layer_norm;
-pub mod linear;
 pub mod loss;
-pub mod ops;
 pub mod optim;
-pub mod rotary_emb;
 
-mod checkpoint;
+mod base;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod dropout;
 mod hooks;
 mod kernels;
-mod named;
+mod layers;
 mod op;
-mod pooling;
+mod primitives;
 
 // The table of ops, which the unit tests share, uses the crate's name.
 #[cfg(test)]
@@ -65,23 +57,25 @@ extern crate self as candle_fused;
 // A local item shadows the item of the same name in this glob.
 pub use candle_nn::*;
 
-pub use batch_norm::{BatchNorm, batch_norm};
-pub use checkpoint::checkpoint;
-pub use dropout::Dropout;
-pub use embedding::{Embedding, embedding};
-pub use group_norm::{GroupNorm, group_norm};
+pub use layers::{batch_norm, embedding, group_norm, layer_norm, linear, ops, rotary_emb};
+
+pub use base::Window;
 pub use hooks::{
     BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
     ForwardHookedT, LayerStats, Recorder, Stats,
 };
-pub use kernels::pooling::Window;
-pub use layer_norm::{
+pub use layers::batch_norm::{BatchNorm, batch_norm};
+pub use layers::dropout::Dropout;
+pub use layers::embedding::{Embedding, embedding};
+pub use layers::group_norm::{GroupNorm, group_norm};
+pub use layers::layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_bias, rms_norm, rms_norm_nd,
 };
-pub use linear::{Linear, linear, linear_b, linear_no_bias};
+pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
+pub use layers::pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};
+pub use op::checkpoint;
 pub use op::pass::backward;
 pub use optim::AdamW;
-pub use pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};
 
 /// Compiles and runs the Rust snippets of the README and the manual.
 #[cfg(doctest)]

@@ -4,53 +4,21 @@
 //! [`Input`] and rounded by [`Output`], so a kernel need only be compiled for `f32` and `f64`. Most also
 //! take a [`Stored`] type, and then convert bf16 in their registers.
 
+mod buffer;
 #[allow(unsafe_code)]
-mod blocks;
-#[allow(unsafe_code)]
-mod gather;
-#[allow(unsafe_code)]
-mod halves;
-#[allow(unsafe_code)]
-mod in_place;
-mod input;
-#[allow(unsafe_code)]
-mod intrinsics;
-mod math;
-#[allow(unsafe_code)]
-mod matrix;
-mod moments;
-#[allow(unsafe_code)]
-mod output;
-mod panels;
+mod matmul;
 pub(crate) mod pool;
-mod scratch;
-#[allow(unsafe_code)]
-mod staged;
-#[allow(unsafe_code)]
-mod stored;
-mod strip;
-#[allow(unsafe_code)]
-pub(crate) mod sweep;
-#[allow(unsafe_code)]
-mod tile;
-mod vector;
+mod simd;
 mod walk;
-#[allow(unsafe_code)]
-mod writer;
 
-pub(crate) use fearless_simd::Simd;
-pub(crate) use in_place::{modify, wide};
-pub(crate) use input::{Input, Reader, values};
-pub(crate) use matrix::Matrix;
-pub(crate) use moments::{Moments, Standardizer};
-pub(crate) use output::{Output, allocate, gradient_from, storage_from, storage_of};
-pub(crate) use staged::{Staged, finish, stage};
-pub(crate) use stored::{Stored, with_stored};
-pub(crate) use strip::Strip;
-pub(crate) use sweep::{map, sum, update, vectorized};
-pub(crate) use vector::{Mask, Real, Vector};
-pub(crate) use walk::{Walk, add_partials};
-pub(crate) use writer::Writer;
+pub(crate) use buffer::{
+    Input, Output, Reader, Writer, allocate, gradient_from, modify, storage_from, storage_of,
+    values, wide,
+};
+pub(crate) use matmul::Matrix;
+pub(crate) use simd::{Mask, Real, Simd, Stored, Vector, vectorized, with_stored};
+pub(crate) use walk::sweep::{self, finish, map, stage, sum, update};
+pub(crate) use walk::{Strip, Walk, add_partials};
 
 /// Elements that a kernel handles at once, so that its later passes find them in the L1 cache.
 pub(crate) const BLOCK: usize = 2048;

@@ -5,10 +5,12 @@
 //! has chosen its threads, and gets those.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rayon::prelude::*;
+
+use crate::base::{lock, replay};
 
 /// Below this many elements, waking a worker costs more than it saves.
 const MIN_PARALLEL_WORK: usize = 96 * 1024;
@@ -57,7 +59,7 @@ pub(crate) fn threads() -> usize {
 
 fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
     if rayon::current_thread_index().is_some() {
-        return crate::op::replay::suspended(|| (0..count).into_par_iter().for_each(task));
+        return replay::suspended(|| (0..count).into_par_iter().for_each(task));
     }
     if BARRIER_POOL_BUSY.swap(true, Ordering::Acquire) {
         return (0..count).for_each(task);
@@ -73,9 +75,4 @@ fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
     if let Some(payload) = lock(&panic).take() {
         resume_unwind(payload);
     }
-}
-
-/// Locks a mutex whose contents stay valid even if a holder panicked.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

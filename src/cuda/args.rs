@@ -7,9 +7,49 @@ use candle_core::{CudaStorage, DType};
 
 use super::{Gpu, Input};
 
+/// One argument, with its type.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Field {
+    Integer(i64),
+    Float(f64),
+    Null,
+    Array { address: u64, dtype: DType, writable: bool },
+}
+
+impl Field {
+    pub fn word(self) -> u64 {
+        match self {
+            Self::Integer(value) => value as u64,
+            Self::Float(value) => value.to_bits(),
+            Self::Null => 0,
+            Self::Array { address, .. } => address,
+        }
+    }
+
+    /// Whether this can fill a field that signature.cuh describes by `code`.
+    pub fn fits(self, code: char) -> bool {
+        match self {
+            Self::Integer(_) => code == '#',
+            Self::Float(_) => code == '.',
+            Self::Null => code.is_ascii_alphabetic(),
+            Self::Array { dtype, writable, .. } => {
+                let letter = match dtype {
+                    DType::F16 => 'h',
+                    DType::BF16 => 'b',
+                    DType::F32 => 's',
+                    DType::F64 => 'd',
+                    DType::I64 => 'l',
+                    _ => 'v',
+                };
+                code == 'v' || code == letter || writable && code == letter.to_ascii_uppercase()
+            }
+        }
+    }
+}
+
 pub(crate) struct Args<'a> {
     stream: &'a CudaStream,
-    pub(super) words: Vec<u64>,
+    pub(super) fields: Vec<Field>,
     /// Whether every array that is read in packs starts on a multiple of 16 bytes.
     pub(super) aligned: bool,
     /// When dropped after the launch, these tell cudarc's other streams what to wait for.
@@ -24,7 +64,7 @@ pub(crate) use args;
 
 impl<'a> Args<'a> {
     pub fn new(gpu: &'a Gpu) -> Self {
-        Self { stream: &gpu.stream, words: Vec::new(), aligned: true, uses: Vec::new() }
+        Self { stream: &gpu.stream, fields: Vec::new(), aligned: true, uses: Vec::new() }
     }
 
     pub fn with(mut self, argument: impl Arg<'a>) -> Self {
@@ -32,10 +72,16 @@ impl<'a> Args<'a> {
         self
     }
 
-    fn pointer(&mut self, (base, used): (u64, SyncOnDrop<'a>), byte_offset: usize) {
-        let address = base + byte_offset as u64;
+    fn pointer(
+        &mut self,
+        (base, used): (u64, SyncOnDrop<'a>),
+        offset: usize,
+        dtype: DType,
+        writable: bool,
+    ) {
+        let address = base + (offset * dtype.size_in_bytes()) as u64;
         self.aligned &= address.is_multiple_of(16);
-        self.words.push(address);
+        self.fields.push(Field::Array { address, dtype, writable });
         self.uses.push(used);
     }
 }
@@ -56,6 +102,11 @@ macro_rules! with_slice {
     };
 }
 
+/// How many elements a storage has.
+pub(super) fn storage_len(storage: &CudaStorage) -> usize {
+    with_slice!(&storage.slice, |data| data.len())
+}
+
 pub(crate) trait Arg<'a> {
     fn push(self, args: &mut Args<'a>);
 }
@@ -65,17 +116,22 @@ pub(crate) trait Array<'a>: Arg<'a> {
     fn dtype(&self) -> Option<DType>;
 }
 
-macro_rules! words {
-    ($($type:ty: |$value:ident| $word:expr),*) => { $(
+macro_rules! scalars {
+    ($($type:ty: |$value:ident| $field:expr),*) => { $(
         impl Arg<'_> for $type {
             fn push(self, args: &mut Args) {
                 let $value = self;
-                args.words.push($word);
+                args.fields.push($field);
             }
         }
     )* };
 }
-words!(usize: |value| value as u64, i64: |value| value as u64, bool: |value| value.into(), f64: |value| value.to_bits());
+scalars! {
+    usize: |value| Field::Integer(value as i64),
+    i64: |value| Field::Integer(value),
+    bool: |value| Field::Integer(value.into()),
+    f64: |value| Field::Float(value)
+}
 
 impl<'a, T: Arg<'a>, const N: usize> Arg<'a> for [T; N] {
     fn push(self, args: &mut Args<'a>) {
@@ -101,17 +157,20 @@ macro_rules! arrays {
     )* };
 }
 arrays! {
-    (&'a CudaStorage, usize): |at, args| args.pointer(with_slice!(&at.0.slice, |data| data.device_ptr(args.stream)), at.1 * BackendStorage::dtype(at.0).size_in_bytes()), Some(BackendStorage::dtype(at.0));
+    (&'a CudaStorage, usize): |at, args| args.pointer(with_slice!(&at.0.slice, |data| data.device_ptr(args.stream)), at.1, BackendStorage::dtype(at.0), false), Some(BackendStorage::dtype(at.0));
     &'a CudaStorage: |storage, args| (storage, 0).push(args), Some(BackendStorage::dtype(*storage));
     &'a Input<'_>: |input, args| input.data().push(args), Some(BackendStorage::dtype(input.data().0));
-    &'a mut CudaStorage: |storage, args| args.pointer(with_slice!(&mut storage.slice, |data| data.device_ptr_mut(args.stream)), 0), Some(BackendStorage::dtype(&**storage));
+    &'a mut CudaStorage: |storage, args| {
+        let dtype = BackendStorage::dtype(storage);
+        args.pointer(with_slice!(&mut storage.slice, |data| data.device_ptr_mut(args.stream)), 0, dtype, true)
+    }, Some(BackendStorage::dtype(&**storage));
 }
 
 impl<'a, T: Array<'a>> Arg<'a> for Option<T> {
     fn push(self, args: &mut Args<'a>) {
         match self {
             Some(array) => array.push(args),
-            None => args.words.push(0),
+            None => args.fields.push(Field::Null),
         }
     }
 }

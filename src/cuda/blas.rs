@@ -7,6 +7,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::cublas::{result, sys};
 use candle_core::{CudaStorage, DType, Result, bail};
 
+use super::args::storage_len;
 use super::{Gpu, args};
 
 /// Where a batch of row-major matrices lies in a storage.
@@ -51,10 +52,28 @@ impl Matrices {
     fn depth(self) -> usize {
         self.shape[usize::from(!self.transposed)]
     }
+
+    fn height(self) -> usize {
+        self.shape[usize::from(self.transposed)]
+    }
+
+    /// Fails unless `batch` such matrices lie in `storage`, counted from `start`.
+    fn check_within(self, batch: usize, (storage, start): (&CudaStorage, usize)) -> Result<()> {
+        let [rows, columns] = self.shape;
+        let last_row =
+            batch.saturating_sub(1) * self.batch_stride + rows.saturating_sub(1) * self.row_stride;
+        let (end, len) = (start + self.offset + last_row + columns, storage_len(storage));
+        if end > len {
+            bail!(
+                "a matrix product reaches element {end}, expected at most the {len} of its storage"
+            )
+        }
+        Ok(())
+    }
 }
 
 /// A storage, the position of a tensor in it, and matrices within that tensor.
-type Operand<'a> = ((&'a CudaStorage, usize), Matrices);
+type Placed<'a> = ((&'a CudaStorage, usize), Matrices);
 
 impl Gpu {
     /// `c = a · b`, or `c += a · b`, for `batch` matrices. `c` has the dtype of the operands, or
@@ -62,8 +81,8 @@ impl Gpu {
     pub fn multiply(
         &self,
         batch: usize,
-        (a, a_at): Operand,
-        (b, b_at): Operand,
+        (a, a_at): Placed,
+        (b, b_at): Placed,
         (c, c_at): (&mut CudaStorage, Matrices),
         adds: bool,
     ) -> Result<()> {
@@ -74,8 +93,22 @@ impl Gpu {
             ),
         };
         let (dtype, c_dtype) = (a.0.dtype(), c.dtype());
+        let [a_shape, b_shape] = [a_at, b_at].map(|at| [at.height(), at.depth()]);
+        if a_shape[1] != b_shape[0]
+            || c_at.shape != [a_shape[0], b_shape[1]]
+            || b.0.dtype() != dtype
+        {
+            bail!(
+                "a product of {a_shape:?} in {dtype:?} and {b_shape:?} in {:?} goes to {:?}, expected matrices that fit",
+                b.0.dtype(),
+                c_at.shape
+            )
+        }
+        a_at.check_within(batch, a)?;
+        b_at.check_within(batch, b)?;
+        c_at.check_within(batch, (c, 0))?;
         let pointers = args![self; (a.0, a.1 + a_at.offset), (b.0, b.1 + b_at.offset), c];
-        let c_pointer = pointers.words[2] + (c_at.offset * c_dtype.size_in_bytes()) as u64;
+        let c_pointer = pointers.fields[2].word() + (c_at.offset * c_dtype.size_in_bytes()) as u64;
         let (doubles, floats) = ([1.0, f64::from(adds)], [1.0, f32::from(adds)]);
         let (compute, [alpha, beta]): (_, [*const c_void; 2]) = match dtype {
             DType::F64 => (
@@ -101,7 +134,7 @@ impl Gpu {
         };
         let blas = self.device.cublas_handle();
         // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
-        // SAFETY: the op has checked the shapes, `pointers` borrows the storages, and the factors
+        // SAFETY: the matrices lie within the storages, which `pointers` borrows, and the factors
         // are of the compute type.
         unsafe {
             result::gemm_strided_batched_ex(
@@ -112,11 +145,11 @@ impl Gpu {
                 int(c_at.shape[0])?,
                 int(a_at.depth())?,
                 alpha,
-                pointers.words[1] as _,
+                pointers.fields[1].word() as _,
                 data_type(dtype),
                 int(b_at.row_stride)?,
                 b_at.batch_stride as i64,
-                pointers.words[0] as _,
+                pointers.fields[0].word() as _,
                 data_type(dtype),
                 int(a_at.row_stride)?,
                 a_at.batch_stride as i64,

@@ -2,46 +2,16 @@
 
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::{DeviceRepr, LaunchConfig, PushKernelArg};
-use candle_core::{CudaStorage, DType, Result};
+use candle_core::{DType, Result};
 
-use super::{Any, Args, Gpu, args};
-use crate::op::Fibers;
+use super::args::Field;
+use super::module::Kernel;
+use super::{Args, Gpu};
+use crate::base::Fibers;
 
 // These agree with the headers.
 const SPAN_THREADS: usize = 256;
 const MAX_FIBER_THREADS: usize = 512;
-
-/// The PTX of one `.cu` file.
-pub(crate) struct Module {
-    /// Candle caches modules by this alone, so it holds the crate's name and version.
-    pub name: &'static str,
-    pub ptx: &'static str,
-}
-
-macro_rules! module {
-    ($file:literal) => {
-        $crate::cuda::Module {
-            name: concat!(env!("CARGO_PKG_NAME"), "-", env!("CARGO_PKG_VERSION"), "/", $file),
-            ptx: include_str!(concat!(env!("OUT_DIR"), "/", $file, ".ptx")),
-        }
-    };
-}
-pub(crate) use module;
-
-static SUMS: Module = module!("sums");
-
-#[derive(Clone, Copy)]
-pub(crate) struct Kernel {
-    module: &'static Module,
-    name: &'static str,
-    dtype: DType,
-}
-
-impl Module {
-    pub fn kernel(&'static self, name: &'static str, dtype: DType) -> Kernel {
-        Kernel { module: self, name, dtype }
-    }
-}
 
 /// Elements in 16 bytes.
 pub(crate) fn pack_len(dtype: DType) -> usize {
@@ -97,9 +67,11 @@ struct Words([u64; 48]);
 unsafe impl DeviceRepr for Words {}
 
 impl Words {
-    fn new(words: &[u64]) -> Self {
+    fn new(fields: &[Field]) -> Self {
         let mut all = [0; 48];
-        all[..words.len()].copy_from_slice(words);
+        for (at, field) in fields.iter().enumerate() {
+            all[at] = field.word();
+        }
         Self(all)
     }
 }
@@ -186,48 +158,19 @@ impl Gpu {
         let name = format!("{}{form}_{}", kernel.name, kernel.dtype.as_str());
         let function =
             self.device.get_or_load_custom_func(&name, kernel.module.name, kernel.module.ptx)?;
-        let geometry: Vec<u64> = geometry.iter().map(|&word| word as u64).collect();
-        let (geometry, words) = (Words::new(&geometry), Words::new(&args.words));
+        let geometry: Vec<Field> =
+            geometry.iter().map(|&size| Field::Integer(size as i64)).collect();
+        kernel.module.check(&name, &[&geometry[..], &args.fields].concat())?;
+        let (geometry, words) = (Words::new(&geometry), Words::new(&args.fields));
         let config = LaunchConfig {
             grid_dim: (blocks as u32, 1, 1),
             block_dim: (threads as u32, 1, 1),
             shared_mem_bytes: 0,
         };
-        // SAFETY: the driver copies no more than each struct's size, which is less than `Words`. The
-        // op has checked the sizes of the arrays, and `args` borrows them until after the launch.
+        // SAFETY: the driver copies no more than each struct's size, which is less than `Words`, and
+        // each field has its type. The op has checked the sizes of the arrays, and `args` borrows
+        // them until after the launch.
         unsafe { function.builder().arg(&geometry).arg(&words).launch(config) }.w()?;
         Ok(())
-    }
-
-    /// Room for one sum and one weight from each block, as `store_block_totals` writes them.
-    pub fn block_totals(&self, blocks: usize) -> Result<CudaStorage> {
-        self.buffer(DType::F64, 2 * blocks)
-    }
-
-    /// The sum of the blocks' sums times a factor, as a scalar of `dtype`, and that factor in f64.
-    /// Without one given, it is 1 over the sum of their weights, or 0 if that is 0.
-    pub fn finish_totals(
-        &self,
-        totals: &CudaStorage,
-        blocks: usize,
-        factor: Option<f64>,
-        dtype: DType,
-    ) -> Result<[CudaStorage; 2]> {
-        let (mut result, mut used) = (self.buffer(dtype, 1)?, self.buffer(DType::F64, 1)?);
-        let args = args![self; totals, blocks, factor.is_none(), factor.unwrap_or(0.0), Any(&mut result), &mut used];
-        self.over_span(SUMS.kernel("finish_totals", DType::F64), self.span(1, 1), args)?;
-        Ok([result, used])
-    }
-
-    /// Adds the rows of `partials`, which is of the compute type `wide`, in a fixed order.
-    pub fn sum_rows(
-        &self,
-        partials: &CudaStorage,
-        wide: DType,
-        [rows, columns]: [usize; 2],
-        sums: &mut CudaStorage,
-    ) -> Result<()> {
-        let plan = self.fibers(Fibers { outer: 1, len: rows, inner: columns }, wide);
-        self.over_fibers(SUMS.kernel("sum_fibers", wide), plan, args![self; partials, Any(sums)])
     }
 }

@@ -1,16 +1,21 @@
-//! What the CUDA launch code is built from. The kernels are the `.cu` files beside this one.
+//! What the CUDA launch code is built from. The kernels are in `kernels/`, and what they share in
+//! `include/`.
 //!
 //! A kernel takes two structs of 8-byte fields: its geometry, which [`Gpu`] fills in, and its own
-//! arguments, which the caller lists with [`args!`] in the order of the struct's fields.
+//! arguments, which the caller lists with [`args!`] in the order of the struct's fields. Each
+//! launch checks their number and types against the kernel's own.
 
 mod args;
 #[allow(unsafe_code)]
 mod blas;
 #[allow(unsafe_code)]
 mod buffer;
-mod indices;
 #[allow(unsafe_code)]
 mod launch;
+mod module;
+mod sums;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use args::{Any, Args, Parameter, args};
 pub(crate) use blas::Matrices;
@@ -18,8 +23,9 @@ pub(crate) use buffer::Input;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
-use candle_core::{CudaDevice, CudaStorage, Result, Storage};
-pub(crate) use launch::{FiberPlan, Module, Span, module, pack_len};
+use candle_core::{CudaDevice, Result};
+pub(crate) use launch::{FiberPlan, Span, pack_len};
+pub(crate) use module::{Module, module};
 
 /// One of Candle's CUDA devices, whose stream runs all kernels.
 pub(crate) struct Gpu {
@@ -35,8 +41,4 @@ impl Gpu {
             stream.context().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()? as usize;
         Ok(Self { device: device.clone(), stream, multiprocessors })
     }
-}
-
-pub(crate) fn gradients<const N: usize>(buffers: [Option<CudaStorage>; N]) -> crate::op::Gradients {
-    buffers.into_iter().map(|buffer| buffer.map(Storage::Cuda)).collect()
 }

@@ -6,7 +6,7 @@ use candle_core::Result;
 use candle_core::backprop::GradStore;
 use candle_nn::VarMap;
 
-use crate::op::to_host;
+use crate::primitives::to_host;
 
 /// Which parameters have a usable gradient. Each list is sorted by name.
 #[derive(Clone, Debug)]
@@ -33,7 +33,7 @@ pub fn audit(vars: &VarMap, grads: &GradStore) -> Result<Audit> {
     let mut audit =
         Audit { parameters: 0, missing: Vec::new(), non_finite: Vec::new(), all_zero: Vec::new() };
     for (name, var) in
-        crate::named::float_variables(vars).into_iter().filter(|(name, _)| !is_statistic(name))
+        crate::base::float_variables(vars).into_iter().filter(|(name, _)| !is_statistic(name))
     {
         audit.parameters += 1;
         match grads.get(&var).map(to_host).transpose()? {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use candle_core::{DType, Result};
 
-use super::probe::{Input, Random};
+use super::probe::{Movable, Random};
 use super::report::{Cause, Element, InputReport, SHOWN};
 
 /// Random directions in a fast check. Each one that disagrees leads to one element.
@@ -46,7 +46,7 @@ enum Verdict {
 
 pub(super) struct Comparison<'a> {
     name: &'a str,
-    input: Input<'a>,
+    input: Movable<'a>,
     is_cut: bool,
     backprop: Vec<f64>,
     tolerance: Tolerance,
@@ -57,7 +57,7 @@ pub(super) struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub fn new(
         name: &'a str,
-        input: Input<'a>,
+        input: Movable<'a>,
         backprop: Option<Vec<f64>>,
         tolerance: Tolerance,
     ) -> Self {

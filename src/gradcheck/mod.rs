@@ -24,8 +24,8 @@ mod report;
 use candle_core::{DType, Result, Tensor, Var};
 use candle_nn::VarMap;
 
-use crate::op::check::{Check, require};
-use crate::op::to_host;
+use crate::base::{Check, require};
+use crate::primitives::to_host;
 pub use audit::{Audit, audit};
 use compare::Tolerance;
 use probe::Probe;
@@ -134,7 +134,7 @@ impl GradCheck {
     /// Parameters are moved in place, so build the layer in f64, or set [`dtype`](Self::dtype).
     /// Running statistics are not parameters; they are put back before each call of `f`.
     pub fn run_vars(&self, f: impl Fn() -> Result<Tensor>, vars: &VarMap) -> Result<Report> {
-        let (statistics, parameters): (Vec<_>, Vec<_>) = crate::named::float_variables(vars)
+        let (statistics, parameters): (Vec<_>, Vec<_>) = crate::base::float_variables(vars)
             .into_iter()
             .partition(|(name, _)| audit::is_statistic(name));
         for (name, var) in &parameters {

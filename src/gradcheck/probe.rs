@@ -9,8 +9,8 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
 use super::CHECK;
-use crate::op::check::require;
-use crate::op::to_host;
+use crate::base::require;
+use crate::primitives::to_host;
 
 fn from_host(values: &[f64], like: &Tensor) -> Result<Tensor> {
     Tensor::from_slice(values, like.shape(), &Device::Cpu)?
@@ -129,13 +129,13 @@ impl<'a> Probe<'a> {
         }
     }
 
-    pub fn input(&'a self, var: &Var) -> Result<Input<'a>> {
-        Ok(Input { probe: self, values: to_host(var)?, restore: Restore::new(var)? })
+    pub fn input(&'a self, var: &Var) -> Result<Movable<'a>> {
+        Ok(Movable { probe: self, values: to_host(var)?, restore: Restore::new(var)? })
     }
 }
 
 /// One input of a probe, which can be moved.
-pub(super) struct Input<'a> {
+pub(super) struct Movable<'a> {
     probe: &'a Probe<'a>,
     values: Vec<f64>,
     restore: Restore,
@@ -152,7 +152,7 @@ pub(super) struct Slopes {
     pub taken: Vec<f64>,
 }
 
-impl Input<'_> {
+impl Movable<'_> {
     pub fn var(&self) -> &Var {
         &self.restore.var
     }

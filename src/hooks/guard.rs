@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor, bail};
 
 use super::{BackwardHookCtx, ForwardHookCtx};
-use crate::op::to_host;
+use crate::primitives::to_host;
 
 /// Fails a pass at the first watched layer whose output, or the gradient of that, holds NaN or
 /// infinity. The error names the layer. On a GPU each check copies the tensor to the host.

@@ -12,7 +12,9 @@ pub use guard::FiniteGuard;
 pub use recorder::{LayerStats, Recorder};
 pub use stats::Stats;
 
-use crate::op::{graph, replay};
+use crate::base::replay;
+use crate::op::graph;
+use crate::primitives::copy_of;
 
 /// What a forward hook sees.
 #[derive(Debug)]
@@ -84,7 +86,7 @@ fn observe_backward(hook: &Hook<BackwardHookCtx>, _: &Tensor, output: Tensor) ->
     let observed = graph::attach_shared(
         "backward_hook",
         &stored,
-        graph::copy_of(&stored)?,
+        copy_of(&stored)?,
         stored.shape().clone(),
         move |grad| {
             hook(&BackwardHookCtx { grad_output: permuted(grad, &back)? })?;

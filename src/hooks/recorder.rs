@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use candle_core::Result;
 
 use super::{BackwardHookCtx, ForwardHookCtx, Stats};
-use crate::cpu::pool::lock;
+use crate::base::lock;
 
 /// Keeps statistics of the latest output of each watched layer, and of its gradient. `Display`
 /// prints them as a table. Clones share their records. On a GPU each tensor is copied to the host.

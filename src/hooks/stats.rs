@@ -2,7 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::op::to_host;
+use crate::primitives::to_host;
 
 /// A summary of a tensor. The mean, deviation and extremes leave out NaN and infinity, and are NaN
 /// if nothing else is left.

@@ -6,9 +6,10 @@
 
 use candle_core::{Module, Result, Shape, Storage, Tensor};
 
-use super::matmul::{as_rows, product, summing_row};
-use crate::op::check::{Check, require};
-use crate::op::{self, Backward, Kernels, Operator, graph, widened};
+use crate::base::{Check, require};
+use crate::op::{self, Backward, Kernels, Operator};
+use crate::primitives::matmul::{as_rows, product, summing_row};
+use crate::primitives::{untracked, widened};
 
 const CHECK: Check = Check("linear");
 
@@ -118,7 +119,7 @@ impl Kernels for Linear {
                     1 => (dy.t()?, as_rows(&self.x)?),
                     _ => (summing_row(&dy)?, dy.clone()),
                 };
-                Ok(Some(graph::untracked(product(&a, &b, None, dtype)?, input.shape())))
+                Ok(Some(untracked(product(&a, &b, None, dtype)?, input.shape())))
             };
             self.inputs().into_iter().enumerate().map(gradient).collect()
         };

@@ -19,7 +19,7 @@ mod registry;
 use candle_core::{Result, Tensor};
 pub use candle_nn::loss::*;
 
-pub use crate::kernels::reduction::Reduction;
+pub use crate::base::Reduction;
 pub use classes::CrossEntropy;
 pub use elementwise::{
     BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, Mse,

@@ -3,43 +3,17 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use candle_core::op::BackpropOp;
 use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Result,
     Shape, Storage, Tensor, bail,
 };
 
 use super::pass::{self, PassId};
-use crate::cpu::pool::lock;
+use crate::base::lock;
+use crate::primitives::{copy_of, untracked};
 
 /// Maps a node's result and its gradient to one entry per argument.
-type Backward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
-
-pub(crate) fn untracked(storage: Storage, shape: impl Into<Shape>) -> Tensor {
-    Tensor::from_storage(storage, shape, BackpropOp::none(), false)
-}
-
-/// A variable that takes over `storage`.
-pub(crate) fn leaf(storage: Storage, shape: impl Into<Shape>) -> Tensor {
-    Tensor::from_storage(storage, shape, BackpropOp::none(), true)
-}
-
-/// The elements of `tensor`, in a storage of their own.
-pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
-    use candle_core::backend::BackendStorage;
-    let (storage, layout) = tensor.storage_and_layout();
-    Ok(match &*storage {
-        _ if tensor.elem_count() == 0 => storage.try_clone(layout)?,
-        Storage::Cpu(data) => Storage::Cpu(data.to_dtype(layout, tensor.dtype())?),
-        #[cfg(feature = "cuda")]
-        Storage::Cuda(data) => Storage::Cuda(crate::cuda::Gpu::new(&data.device)?.copy_of(tensor)?),
-        _ => {
-            let dense = tensor.detach().force_contiguous()?;
-            let (storage, layout) = dense.storage_and_layout();
-            storage.try_clone(layout)?
-        }
-    })
-}
+type NodeBackward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 
 /// Whether Candle keeps the graphs of gradients, for second derivatives. Like Candle, this reads
 /// the environment once per thread.
@@ -78,7 +52,7 @@ pub(crate) fn attach_shared(
     shape: Shape,
     backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let backward: Backward = Box::new(move |_, grad| Ok(vec![Some(backward(grad)?)]));
+    let backward: NodeBackward = Box::new(move |_, grad| Ok(vec![Some(backward(grad)?)]));
     input.apply_op1(Node {
         name,
         output: Mutex::new(Some(storage)),
@@ -93,7 +67,7 @@ fn record(
     mut arguments: Vec<Tensor>,
     storage: Storage,
     shape: Shape,
-    mut backward: Backward,
+    mut backward: NodeBackward,
 ) -> Result<Tensor> {
     if arguments.len() > 3 {
         backward = link(name, &mut arguments, backward)?;
@@ -115,7 +89,11 @@ fn record(
 
 /// A Candle node has at most three arguments. This moves all but two behind a scalar node, whose
 /// backward collects their gradients from a mailbox.
-fn link(name: &'static str, arguments: &mut Vec<Tensor>, backward: Backward) -> Result<Backward> {
+fn link(
+    name: &'static str,
+    arguments: &mut Vec<Tensor>,
+    backward: NodeBackward,
+) -> Result<NodeBackward> {
     let rest = arguments.split_off(2);
     let scalar = copy_of(&Tensor::zeros((), DType::F32, rest[0].device())?)?;
     let mailbox = Arc::new(Mutex::new(HashMap::new()));
@@ -137,7 +115,7 @@ struct Node {
     name: &'static str,
     output: Mutex<Option<Storage>>,
     shape: Shape,
-    backward: Backward,
+    backward: NodeBackward,
     /// Whether nothing else refers to the gradients, so that a pass may keep and change them.
     owns_gradients: bool,
 }

@@ -4,20 +4,18 @@
 //! trait for each device. [`apply`] does what all ops share: it picks the device and the compute
 //! type, answers for empty tensors, falls back to the composition, and records the backward.
 
-pub(crate) mod check;
+mod checkpoint;
 pub(crate) mod graph;
-mod in_place;
-mod indices;
 pub(crate) mod pass;
-pub(crate) mod replay;
 #[cfg(test)]
 mod tests;
 
-use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
+use candle_core::{DType, Result, Shape, Storage, Tensor};
+pub use checkpoint::checkpoint;
 
+use crate::base::has_kernels;
 use crate::cpu::Real;
-pub(crate) use in_place::{StorageMut, in_place, shares_storage};
-pub(crate) use indices::{Indices, SKIPPED};
+use crate::primitives::{copy_of, untracked};
 
 pub(crate) trait Operator: Send + Sync + 'static {
     fn name(&self) -> &'static str;
@@ -75,6 +73,13 @@ pub(crate) trait CudaKernel: Operator {
 #[cfg(not(feature = "cuda"))]
 use Operator as CudaKernel;
 
+#[cfg(feature = "cuda")]
+pub(crate) fn cuda_gradients<const N: usize>(
+    buffers: [Option<candle_core::CudaStorage>; N],
+) -> Gradients {
+    buffers.into_iter().map(|buffer| buffer.map(Storage::Cuda)).collect()
+}
+
 /// Maps the output's gradient to one entry per input, present exactly when that input is tracked.
 pub(crate) type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 
@@ -89,7 +94,7 @@ impl<O: CpuKernel<f32> + CpuKernel<f64> + CudaKernel> Kernels for O {
         let first = self.inputs()[0];
         match (first.device(), first.dtype()) {
             #[cfg(feature = "cuda")]
-            (Device::Cuda(device), _) => {
+            (candle_core::Device::Cuda(device), _) => {
                 let gpu = crate::cuda::Gpu::new(device)?;
                 let forward = CudaKernel::forward(&self, &gpu)?;
                 Ok(bind(self, forward, move |op, saved, grad| {
@@ -115,16 +120,9 @@ fn bind<O: Operator, Saved: Send + Sync + 'static>(
 ) -> (Storage, Backward) {
     let backward = move |grad: &Tensor| {
         let gradients = backward(&op, &saved, grad)?.into_iter().zip(op.inputs());
-        Ok(gradients
-            .map(|(storage, input)| Some(graph::untracked(storage?, input.shape())))
-            .collect())
+        Ok(gradients.map(|(storage, input)| Some(untracked(storage?, input.shape()))).collect())
     };
     (output, Box::new(backward))
-}
-
-/// Whether the crate has kernels for this device.
-pub(crate) fn has_kernels(device: &Device) -> bool {
-    device.is_cpu() || cfg!(feature = "cuda") && device.is_cuda()
 }
 
 /// Runs an op whose arguments have been checked.
@@ -150,7 +148,7 @@ pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
     let (name, shape) = (op.name(), op.output_shape());
     let (storage, backward) = tracing::trace_span!("forward", op = name).in_scope(|| op.run())?;
     if !tracked {
-        return Ok(graph::untracked(storage, shape));
+        return Ok(untracked(storage, shape));
     }
     graph::attach(name, inputs, storage, shape, move |_, grad| {
         tracing::trace_span!("backward", op = name).in_scope(|| backward(grad))
@@ -164,57 +162,10 @@ fn empty(op: impl Operator, value: f64) -> Result<Tensor> {
     if value != 0.0 && shape.elem_count() > 0 {
         output = (output + value)?;
     }
-    graph::attach(op.name(), inputs, graph::copy_of(&output)?, shape, move |_, _| {
+    graph::attach(op.name(), inputs, copy_of(&output)?, shape, move |_, _| {
         op.inputs()
             .iter()
             .map(|input| input.track_op().then(|| input.zeros_like()).transpose())
             .collect()
     })
-}
-
-/// The type that `dtype` is computed in.
-pub(crate) fn compute_dtype(dtype: DType) -> DType {
-    match dtype {
-        DType::F16 | DType::BF16 => DType::F32,
-        other => other,
-    }
-}
-
-/// `tensor` in its compute type, for compositions.
-pub(crate) fn widened(tensor: &Tensor) -> Result<Tensor> {
-    tensor.to_dtype(compute_dtype(tensor.dtype()))
-}
-
-/// The elements of `tensor`, from any device.
-pub(crate) fn to_host(tensor: &Tensor) -> Result<Vec<f64>> {
-    if tensor.elem_count() == 0 {
-        return Ok(Vec::new());
-    }
-    tensor.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
-}
-
-/// A row-major tensor seen as `[outer, len, inner]`. A fiber is the `len` values along the middle.
-#[derive(Clone, Copy)]
-pub(crate) struct Fibers {
-    pub outer: usize,
-    pub len: usize,
-    pub inner: usize,
-}
-
-impl Fibers {
-    pub fn along(dims: &[usize], dim: usize) -> Self {
-        Self {
-            outer: dims[..dim].iter().product(),
-            len: dims[dim],
-            inner: dims[dim + 1..].iter().product(),
-        }
-    }
-
-    pub fn rows(outer: usize, len: usize) -> Self {
-        Self { outer, len, inner: 1 }
-    }
-
-    pub fn count(self) -> usize {
-        self.outer * self.inner
-    }
 }

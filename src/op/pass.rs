@@ -10,7 +10,7 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
 
 use super::graph;
-use crate::kernels::update;
+use crate::primitives::{copy_of, update};
 
 /// Tells apart the calls of `Tensor::backward` that are running, nested or on other threads: each
 /// lends every node its gradient from one local variable, so that address names the call. Were it
@@ -56,7 +56,10 @@ pub fn backward(loss: &Tensor) -> Result<GradStore> {
         }
         return Ok(store);
     }
-    if graph::keeps_gradient_graphs() || !loss.track_op() || !super::has_kernels(loss.device()) {
+    if graph::keeps_gradient_graphs()
+        || !loss.track_op()
+        || !crate::base::has_kernels(loss.device())
+    {
         return loss.backward();
     }
     collecting_pass(loss)
@@ -72,7 +75,7 @@ fn scalar_above(
     input: &Tensor,
     backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    let scalar = graph::copy_of(&Tensor::zeros((), DType::F32, input.device())?)?;
+    let scalar = copy_of(&Tensor::zeros((), DType::F32, input.device())?)?;
     graph::attach_shared("backward", input, scalar, ().into(), backward)
 }
 

@@ -4,9 +4,8 @@ use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
 
-use crate::kernels::update::{self, AdamStep};
-use crate::op::check::{Check, require};
-use crate::op::compute_dtype;
+use crate::base::{Check, compute_dtype, require};
+use crate::primitives::update::{self, AdamStep};
 
 const CHECK: Check = Check("AdamW");
 
@@ -84,7 +83,7 @@ impl Optimizer for AdamW {
     }
 
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&crate::backward(loss)?)
+        self.step(&crate::op::pass::backward(loss)?)
     }
 
     fn learning_rate(&self) -> f64 {

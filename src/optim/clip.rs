@@ -3,9 +3,8 @@
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, Var};
 
-use crate::kernels::update;
-use crate::op::check::{Check, require};
-use crate::op::to_host;
+use crate::base::{Check, require};
+use crate::primitives::{to_host, update};
 
 const CHECK: Check = Check("clip_grad_norm");
 

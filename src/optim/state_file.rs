@@ -9,8 +9,7 @@ use candle_nn::{ParamsAdamW, VarMap};
 use safetensors::SafeTensors;
 
 use super::adamw::{AdamW, Slot, check_params};
-use crate::op::check::{Check, require};
-use crate::op::compute_dtype;
+use crate::base::{Check, compute_dtype, require};
 
 const FORMAT: &str = "candle-fused.adamw";
 const VERSION: &str = "1";
@@ -114,7 +113,7 @@ impl AdamW {
 
     /// Each slot's name. A variable with several names goes by the first in alphabetical order.
     fn names(&self, check: Check, vars: &VarMap) -> Result<Vec<String>> {
-        let named = crate::named::float_variables(vars).into_iter().rev();
+        let named = crate::base::float_variables(vars).into_iter().rev();
         let mut by_id: HashMap<_, _> = named.map(|(name, var)| (var.id(), name)).collect();
         let name = |Slot { var, .. }: &Slot| match by_id.remove(&var.id()) {
             Some(name) => Ok(name),

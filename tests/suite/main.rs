@@ -10,6 +10,7 @@ mod every_op;
 mod fixtures;
 mod hard_inputs;
 mod hooks;
+mod layout;
 mod models;
 mod optimizer;
 mod passes;

@@ -55,7 +55,7 @@ impl<A: Real> CpuKernel<A> for Activation {
     fn forward(&self) -> Result<(Storage, ())> {
         Ok((
             if self.packed {
-                with_stored!(self.x.dtype(), self.packed_pass::<A, _>(None))
+                with_stored!(self.x.dtype(), self.packed::<A, _>(None))
             } else {
                 with_curve!(self.values())
             }?,
@@ -65,7 +65,7 @@ impl<A: Real> CpuKernel<A> for Activation {
 
     fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
         if self.packed {
-            Ok(vec![Some(with_stored!(grad.dtype(), self.packed_pass::<A, _>(Some(grad)))?)])
+            Ok(vec![Some(with_stored!(grad.dtype(), self.packed::<A, _>(Some(grad)))?)])
         } else {
             with_curve!(self.gradients(grad))
         }
@@ -116,7 +116,7 @@ impl Activation {
     }
 
     /// SwiGLU's output, or given the gradient of that, the gradient of its input.
-    fn packed_pass<A: Real, T: Stored<Real = A>>(&self, grad: Option<&Tensor>) -> Result<Storage> {
+    fn packed<A: Real, T: Stored<Real = A>>(&self, grad: Option<&Tensor>) -> Result<Storage> {
         let (half, x, dy) = (self.half(), Input::new(&self.x)?, Input::optional(grad)?);
         let (rows, row_len) =
             (self.x.elem_count() / (2 * half), if grad.is_some() { 2 * half } else { half });

@@ -1,8 +1,8 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Activation;
-use crate::cuda::{Args, Gpu, Input, Module, Span, args, gradients, module, pack_len};
-use crate::op::{CudaKernel, Gradients, Operator};
+use crate::cuda::{Args, Gpu, Input, Module, Span, args, module, pack_len};
+use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
 
 static KERNELS: Module = module!("activation");
 
@@ -40,6 +40,6 @@ impl CudaKernel for Activation {
             span,
             args.with(&dy).with([dx.as_mut(), dup.as_mut()]),
         )?;
-        Ok(gradients([dx, dup]))
+        Ok(cuda_gradients([dx, dup]))
     }
 }

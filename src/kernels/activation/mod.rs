@@ -13,8 +13,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use candle_core::{D, Result, Shape, Tensor};
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Operator, widened};
+use crate::base::{Check, require};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
 
 const GELU_LINEAR: f64 = FRAC_2_SQRT_PI * SQRT_2;
 const GELU_CUBIC: f64 = GELU_LINEAR * 0.044715;

@@ -13,7 +13,7 @@ use crate::op::{CpuKernel, Gradients};
 const BLOCK_ROWS: usize = 96;
 
 /// One call's inputs. A head here counts through the whole batch.
-struct Pass<'a> {
+struct Call<'a> {
     op: &'a Attention,
     inputs: [Input<'a>; 3],
     mask: Input<'a>,
@@ -27,7 +27,7 @@ struct Workspace<A> {
     cap_slopes: Vec<A>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Call<'a> {
     fn new(op: &'a Attention) -> Result<Self> {
         Ok(Self {
             op,
@@ -122,20 +122,20 @@ impl<A: Real> CpuKernel<A> for Attention {
     type Saved = ();
 
     fn forward(&self) -> Result<(Storage, ())> {
-        let (pass, length, dim, v_dim) = (Pass::new(self)?, self.queries, self.dim, self.v_dim);
+        let (call, length, dim, v_dim) = (Call::new(self)?, self.queries, self.dim, self.v_dim);
         let mut y = Output::new(self.q.dtype(), self.batch * self.heads * length * v_dim)?;
-        pool::run(pass.work(), y.split::<A>(length * v_dim), &|head, mut y| {
+        pool::run(call.work(), y.split::<A>(length * v_dim), &|head, mut y| {
             let ([q, kv @ ..], (mut workspace, mut rows)) =
-                (&mut pass.readers::<A>(), Default::default());
-            let [k, v] = pass.keys_and_values::<A>(head / self.group(), kv);
-            for (queries, keys) in pass.blocks() {
+                (&mut call.readers::<A>(), Default::default());
+            let [k, v] = call.keys_and_values::<A>(head / self.group(), kv);
+            for (queries, keys) in call.blocks() {
                 let count = queries.len();
                 if keys == 0 {
                     y.append_zeros(count * v_dim);
                     continue;
                 }
                 let q = q.read((head * length + queries.start) * dim, count * dim);
-                pass.probabilities(
+                call.probabilities(
                     head,
                     queries,
                     Matrix::new(q, count, dim),
@@ -151,7 +151,7 @@ impl<A: Real> CpuKernel<A> for Attention {
     }
 
     fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
-        let (pass, dy) = (Pass::new(self)?, Input::new(grad)?);
+        let (call, dy) = (Call::new(self)?, Input::new(grad)?);
         let [mut dq, mut dk, mut dv] = [
             Output::gradient_of(&self.q)?,
             Output::gradient_of(&self.k)?,
@@ -163,12 +163,12 @@ impl<A: Real> CpuKernel<A> for Attention {
             .zip(dk.split(self.keys * self.dim))
             .zip(dv.split(self.keys * self.v_dim));
         let jobs = by_kv_head.map(|((dq, dk), dv)| [dq, dk, dv]).collect();
-        pool::run(pass.work(), jobs, &|kv_head, writers| pass.differentiate(kv_head, &dy, writers));
+        pool::run(call.work(), jobs, &|kv_head, writers| call.differentiate(kv_head, &dy, writers));
         Ok(vec![dq.finish_optional(), dk.finish_optional(), dv.finish_optional()])
     }
 }
 
-impl Pass<'_> {
+impl Call<'_> {
     /// The gradients of one head of keys and values, and of the query heads that share it.
     fn differentiate<A: Real>(
         &self,

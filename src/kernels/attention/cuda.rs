@@ -5,8 +5,9 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CudaStorage, Layout, Result, Storage, Tensor};
 
 use super::Attention;
-use crate::cuda::{Any, Gpu, Input, Matrices, Module, args, gradients, module};
-use crate::op::{CudaKernel, Fibers, Gradients, compute_dtype};
+use crate::base::{Fibers, compute_dtype};
+use crate::cuda::{Any, Gpu, Input, Matrices, Module, args, module};
+use crate::op::{CudaKernel, Gradients, cuda_gradients};
 
 static KERNELS: Module = module!("attention");
 
@@ -15,7 +16,7 @@ const BLOCK_ROWS: usize = 256;
 const ROW_ALIGNMENT: usize = 8;
 
 #[derive(Clone, Copy)]
-struct Block {
+struct QueryBlock {
     member: usize,
     first: usize,
     rows: usize,
@@ -23,7 +24,7 @@ struct Block {
     keys: usize,
 }
 
-struct Pass<'a> {
+struct Call<'a> {
     op: &'a Attention,
     gpu: &'a Gpu,
     q: Input<'a>,
@@ -40,13 +41,13 @@ impl Attention {
         self.batch * self.kv_heads
     }
 
-    fn blocks(&self) -> impl Iterator<Item = Block> {
+    fn blocks(&self) -> impl Iterator<Item = QueryBlock> {
         let starts = (0..self.group()).flat_map(|member| {
             (0..self.queries).step_by(BLOCK_ROWS).map(move |first| (member, first))
         });
         starts.map(|(member, first)| {
             let rows = BLOCK_ROWS.min(self.queries - first);
-            Block { member, first, rows, keys: self.visible(first + rows - 1).max(1) }
+            QueryBlock { member, first, rows, keys: self.visible(first + rows - 1).max(1) }
         })
     }
 
@@ -55,24 +56,24 @@ impl Attention {
     }
 
     /// A block's rows of q, y or their gradients.
-    fn query_rows(&self, block: Block, dim: usize) -> Matrices {
+    fn query_rows(&self, block: QueryBlock, dim: usize) -> Matrices {
         Matrices::new(self.group() * self.queries, dim)
             .rows(block.member * self.queries + block.first, block.rows)
     }
 
     /// A block's rows of k, v or their gradients.
-    fn key_rows(&self, block: Block, dim: usize) -> Matrices {
+    fn key_rows(&self, block: QueryBlock, dim: usize) -> Matrices {
         Matrices::new(self.keys, dim).rows(0, block.keys)
     }
 }
 
-impl Block {
+impl QueryBlock {
     fn scores(self) -> Matrices {
         Matrices::new(self.rows, self.keys.next_multiple_of(ROW_ALIGNMENT)).columns(self.keys)
     }
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Call<'a> {
     fn new(op: &'a Attention, gpu: &'a Gpu) -> Result<Self> {
         let (q, k, v, mask) = (
             gpu.input(&op.q)?,
@@ -88,7 +89,7 @@ impl<'a> Pass<'a> {
     /// Fills `p`, and given dp also ds.
     fn probabilities(
         &mut self,
-        block: Block,
+        block: QueryBlock,
         backward: Option<(&CudaStorage, &mut CudaStorage)>,
     ) -> Result<()> {
         let (op, gpu, dtype, (dp, ds)) = (self.op, self.gpu, self.op.q.dtype(), backward.unzip());
@@ -112,13 +113,13 @@ impl CudaKernel for Attention {
     fn forward(&self, gpu: &Gpu) -> Result<(Storage, ())> {
         let mut y =
             gpu.buffer(self.q.dtype(), self.batch * self.heads * self.queries * self.v_dim)?;
-        let mut pass = Pass::new(self, gpu)?;
+        let mut call = Call::new(self, gpu)?;
         for block in self.blocks() {
-            pass.probabilities(block, None)?;
-            let v = (pass.v.data(), self.key_rows(block, self.v_dim));
+            call.probabilities(block, None)?;
+            let v = (call.v.data(), self.key_rows(block, self.v_dim));
             gpu.multiply(
                 self.matrices(),
-                ((&pass.p, 0), block.scores()),
+                ((&call.p, 0), block.scores()),
                 v,
                 (&mut y, self.query_rows(block, self.v_dim)),
                 false,
@@ -129,7 +130,7 @@ impl CudaKernel for Attention {
 
     fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Gradients> {
         let (dtype, wide, batch) = (self.q.dtype(), compute_dtype(self.q.dtype()), self.matrices());
-        let (mut pass, dy) = (Pass::new(self, gpu)?, gpu.input(grad)?);
+        let (mut call, dy) = (Call::new(self, gpu)?, gpu.input(grad)?);
         let (mut dp, mut ds) =
             (gpu.zeros(wide, self.scores_len())?, gpu.buffer(dtype, self.scores_len())?);
         let total = |input: &Tensor| {
@@ -144,13 +145,13 @@ impl CudaKernel for Attention {
                 self.key_rows(block, self.dim),
                 self.key_rows(block, self.v_dim),
             );
-            gpu.multiply(batch, dy, (pass.v.data(), values.t()), (&mut dp, scores), false)?;
-            pass.probabilities(block, Some((&dp, &mut ds)))?;
+            gpu.multiply(batch, dy, (call.v.data(), values.t()), (&mut dp, scores), false)?;
+            call.probabilities(block, Some((&dp, &mut ds)))?;
             if let Some(dq) = &mut dq {
                 gpu.multiply(
                     batch,
                     ((&ds, 0), scores),
-                    (pass.k.data(), keys),
+                    (call.k.data(), keys),
                     (dq, queries),
                     false,
                 )?;
@@ -159,13 +160,13 @@ impl CudaKernel for Attention {
                 gpu.multiply(
                     batch,
                     ((&ds, 0), scores.t()),
-                    (pass.q.data(), queries),
+                    (call.q.data(), queries),
                     (dk, keys),
                     true,
                 )?;
             }
             if let Some(dv) = &mut dv {
-                gpu.multiply(batch, ((&pass.p, 0), scores.t()), dy, (dv, values), true)?;
+                gpu.multiply(batch, ((&call.p, 0), scores.t()), dy, (dv, values), true)?;
             }
         }
         let rounded = |total: Option<CudaStorage>, input: &Tensor| match total {
@@ -174,6 +175,6 @@ impl CudaKernel for Attention {
             }
             total => Ok(total),
         };
-        Ok(gradients([dq, rounded(dk, &self.k)?, rounded(dv, &self.v)?]))
+        Ok(cuda_gradients([dq, rounded(dk, &self.k)?, rounded(dv, &self.v)?]))
     }
 }

@@ -14,8 +14,9 @@ mod cuda;
 
 use candle_core::{D, Result, Shape, Tensor};
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Operator, compute_dtype, widened};
+use crate::base::{Check, compute_dtype, require};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
 
 const CHECK: Check = Check("sdpa");
 

@@ -1,8 +1,9 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
 use super::{ChannelNorm, Sets};
-use crate::cuda::{Any, FiberPlan, Gpu, Module, args, gradients, module};
-use crate::op::{CudaKernel, Fibers, Gradients, compute_dtype};
+use crate::base::{Fibers, compute_dtype};
+use crate::cuda::{Any, FiberPlan, Gpu, Module, args, module};
+use crate::op::{CudaKernel, Gradients, cuda_gradients};
 
 static KERNELS: Module = module!("channel_norm");
 
@@ -143,6 +144,6 @@ impl CudaKernel for ChannelNorm {
                 args,
             )?;
         }
-        Ok(gradients([dx, dw, db]))
+        Ok(cuda_gradients([dx, dw, db]))
     }
 }

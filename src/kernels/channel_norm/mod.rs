@@ -15,8 +15,9 @@ mod cuda;
 
 use candle_core::{Result, Storage, Tensor, Var};
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Fibers, Operator, graph, widened};
+use crate::base::{Check, Fibers, replay, require};
+use crate::op::{self, Operator};
+use crate::primitives::{copy_of, untracked, widened};
 
 /// BatchNorm's running statistics, and how a pass treats them.
 pub(crate) struct Running {
@@ -145,13 +146,13 @@ impl ChannelNorm {
 impl Running {
     /// Called last in a forward pass, so that a failed pass changes nothing.
     fn replace(&self, mean: Storage, variance: Storage) -> Result<()> {
-        if op::replay::is_replaying() {
+        if replay::is_replaying() {
             return Ok(());
         }
         if self.centred {
-            self.mean.set(&graph::untracked(mean, self.mean.shape()))?;
+            self.mean.set(&untracked(mean, self.mean.shape()))?;
         }
-        self.variance.set(&graph::untracked(variance, self.variance.shape()))
+        self.variance.set(&untracked(variance, self.variance.shape()))
     }
 }
 
@@ -192,7 +193,7 @@ impl Operator for ChannelNorm {
         if let Some(running) = self.running().filter(|running| running.training) {
             let blend = |old: &Var, new: &Tensor| {
                 let kept = (per_channel(&old.detach())? * (1.0 - running.momentum))?;
-                graph::copy_of(&(kept + (new.detach() * running.momentum)?)?.to_dtype(old.dtype())?)
+                copy_of(&(kept + (new.detach() * running.momentum)?)?.to_dtype(old.dtype())?)
             };
             let unbiased = (variance * (self.set_size() as f64 / (self.set_size() - 1) as f64))?;
             running.replace(blend(&running.mean, &mean)?, blend(&running.variance, &unbiased)?)?;

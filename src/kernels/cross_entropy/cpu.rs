@@ -5,26 +5,27 @@ use crate::cpu::{
     Input, Output, Real, Strip, Vector, Walk, map, stage, storage_from, sum, values, vectorized,
 };
 use crate::kernels::softmax::cpu::Normalizers;
-use crate::op::{CpuKernel, Gradients, SKIPPED};
+use crate::op::{CpuKernel, Gradients};
+use crate::primitives::SKIPPED;
 
 pub(crate) struct Saved<A> {
     normalizers: Normalizers<A>,
     /// Each row's Σ q.
     masses: Vec<A>,
-    rows: Rows<A>,
+    rows: Labels<A>,
     /// The factor of the reduction.
     scale: f64,
 }
 
 /// The targets and class weights, laid out for strips.
-struct Rows<A> {
+struct Labels<A> {
     /// Empty for soft targets.
     classes: Vec<i64>,
     /// Each class's weight, once for every fiber of a strip. Empty if q is one-hot and unweighted.
     weights: Vec<A>,
 }
 
-impl<A: Real> Rows<A> {
+impl<A: Real> Labels<A> {
     /// The lane and position of the class of each row of `strip` that is not ignored.
     #[inline(always)]
     fn hits(&self, strip: Strip) -> impl Iterator<Item = (usize, usize)> {
@@ -45,7 +46,7 @@ impl<A: Real> Rows<A> {
 }
 
 #[derive(Default)]
-struct Job<A> {
+struct Partial<A> {
     normalizers: Normalizers<A>,
     masses: Vec<A>,
     losses: Vec<f64>,
@@ -54,7 +55,7 @@ struct Job<A> {
 }
 
 impl CrossEntropy {
-    fn rows<A: Real>(&self, step: usize) -> Result<Rows<A>> {
+    fn rows<A: Real>(&self, step: usize) -> Result<Labels<A>> {
         let weights = match &self.options.weight {
             Some(weight) => values(weight)?,
             None if self.is_dense() => vec![A::from_f64(1.0); self.fibers().len],
@@ -64,7 +65,7 @@ impl CrossEntropy {
             Target::Classes(classes) => classes.resolve_on_host()?,
             Target::Soft(_) => Vec::new(),
         };
-        Ok(Rows {
+        Ok(Labels {
             classes,
             weights: weights.iter().flat_map(|&w| std::iter::repeat_n(w, step)).collect(),
         })
@@ -85,7 +86,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
         let rows = self.rows::<A>(walk.step::<A>())?;
         let w = &rows.weights;
         let inputs = [&Input::new(&self.logits)?, &Input::optional(self.target.soft())?];
-        let jobs = walk.run::<A, Job<A>, 2, 0>(inputs, [], |block, [], job| {
+        let jobs = walk.run::<A, Partial<A>, 2, 0>(inputs, [], |block, [], job| {
             vectorized!(|simd| for (strip, [x, t]) in block.strips() {
                 let max = strip.max(simd, x);
                 let total = strip.sum(sum!(simd, |x| [(x - max).exp_nonpositive()])[0]);

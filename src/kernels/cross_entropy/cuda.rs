@@ -1,8 +1,9 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::{CrossEntropy, Reduction, Target};
-use crate::cuda::{Any, Args, Gpu, Input, Module, Parameter, args, gradients, module};
-use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
+use crate::base::compute_dtype;
+use crate::cuda::{Any, Args, Gpu, Input, Module, Parameter, args, module};
+use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
 
 static KERNELS: Module = module!("cross_entropy");
 
@@ -96,6 +97,6 @@ impl CudaKernel for CrossEntropy {
             gpu.fibers(self.fibers(), dtype),
             args,
         )?;
-        Ok(gradients([dx, dt]))
+        Ok(cuda_gradients([dx, dt]))
     }
 }

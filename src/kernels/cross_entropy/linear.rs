@@ -9,13 +9,12 @@ use std::sync::Mutex;
 use candle_core::{DType, Result, Shape, Storage, Tensor};
 
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
+use crate::base::{compute_dtype, lock, require};
 use crate::cpu::even_part;
-use crate::cpu::pool::lock;
 use crate::kernels::linear::{linear, product_dims};
-use crate::kernels::matmul::{add_product, as_rows, product, summing_row};
-use crate::kernels::update;
-use crate::op::check::require;
-use crate::op::{self, Backward, Kernels, Operator, compute_dtype, graph, widened};
+use crate::op::{self, Backward, Kernels, Operator};
+use crate::primitives::matmul::{add_product, as_rows, product, summing_row};
+use crate::primitives::{SKIPPED, copy_of, leaf, untracked, update, widened};
 
 struct LinearCrossEntropy {
     hidden: Tensor,
@@ -95,15 +94,15 @@ impl Kernels for LinearCrossEntropy {
         let (early, late) =
             if wide == self.hidden.dtype() { (scale.clone(), one) } else { (one, scale.clone()) };
         let eager = reduces && self.is_tracked();
-        let (losses, gradients) = self.sweep(eager.then_some(&early))?;
+        let (losses, gradients) = self.by_chunks(eager.then_some(&early))?;
         let loss = if reduces { (update::sum(&losses)? * scale)? } else { losses };
-        let output = graph::copy_of(&loss.to_dtype(self.hidden.dtype())?)?;
+        let output = copy_of(&loss.to_dtype(self.hidden.dtype())?)?;
         let ready = Mutex::new(eager.then_some(gradients));
         let backward = move |grad: &Tensor| {
             let grad = widened(&grad.detach())?;
             let ready = lock(&ready).take();
             let gradients = ready.map_or_else(
-                || Ok(self.sweep(Some(if reduces { &early } else { &grad }))?.1),
+                || Ok(self.by_chunks(Some(if reduces { &early } else { &grad }))?.1),
                 Result::Ok,
             )?;
             let factor = reduces.then(|| &grad * &late).transpose()?;
@@ -138,14 +137,14 @@ impl LinearCrossEntropy {
                 total.eq(0.0)?.where_cond(&total, &total.recip()?)
             }
             (Target::Classes(classes), _) => constant(
-                classes.resolve_on_host()?.iter().filter(|&&class| class != op::SKIPPED).count(),
+                classes.resolve_on_host()?.iter().filter(|&&class| class != SKIPPED).count(),
             ),
         }
     }
 
     /// The loss of each row. Given the gradient of those, or one for all of them, also the gradients
     /// of the tracked inputs. All are in the compute type.
-    fn sweep(&self, upstream: Option<&Tensor>) -> Result<(Tensor, Vec<Option<Tensor>>)> {
+    fn by_chunks(&self, upstream: Option<&Tensor>) -> Result<(Tensor, Vec<Option<Tensor>>)> {
         let (rows, (classes, features), wide) =
             (self.row_count(), self.weight.dims2()?, compute_dtype(self.hidden.dtype()));
         // A GPU multiplies half types faster; the CPU would widen the weight for every chunk.
@@ -167,14 +166,13 @@ impl LinearCrossEntropy {
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
             let h = hidden.narrow(0, start, len)?;
-            let logits =
-                graph::leaf(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
+            let logits = leaf(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
             let target = match (&self.target, &soft) {
                 (Target::Classes(all), _) => Target::Classes(all.narrow(start, len)?),
                 (Target::Soft(all), soft) => {
                     let part = widened(&soft.as_ref().unwrap_or(all).narrow(0, start, len)?)?;
                     Target::Soft(if wanted(Some(all)) {
-                        graph::leaf(graph::copy_of(&part)?, part.shape())
+                        leaf(copy_of(&part)?, part.shape())
                     } else {
                         part
                     })
@@ -182,7 +180,7 @@ impl LinearCrossEntropy {
             };
             let (loss, backward) =
                 CrossEntropy { logits, target, dim: 1, options: options.clone() }.run()?;
-            losses.push(graph::untracked(loss, len));
+            losses.push(untracked(loss, len));
             let Some(upstream) = &upstream else { continue };
             let mut gradients = backward(&upstream.narrow(0, start, len)?)?.into_iter().flatten();
             drop(backward);
@@ -193,7 +191,7 @@ impl LinearCrossEntropy {
             };
             dt.extend(gradients);
             if wanted(Some(&self.hidden)) {
-                dh.push(graph::untracked(product(&dlogits, &weight, None, wide)?, (len, features)));
+                dh.push(untracked(product(&dlogits, &weight, None, wide)?, (len, features)));
             }
             if wanted(Some(&self.weight)) {
                 accumulate(&mut dw, &dlogits.t()?, &h)?;
@@ -215,7 +213,7 @@ fn accumulate(total: &mut Option<Tensor>, a: &Tensor, b: &Tensor) -> Result<()> 
     match total {
         Some(total) => add_product(total, a, b)?,
         None => {
-            *total = Some(graph::untracked(
+            *total = Some(untracked(
                 product(a, b, None, compute_dtype(a.dtype()))?,
                 (a.dim(0)?, b.dim(1)?),
             ))

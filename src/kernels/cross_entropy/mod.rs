@@ -16,10 +16,10 @@ pub(crate) mod linear;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use super::reduction::Reduction;
 use super::softmax::compose_log_softmax;
-use crate::op::check::{Check, require};
-use crate::op::{self, Fibers, Indices, Operator, compute_dtype, widened};
+use crate::base::{Check, Fibers, Reduction, compute_dtype, require};
+use crate::op::{self, Operator};
+use crate::primitives::{Indices, widened};
 
 const CHECK: Check = Check("cross_entropy");
 

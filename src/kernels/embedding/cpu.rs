@@ -4,7 +4,8 @@ use super::Lookup;
 use crate::cpu::{
     BLOCK, Input, JOB, Output, Reader, Real, fits_cache, pool, update, vectorized, wide,
 };
-use crate::op::{CpuKernel, Gradients, SKIPPED, StorageMut, in_place, pass};
+use crate::op::{CpuKernel, Gradients, pass};
+use crate::primitives::{SKIPPED, StorageMut, in_place};
 
 /// Fetches rows a little before their use, since their order is one that no hardware can guess.
 #[derive(Clone, Copy)]

@@ -1,8 +1,9 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::Lookup;
-use crate::cuda::{Gpu, Module, args, gradients, module, pack_len};
-use crate::op::{CudaKernel, Gradients, SKIPPED};
+use crate::cuda::{Gpu, Module, args, module, pack_len};
+use crate::op::{CudaKernel, Gradients, cuda_gradients};
+use crate::primitives::{SKIPPED, sort_by_index};
 
 static KERNELS: Module = module!("embedding");
 
@@ -30,10 +31,10 @@ impl CudaKernel for Lookup {
             gpu.input(grad)?,
             gpu.like(&self.table)?,
         );
-        let [keys, starts] = gpu.sort_by_index(ids, count, self.ids.bound)?;
+        let [keys, starts] = sort_by_index(gpu, ids, count, self.ids.bound)?;
         let span = gpu.span(self.table.elem_count(), pack_len(dtype)).in_rows_of(self.width);
         let args = args![gpu; &dy, &keys, &starts, count, self.width, self.padding.map_or(SKIPPED, |row| row as i64), &mut gradient];
         gpu.over_span(KERNELS.kernel("embedding_backward", dtype), span, args)?;
-        Ok(gradients([Some(gradient)]))
+        Ok(cuda_gradients([Some(gradient)]))
     }
 }

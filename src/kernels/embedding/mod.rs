@@ -7,8 +7,9 @@ mod cuda;
 
 use candle_core::{DType, Result, Shape, Tensor};
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Indices, Operator, widened};
+use crate::base::{Check, require};
+use crate::op::{self, Operator};
+use crate::primitives::{Indices, widened};
 
 const CHECK: Check = Check("embedding");
 

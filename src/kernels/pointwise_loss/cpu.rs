@@ -1,11 +1,12 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::{Formula, MIN_PROBABILITY, PointwiseLoss, Reduction};
+use crate::base::Fibers;
 use crate::cpu::{
     BLOCK, Input, Output, Real, Simd, Stored, Vector, Walk, map, storage_from, sum, update, values,
     vectorized, with_stored,
 };
-use crate::op::{CpuKernel, Fibers, Gradients};
+use crate::op::{CpuKernel, Gradients};
 
 /// The loss of prediction `p` and target `t`, and its derivatives by each. Whatever a caller does
 /// not use of the three is optimised away.

@@ -1,8 +1,9 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::{PointwiseLoss, Reduction};
-use crate::cuda::{Any, Args, Gpu, Input, Module, args, gradients, module, pack_len};
-use crate::op::{CudaKernel, Fibers, Gradients};
+use crate::base::Fibers;
+use crate::cuda::{Any, Args, Gpu, Input, Module, args, module, pack_len};
+use crate::op::{CudaKernel, Gradients, cuda_gradients};
 
 static KERNELS: Module = module!("pointwise_loss");
 
@@ -62,6 +63,6 @@ impl CudaKernel for PointwiseLoss {
             .with(self.scale())
             .with([dp.as_mut(), dt.as_mut()]);
         gpu.over_span(KERNELS.kernel("pointwise_loss_backward", dtype), span, args)?;
-        Ok(gradients([dp, dt]))
+        Ok(cuda_gradients([dp, dt]))
     }
 }

@@ -15,9 +15,9 @@ mod cuda;
 
 use candle_core::{D, Result, Shape, Tensor};
 
-use super::reduction::Reduction;
-use crate::op::check::{Check, require};
-use crate::op::{self, Operator, compute_dtype, widened};
+use crate::base::{Check, Reduction, compute_dtype, require};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
 
 const MIN_PROBABILITY: f64 = 1e-7;
 

@@ -1,8 +1,9 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
 use super::{Axis, Score, Selection};
-use crate::cuda::{Any, Args, Gpu, Module, args, gradients, module, pack_len};
-use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
+use crate::base::compute_dtype;
+use crate::cuda::{Any, Args, Gpu, Module, args, module, pack_len};
+use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
 
 static KERNELS: Module = module!("pooling");
 
@@ -81,6 +82,6 @@ impl CudaKernel for Selection {
             gpu.span(self.x.elem_count(), RUN_SHARE),
             args,
         )?;
-        Ok(gradients([Some(dx)]))
+        Ok(cuda_gradients([Some(dx)]))
     }
 }

@@ -5,14 +5,12 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-mod window;
 
 use candle_core::{Device, Result, Shape, Tensor};
-use window::Axis;
-pub use window::Window;
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Operator, widened};
+use crate::base::{Axis, Check, Window, require};
+use crate::op::{self, Operator};
+use crate::primitives::{to_host, widened};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Score {
@@ -98,7 +96,7 @@ impl Operator for Selection {
             Score::LowChannelSum => host.reshape((self.batch, self.channels, ()))?.sum(1)?.neg()?,
         };
         let mut winners = Vec::new();
-        for plane in op::to_host(&scores)?.chunks(self.input_plane()) {
+        for plane in to_host(&scores)?.chunks(self.input_plane()) {
             let best = (0..self.output_plane()).map(|output| {
                 let (y, x) = (output / self.columns.outputs, output % self.columns.outputs);
                 let starts =

@@ -1,11 +1,12 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::{Form, Rope};
+use crate::base::Fibers;
 use crate::cpu::{
     Input, Output, Real, SHORT_SUM, Stored, Walk, gradient_from, map, pool, update, values,
     vectorized, with_stored,
 };
-use crate::op::{CpuKernel, Fibers, Gradients};
+use crate::op::{CpuKernel, Gradients};
 
 impl<A: Real> CpuKernel<A> for Rope {
     type Saved = ();

@@ -1,8 +1,8 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::{Form, Rope};
-use crate::cuda::{Any, Gpu, Module, Parameter, args, gradients, module, pack_len};
-use crate::op::{CudaKernel, Gradients};
+use crate::cuda::{Any, Gpu, Module, Parameter, args, module, pack_len};
+use crate::op::{CudaKernel, Gradients, cuda_gradients};
 
 static KERNELS: Module = module!("rope");
 
@@ -25,7 +25,7 @@ impl CudaKernel for Rope {
                 args,
             )?;
         }
-        Ok(gradients([dx, dcos, dsin]))
+        Ok(cuda_gradients([dx, dcos, dsin]))
     }
 }
 

@@ -11,8 +11,9 @@ mod cuda;
 
 use candle_core::{D, Result, Tensor};
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Operator, widened};
+use crate::base::{Check, require};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Form {

@@ -2,9 +2,10 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::RowNorm;
 use crate::cpu::{
-    Input, Moments, Output, Real, Standardizer, Stored, Walk, add_partials, gradient_from, map,
-    sum, update, values, vectorized, with_stored,
+    Input, Output, Real, Stored, Walk, add_partials, gradient_from, map, sum, update, values,
+    vectorized, with_stored,
 };
+use crate::kernels::moments::{Moments, Standardizer};
 use crate::op::{CpuKernel, Gradients};
 
 impl<A: Real> CpuKernel<A> for RowNorm {

@@ -1,8 +1,9 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::RowNorm;
-use crate::cuda::{Gpu, Module, Parameter, args, gradients, module};
-use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
+use crate::base::compute_dtype;
+use crate::cuda::{Gpu, Module, Parameter, args, module};
+use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
 
 static KERNELS: Module = module!("row_norm");
 
@@ -43,6 +44,6 @@ impl CudaKernel for RowNorm {
         {
             gpu.sum_rows(&partials, wide, [plan.blocks, rows.len], sums)?;
         }
-        Ok(gradients([dx, dw, db]))
+        Ok(cuda_gradients([dx, dw, db]))
     }
 }

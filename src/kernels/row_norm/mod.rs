@@ -13,8 +13,9 @@ mod cuda;
 
 use candle_core::{Result, Tensor};
 
-use crate::op::check::{Check, require};
-use crate::op::{self, Fibers, Operator, widened};
+use crate::base::{Check, Fibers, require};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
 
 struct RowNorm {
     name: &'static str,

@@ -1,8 +1,9 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::Softmax;
-use crate::cuda::{Gpu, Module, args, gradients, module};
-use crate::op::{CudaKernel, Gradients, Operator, compute_dtype};
+use crate::base::compute_dtype;
+use crate::cuda::{Gpu, Module, args, module};
+use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
 
 static KERNELS: Module = module!("softmax");
 
@@ -30,6 +31,6 @@ impl CudaKernel for Softmax {
             gpu.fibers(self.fibers(), dtype),
             args,
         )?;
-        Ok(gradients([Some(dx)]))
+        Ok(cuda_gradients([Some(dx)]))
     }
 }

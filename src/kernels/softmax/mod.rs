@@ -15,8 +15,9 @@ mod cuda;
 use candle_core::shape::Dim;
 use candle_core::{Result, Tensor};
 
-use crate::op::check::Check;
-use crate::op::{self, Fibers, Operator, widened};
+use crate::base::{Check, Fibers};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
 
 struct Softmax {
     name: &'static str,

@@ -1,12 +1,11 @@
 //! BatchNorm with short planes: each sample is a row, and each column has its channel's coefficients.
 
-use super::{Pass, Sums};
-use crate::cpu::{
-    Input, Moments, Output, Real, Standardizer, Stored, Walk, add_partials, map, update, vectorized,
-};
-use crate::op::Fibers;
+use super::{Call, Sums};
+use crate::base::Fibers;
+use crate::cpu::{Input, Output, Real, Stored, Walk, add_partials, map, update, vectorized};
+use crate::kernels::moments::{Moments, Standardizer};
 
-impl Pass<'_> {
+impl Call<'_> {
     fn rows(&self) -> Fibers {
         let extent = self.op.extent();
         Fibers::rows(extent.outer, extent.len * extent.inner)
@@ -70,18 +69,18 @@ impl Pass<'_> {
     }
 }
 
-pub(super) fn forward<A: Real, T: Stored<Real = A>>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
-    let moments = pass.frozen.clone().unwrap_or_else(|| pass.measure::<A, T>());
-    let standard: Vec<_> = moments.iter().map(|set| set.standardizer::<A>(pass.op.eps)).collect();
+pub(super) fn forward<A: Real, T: Stored<Real = A>>(call: &Call, y: &mut Output) -> Vec<Moments> {
+    let moments = call.frozen.clone().unwrap_or_else(|| call.measure::<A, T>());
+    let standard: Vec<_> = moments.iter().map(|set| set.standardizer::<A>(call.op.eps)).collect();
     let (high, low) = (
-        pass.per_column::<A>(|c| standard[c].mean_high),
-        pass.per_column::<A>(|c| standard[c].mean_low),
+        call.per_column::<A>(|c| standard[c].mean_high),
+        call.per_column::<A>(|c| standard[c].mean_low),
     );
     let (gain, bias) = (
-        pass.per_column::<A>(|c| standard[c].scale * pass.weight[c]),
-        pass.per_column::<A>(|c| pass.bias[c]),
+        call.per_column::<A>(|c| standard[c].scale * call.weight[c]),
+        call.per_column::<A>(|c| call.bias[c]),
     );
-    Walk::new(pass.rows()).run::<T, (), 1, 1>([&pass.x], [y], |block, [y], _| {
+    Walk::new(call.rows()).run::<T, (), 1, 1>([&call.x], [y], |block, [y], _| {
         vectorized!(|simd| for (_, [x]) in block.strips() {
             map!(simd, [y], |x, high, low, gain, bias| [(x - high - low).mul_add(gain, bias)]);
         })
@@ -90,28 +89,28 @@ pub(super) fn forward<A: Real, T: Stored<Real = A>>(pass: &Pass, y: &mut Output)
 }
 
 pub(super) fn backward<A: Real, T: Stored<Real = A>>(
-    pass: &Pass,
+    call: &Call,
     saved: &[Standardizer],
     dy: &Input,
     dx: &mut Output,
 ) -> Vec<Sums> {
-    let high = pass.per_column::<A>(|c| saved[c].mean_high);
-    let mut sums: Vec<_> = (pass.channel_sums::<A, T>(&high, dy).into_iter().zip(saved))
+    let high = call.per_column::<A>(|c| saved[c].mean_high);
+    let mut sums: Vec<_> = (call.channel_sums::<A, T>(&high, dy).into_iter().zip(saved))
         .map(|((dy, centred), standard)| Sums { dy, dy_centred: centred - dy * standard.mean_low })
         .collect();
-    if pass.op.x.track_op() {
+    if call.op.x.track_op() {
         let correction = |c: usize| {
             let mut weighted = Sums::default();
-            weighted.add(sums[c], pass.weight[c]);
-            pass.correction(saved[c], weighted)
+            weighted.add(sums[c], call.weight[c]);
+            call.correction(saved[c], weighted)
         };
-        let gain = pass.per_column::<A>(|c| saved[c].scale * pass.weight[c]);
-        let slope = pass.per_column::<A>(|c| correction(c).0);
+        let gain = call.per_column::<A>(|c| saved[c].scale * call.weight[c]);
+        let slope = call.per_column::<A>(|c| correction(c).0);
         let offset =
-            pass.per_column::<A>(|c| correction(c).1 - correction(c).0 * saved[c].mean_low);
-        Walk::new(pass.rows()).run::<T, (), 2, 1>([&pass.x, dy], [dx], |block, [dx], _| {
+            call.per_column::<A>(|c| correction(c).1 - correction(c).0 * saved[c].mean_low);
+        Walk::new(call.rows()).run::<T, (), 2, 1>([&call.x, dy], [dx], |block, [dx], _| {
             vectorized!(|simd| for (_, [x, dy]) in block.strips() {
-                if pass.frozen.is_some() {
+                if call.frozen.is_some() {
                     map!(simd, [dx], |dy, gain| [dy * gain]);
                 } else {
                     map!(simd, [dx], |x, dy, high, gain, slope, offset| [

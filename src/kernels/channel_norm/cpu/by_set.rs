@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Pass, Sums};
+use super::{Call, Sums};
+use crate::base::Fibers;
 use crate::cpu::{
-    BLOCK, Input, JOB, Moments, Output, Reader, Real, Standardizer, Stored, Writer, map, pool, sum,
-    vectorized,
+    BLOCK, Input, JOB, Output, Reader, Real, Stored, Writer, map, pool, sum, vectorized,
 };
 use crate::kernels::channel_norm::Sets;
-use crate::op::Fibers;
+use crate::kernels::moments::{Moments, Standardizer};
 
 /// Up to a block of one plane.
 struct Piece {
@@ -26,7 +26,7 @@ fn blocks(start: usize, len: usize, channel: usize) -> impl Iterator<Item = Piec
     })
 }
 
-impl Pass<'_> {
+impl Call<'_> {
     fn channels_of(&self, set: usize) -> Range<usize> {
         match self.op.sets {
             Sets::Groups(groups) => {
@@ -75,28 +75,28 @@ impl Pass<'_> {
     }
 }
 
-pub(super) fn forward<A: Real, T: Stored<Real = A>>(pass: &Pass, y: &mut Output) -> Vec<Moments> {
-    let set_size = pass.op.set_size();
-    pass.for_each_set::<T, _>(&Input::absent(), y, |set, y, [x, _], results| {
+pub(super) fn forward<A: Real, T: Stored<Real = A>>(call: &Call, y: &mut Output) -> Vec<Moments> {
+    let set_size = call.op.set_size();
+    call.for_each_set::<T, _>(&Input::absent(), y, |set, y, [x, _], results| {
         // A group is contiguous, so it is measured in blocks that span its planes.
-        let (mut whole, mut planes) = (blocks(set * set_size, set_size, 0), pass.pieces(set));
-        let measured: &mut dyn Iterator<Item = Piece> = match pass.op.sets {
+        let (mut whole, mut planes) = (blocks(set * set_size, set_size, 0), call.pieces(set));
+        let measured: &mut dyn Iterator<Item = Piece> = match call.op.sets {
             Sets::Groups(_) => &mut whole,
             Sets::Channels(_) => &mut planes,
         };
         vectorized!(|simd| {
-            let moments = if let Some(frozen) = &pass.frozen {
+            let moments = if let Some(frozen) = &call.frozen {
                 frozen[set]
             } else {
                 let mut moments = Moments::default();
                 for piece in measured {
                     moments = moments.merge(Moments::of(simd, x.read(piece.start, piece.len)));
                 }
-                pass.adjusted(moments)
+                call.adjusted(moments)
             };
-            let standard = moments.standardizer::<A>(pass.op.eps);
-            for Piece { start, len, channel } in pass.pieces(set) {
-                let (gain, bias) = (standard.scale * pass.weight[channel], pass.bias[channel]);
+            let standard = moments.standardizer::<A>(call.op.eps);
+            for Piece { start, len, channel } in call.pieces(set) {
+                let (gain, bias) = (standard.scale * call.weight[channel], call.bias[channel]);
                 let x = x.read(start, len);
                 map!(simd, [y], |x| [standard.affine(x, gain, bias)]);
             }
@@ -106,32 +106,32 @@ pub(super) fn forward<A: Real, T: Stored<Real = A>>(pass: &Pass, y: &mut Output)
 }
 
 pub(super) fn backward<A: Real, T: Stored<Real = A>>(
-    pass: &Pass,
+    call: &Call,
     saved: &[Standardizer],
     dy: &Input,
     dx: &mut Output,
 ) -> Vec<Sums> {
-    pass.for_each_set::<T, _>(dy, dx, |set, dx, [x, dy], results| {
-        let (standard, channels, first) = (saved[set], pass.channels_of(set), results.len());
+    call.for_each_set::<T, _>(dy, dx, |set, dx, [x, dy], results| {
+        let (standard, channels, first) = (saved[set], call.channels_of(set), results.len());
         results.resize(first + channels.len(), Sums::default());
         let by_channel = &mut results[first..];
         vectorized!(|simd| {
             let mut weighted = Sums::default();
-            for Piece { start, len, channel } in pass.pieces(set) {
+            for Piece { start, len, channel } in call.pieces(set) {
                 let (x, dy) = (x.read(start, len), dy.read(start, len));
                 let [plain, centred] = sum!(simd, |x, dy| [dy, dy * standard.centre(x)]);
                 let sums = Sums { dy: plain.total(), dy_centred: centred.total() };
-                weighted.add(sums, pass.weight[channel]);
+                weighted.add(sums, call.weight[channel]);
                 by_channel[channel - channels.start].add(sums, 1.0);
             }
             by_channel.iter_mut().for_each(|sums| sums.dy_centred *= standard.scale);
             if !dx.is_wanted() {
                 return;
             }
-            let (slope, offset) = pass.correction(standard, weighted);
-            for Piece { start, len, channel } in pass.pieces(set) {
-                let (gain, dy) = (standard.scale * pass.weight[channel], dy.read(start, len));
-                if pass.frozen.is_some() {
+            let (slope, offset) = call.correction(standard, weighted);
+            for Piece { start, len, channel } in call.pieces(set) {
+                let (gain, dy) = (standard.scale * call.weight[channel], dy.read(start, len));
+                if call.frozen.is_some() {
                     map!(simd, [dx], |dy| [dy * gain]);
                 } else {
                     let x = x.read(start, len);

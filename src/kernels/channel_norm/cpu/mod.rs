@@ -6,16 +6,15 @@ mod by_set;
 use candle_core::{Result, Storage, Tensor, Var};
 
 use super::{ChannelNorm, Running, Sets};
-use crate::cpu::{
-    Input, Moments, Output, Real, Standardizer, gradient_from, storage_from, values, with_stored,
-};
+use crate::cpu::{Input, Output, Real, gradient_from, storage_from, values, with_stored};
+use crate::kernels::moments::{Moments, Standardizer};
 use crate::op::{CpuKernel, Gradients};
 
 /// Planes shorter than this are too short to stream from memory, so BatchNorm goes by whole samples.
 const MIN_PLANE: usize = 128;
 
 /// One call's inputs, ready for the kernels.
-struct Pass<'a> {
+struct Call<'a> {
     op: &'a ChannelNorm,
     x: Input<'a>,
     weight: Vec<f64>,
@@ -38,7 +37,7 @@ impl Sums {
     }
 }
 
-impl<'a> Pass<'a> {
+impl<'a> Call<'a> {
     fn new(op: &'a ChannelNorm) -> Result<Self> {
         let channels = op.extent().len;
         let (weight, bias) = match &op.affine {
@@ -88,12 +87,12 @@ impl<A: Real> CpuKernel<A> for ChannelNorm {
     type Saved = Vec<Standardizer>;
 
     fn forward(&self) -> Result<(Storage, Self::Saved)> {
-        let (mut y, pass) = (Output::like(&self.x)?, Pass::new(self)?);
-        let moments = match pass.goes_by_row() {
-            true => with_stored!(self.x.dtype(), by_row::forward::<A, _>(&pass, &mut y)),
-            false => with_stored!(self.x.dtype(), by_set::forward::<A, _>(&pass, &mut y)),
+        let (mut y, call) = (Output::like(&self.x)?, Call::new(self)?);
+        let moments = match call.goes_by_row() {
+            true => with_stored!(self.x.dtype(), by_row::forward::<A, _>(&call, &mut y)),
+            false => with_stored!(self.x.dtype(), by_set::forward::<A, _>(&call, &mut y)),
         };
-        drop(pass);
+        drop(call);
         if let Some(running) = self.running().filter(|running| running.training) {
             running.absorb(&moments)?;
         }
@@ -101,15 +100,15 @@ impl<A: Real> CpuKernel<A> for ChannelNorm {
     }
 
     fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
-        let (mut dx, pass, dy) =
-            (Output::gradient_of(&self.x)?, Pass::new(self)?, Input::new(grad)?);
+        let (mut dx, call, dy) =
+            (Output::gradient_of(&self.x)?, Call::new(self)?, Input::new(grad)?);
         // For each channel, or each sample and channel: db, and dw as the centred sum times r.
-        let sums = match pass.goes_by_row() {
+        let sums = match call.goes_by_row() {
             true => {
-                with_stored!(self.x.dtype(), by_row::backward::<A, _>(&pass, saved, &dy, &mut dx))
+                with_stored!(self.x.dtype(), by_row::backward::<A, _>(&call, saved, &dy, &mut dx))
             }
             false => {
-                with_stored!(self.x.dtype(), by_set::backward::<A, _>(&pass, saved, &dy, &mut dx))
+                with_stored!(self.x.dtype(), by_set::backward::<A, _>(&call, saved, &dy, &mut dx))
             }
         };
         let channels = self.extent().len;

@@ -1,0 +1,173 @@
+//! Reading a tensor of any layout and float dtype as slices of the compute type.
+
+use std::borrow::Cow;
+
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
+use half::{bf16, f16};
+
+use super::output::{Output, allocate};
+use super::scratch::to_cache_line;
+use crate::base::compute_dtype;
+use crate::cpu::simd::intrinsics::prefetch;
+use crate::cpu::simd::{Half, Real, Stored};
+use crate::cpu::{BLOCK, JOB, pool};
+
+/// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
+pub(crate) struct Input<'a> {
+    source: Source<'a>,
+    offset: usize,
+}
+
+enum Source<'a> {
+    Borrowed(StorageRef<'a>),
+    Copied(CpuStorage),
+    Absent,
+}
+
+impl<'a> Input<'a> {
+    pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let Storage::Cpu(data) = &*storage else {
+            bail!("a CPU kernel got a tensor on another device")
+        };
+        if layout.is_contiguous() {
+            return Ok(Self { offset: layout.start_offset(), source: Source::Borrowed(storage) });
+        }
+        // A broadcast view can be larger than memory, and Candle's copy would abort on it.
+        allocate::<u8>(tensor.elem_count().saturating_mul(tensor.dtype().size_in_bytes()))?;
+        Ok(Self { source: Source::Copied(data.to_dtype(layout, tensor.dtype())?), offset: 0 })
+    }
+
+    /// An absent input reads as empty slices.
+    pub fn absent() -> Self {
+        Self { source: Source::Absent, offset: 0 }
+    }
+
+    pub fn optional(tensor: Option<&'a Tensor>) -> Result<Self> {
+        tensor.map_or(Ok(Self::absent()), Self::new)
+    }
+
+    pub fn is_present(&self) -> bool {
+        !matches!(self.source, Source::Absent)
+    }
+
+    /// The storage, and the position in it of the first element.
+    pub(in crate::cpu) fn data(&self) -> Option<(&CpuStorage, usize)> {
+        match &self.source {
+            Source::Borrowed(storage) => match &**storage {
+                Storage::Cpu(data) => Some((data, self.offset)),
+                _ => None,
+            },
+            Source::Copied(data) => Some((data, 0)),
+            Source::Absent => None,
+        }
+    }
+
+    /// Reads the elements as values of type `T`, which is theirs or their compute type.
+    pub fn reader<T: Stored>(&self) -> Reader<'_, T> {
+        let elements = match self.data() {
+            None => Elements::Absent,
+            Some((CpuStorage::F16(all), offset)) if T::IS_SINGLE => Elements::F16(&all[offset..]),
+            Some((CpuStorage::BF16(all), offset)) if T::IS_SINGLE => Elements::BF16(&all[offset..]),
+            Some((data, offset)) => {
+                let all = T::cpu_storage_as_slice(data).expect("the op has checked its dtypes");
+                Elements::Same(&all[offset..])
+            }
+        };
+        Reader { elements, staging: Vec::new() }
+    }
+
+    /// Appends the first `len` elements of an integer tensor to `to`.
+    pub fn append_integers(&self, len: usize, to: &mut Vec<i64>) {
+        fn append<I: Copy + Into<i64>>(integers: &[I], to: &mut Vec<i64>) {
+            to.extend(integers.iter().map(|&integer| integer.into()))
+        }
+        match self.data() {
+            Some((CpuStorage::U8(all), offset)) => append(&all[offset..][..len], to),
+            Some((CpuStorage::U32(all), offset)) => append(&all[offset..][..len], to),
+            Some((CpuStorage::I32(all), offset)) => append(&all[offset..][..len], to),
+            Some((CpuStorage::I64(all), offset)) => append(&all[offset..][..len], to),
+            _ => unreachable!("the op has checked its dtypes"),
+        }
+    }
+
+    /// All `len` elements. Half types are widened in parallel.
+    pub fn read_all<A: Real>(&self, len: usize) -> Result<Cow<'_, [A]>> {
+        if let Elements::Same(values) = self.reader().elements {
+            return Ok(Cow::Borrowed(&values[..len]));
+        }
+        let mut wide = Output::new(A::DTYPE, len)?;
+        pool::run(len, wide.split::<A>(JOB), &|job, mut wide| {
+            let mut reader = self.reader();
+            for start in (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK) {
+                wide.append(reader.read(start, BLOCK.min(len - start)));
+            }
+        });
+        Ok(Cow::Owned(wide.into_values()))
+    }
+}
+
+/// One thread's view of an [`Input`].
+pub(crate) struct Reader<'a, T> {
+    pub(super) elements: Elements<'a, T>,
+    staging: Vec<T>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Elements<'a, T> {
+    Same(&'a [T]),
+    F16(&'a [f16]),
+    BF16(&'a [bf16]),
+    Absent,
+}
+
+impl<T: Stored> Reader<'_, T> {
+    /// `len` elements from `start` on.
+    #[inline(always)]
+    pub fn read(&mut self, start: usize, len: usize) -> &[T] {
+        match self.elements {
+            Elements::Same(values) => &values[start..][..len],
+            Elements::F16(halves) => self.widened(&halves[start..][..len]),
+            Elements::BF16(halves) => self.widened(&halves[start..][..len]),
+            Elements::Absent => &[],
+        }
+    }
+
+    #[inline(never)]
+    fn widened<H: Half>(&mut self, halves: &[H]) -> &[T] {
+        if self.staging.len() < halves.len() + T::LANES {
+            self.staging.resize(halves.len() + T::LANES, T::zero());
+        }
+        let start = to_cache_line(self.staging.as_ptr());
+        let aligned = &mut self.staging[start..][..halves.len()];
+        H::widen(halves, aligned);
+        aligned
+    }
+
+    /// Starts to fetch `len` elements from `start` on, which need not exist.
+    #[inline]
+    pub fn prefetch(&self, start: usize, len: usize) {
+        fn lines<E>(values: &[E], start: usize, len: usize) {
+            let from = values.as_ptr().wrapping_add(start);
+            (0..len).step_by(64 / size_of::<E>()).for_each(|at| prefetch(from.wrapping_add(at)));
+        }
+        match self.elements {
+            Elements::Same(values) => lines(values, start, len),
+            Elements::F16(halves) => lines(halves, start, len),
+            Elements::BF16(halves) => lines(halves, start, len),
+            Elements::Absent => {}
+        }
+    }
+}
+
+/// A copy of a small operand, such as a weight, in the compute type.
+pub(crate) fn values<A: Real>(tensor: &Tensor) -> Result<Vec<A>> {
+    if compute_dtype(tensor.dtype()) != A::DTYPE {
+        return values(&tensor.detach().to_dtype(A::DTYPE)?);
+    }
+    if tensor.elem_count() == 0 {
+        return Ok(Vec::new());
+    }
+    Ok(Input::new(tensor)?.reader().read(0, tensor.elem_count()).to_vec())
+}

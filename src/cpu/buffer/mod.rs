@@ -1,0 +1,16 @@
+//! A tensor's memory as kernels see it: inputs to read, outputs to fill, and working room.
+
+#[allow(unsafe_code)]
+mod in_place;
+mod input;
+#[allow(unsafe_code)]
+mod output;
+mod scratch;
+#[allow(unsafe_code)]
+mod writer;
+
+pub(crate) use in_place::{modify, wide};
+pub(crate) use input::{Input, Reader, values};
+pub(crate) use output::{Output, allocate, gradient_from, storage_from, storage_of};
+pub(super) use scratch::Scratch;
+pub(crate) use writer::Writer;

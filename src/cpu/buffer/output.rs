@@ -1,0 +1,176 @@
+//! Uninitialised output buffers that several threads fill at once.
+//!
+//! An [`Output`] is split once into [`Writer`]s that cannot overlap. A writer only appends, so
+//! counting what was appended proves that the whole buffer is initialised.
+
+use std::sync::atomic::AtomicUsize;
+
+use candle_core::{CpuStorage, DType, Result, Storage, Tensor, WithDType, bail};
+use half::{bf16, f16};
+
+use super::writer::{Region, Writer};
+use crate::cpu::simd::{Real, Stored};
+use crate::cpu::{JOB, pool};
+
+/// Evaluates `$body` with `$data` bound to the vector inside a float `CpuStorage`.
+macro_rules! with_floats {
+    ($storage:expr, |$data:ident| $body:expr) => {
+        match $storage {
+            CpuStorage::F16($data) => $body,
+            CpuStorage::BF16($data) => $body,
+            CpuStorage::F32($data) => $body,
+            CpuStorage::F64($data) => $body,
+            _ => unreachable!("the op has checked its dtypes"),
+        }
+    };
+}
+
+/// An empty vector with room for `len` values, or an error if memory cannot hold them.
+pub(crate) fn allocate<T>(len: usize) -> Result<Vec<T>> {
+    let mut data = Vec::<T>::new();
+    if data.try_reserve_exact(len).is_err() {
+        bail!("cannot allocate {len} elements of {} bytes", size_of::<T>())
+    }
+    #[cfg(target_os = "linux")]
+    advise_huge_pages(data.as_ptr().addr(), len * size_of::<T>());
+    Ok(data)
+}
+
+/// Faulting in fresh 4 KiB pages costs several times more than a kernel's own work.
+#[cfg(target_os = "linux")]
+fn advise_huge_pages(address: usize, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let (start, end) =
+        (address.next_multiple_of(HUGE_PAGE), (address + bytes) / HUGE_PAGE * HUGE_PAGE);
+    if start < end {
+        // SAFETY: the range lies in one allocation, and this advice changes no contents.
+        unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_HUGEPAGE) };
+    }
+}
+
+/// A small result, rounded once to `dtype`.
+pub(crate) fn storage_from(dtype: DType, values: impl IntoIterator<Item = f64>) -> Storage {
+    fn collect<T: WithDType>(values: impl IntoIterator<Item = f64>) -> CpuStorage {
+        T::to_cpu_storage_owned(values.into_iter().map(T::from_f64).collect())
+    }
+    Storage::Cpu(match dtype {
+        DType::F16 => collect::<f16>(values),
+        DType::BF16 => collect::<bf16>(values),
+        DType::F32 => collect::<f32>(values),
+        _ => collect::<f64>(values),
+    })
+}
+
+/// `values` as a storage of `dtype`, whose compute type is `A`.
+pub(crate) fn storage_of<A: Real>(dtype: DType, values: Vec<A>) -> Result<Storage> {
+    if dtype == A::DTYPE {
+        return Ok(Storage::Cpu(A::to_cpu_storage_owned(values)));
+    }
+    let mut output = Output::new(dtype, values.len())?;
+    pool::run(values.len(), output.split(JOB), &|job, mut writer| {
+        writer.append(&values[job * JOB..values.len().min((job + 1) * JOB)]);
+    });
+    Ok(output.finish())
+}
+
+pub(crate) struct Output {
+    /// `None` for a gradient that nobody wants: its writers discard what they get.
+    storage: Option<CpuStorage>,
+    pub(in crate::cpu) dtype: DType,
+    len: usize,
+    written: AtomicUsize,
+}
+
+impl Output {
+    pub fn new(dtype: DType, len: usize) -> Result<Self> {
+        let storage = match dtype {
+            DType::F16 => CpuStorage::F16(allocate(len)?),
+            DType::BF16 => CpuStorage::BF16(allocate(len)?),
+            DType::F32 => CpuStorage::F32(allocate(len)?),
+            DType::F64 => CpuStorage::F64(allocate(len)?),
+            _ => bail!("a kernel cannot produce {dtype:?}"),
+        };
+        Ok(Self { storage: Some(storage), ..Self::discarded(dtype, len) })
+    }
+
+    pub fn like(tensor: &Tensor) -> Result<Self> {
+        Self::new(tensor.dtype(), tensor.elem_count())
+    }
+
+    pub fn discarded(dtype: DType, len: usize) -> Self {
+        Self { storage: None, dtype, len, written: AtomicUsize::new(0) }
+    }
+
+    /// Room for the gradient of `input`, if it is tracked.
+    pub fn gradient_of(input: &Tensor) -> Result<Self> {
+        match input.track_op() {
+            true => Self::like(input),
+            false => Ok(Self::discarded(input.dtype(), input.elem_count())),
+        }
+    }
+
+    /// The same for an input that may be absent, and otherwise has the size and dtype of `like`.
+    pub fn optional_gradient_of(input: Option<&Tensor>, like: &Tensor) -> Result<Self> {
+        input
+            .map_or_else(|| Ok(Self::discarded(like.dtype(), like.elem_count())), Self::gradient_of)
+    }
+
+    /// One writer for each `size` consecutive elements.
+    pub fn split<A: Stored>(&mut self, size: usize) -> Vec<Writer<'_, A>> {
+        self.split_columns(1, self.len, size)
+    }
+
+    /// Sees the buffer as matrices of `rows` × `columns`, and gives each `width` columns of each
+    /// matrix a writer, which fills them row by row.
+    pub fn split_columns<A: Stored>(
+        &mut self,
+        rows: usize,
+        columns: usize,
+        width: usize,
+    ) -> Vec<Writer<'_, A>> {
+        assert!(self.len.is_multiple_of(rows * columns));
+        *self.written.get_mut() = 0;
+        let base =
+            self.storage.as_mut().map(|data| with_floats!(data, |data| data.as_mut_ptr().cast()));
+        let mut writers = Vec::new();
+        for matrix in (0..self.len).step_by((rows * columns).max(1)) {
+            for column in (0..columns).step_by(width) {
+                let width = width.min(columns - column);
+                let (first, shape) = (matrix + column, [rows, width, columns]);
+                // SAFETY: these regions lie side by side within the storage, which they borrow.
+                let region = base.map(|base| unsafe {
+                    Region::new((base, self.dtype, self.len), first, shape, &self.written)
+                });
+                writers.push(Writer::new(region));
+            }
+        }
+        writers
+    }
+
+    /// The storage, unless it was discarded.
+    pub fn finish_optional(mut self) -> Option<Storage> {
+        let mut storage = self.storage.take()?;
+        assert_eq!(*self.written.get_mut(), self.len, "a kernel left part of its output unwritten");
+        // SAFETY: disjoint writers have appended `len` values in all.
+        with_floats!(&mut storage, |data| unsafe { data.set_len(self.len) });
+        Some(Storage::Cpu(storage))
+    }
+
+    /// The values of an output of the compute type.
+    pub fn into_values<A: Real>(self) -> Vec<A> {
+        let Storage::Cpu(mut storage) = self.finish() else {
+            unreachable!("outputs are on the CPU")
+        };
+        let values: &mut Vec<A> = super::wide(&mut storage);
+        std::mem::take(values)
+    }
+
+    pub fn finish(self) -> Storage {
+        self.finish_optional().expect("only gradients are discarded")
+    }
+}
+
+/// The gradient of a small `input`, computed only if that is tracked.
+pub(crate) fn gradient_from(input: &Tensor, values: impl FnOnce() -> Vec<f64>) -> Option<Storage> {
+    input.track_op().then(|| storage_from(input.dtype(), values()))
+}

@@ -1,0 +1,147 @@
+//! Copies parts of a product's operands into the order in which tiles read them.
+
+use fearless_simd::SimdBase;
+
+use crate::cpu::simd::intrinsics::prefetch;
+use crate::cpu::simd::{Real, Simd, Vector, vectorized};
+
+/// Rows of `len` values that start `stride` apart.
+#[derive(Clone, Copy)]
+pub(super) struct Rows<'a, A> {
+    pub data: &'a [A],
+    pub count: usize,
+    pub len: usize,
+    pub stride: usize,
+}
+
+impl<'a, A: Real> Rows<'a, A> {
+    #[inline(always)]
+    pub fn row(self, row: usize) -> &'a [A] {
+        &self.data[row * self.stride..][..self.len]
+    }
+
+    #[inline(always)]
+    fn prefetch(self, row: usize, column: usize) {
+        prefetch(self.data.as_ptr().wrapping_add(row * self.stride + column));
+    }
+
+    /// Cuts the rows into panels of `width` columns, and writes one to each `panel_len` values of `to`.
+    pub fn cut_into(self, to: &mut [A], width: usize, panel_len: usize) {
+        vectorized!(|simd| for row in 0..self.count {
+            let (mut start, mut in_panel) = (row * width, 0);
+            for (vector, from) in self.row(row).chunks(A::LANES).enumerate() {
+                self.prefetch(row + 4, vector * A::LANES);
+                Vector::load(simd, from).store(&mut to[start + in_panel..]);
+                in_panel += A::LANES;
+                if in_panel == width {
+                    (start, in_panel) = (start + panel_len, 0);
+                }
+            }
+        })
+    }
+
+    /// The same for panels that are narrower than a vector.
+    pub fn cut_exactly_into<const WIDTH: usize>(self, to: &mut [A], panel_len: usize) {
+        for row in 0..self.count {
+            let (whole, rest) = self.row(row).as_chunks::<WIDTH>();
+            let mut start = row * WIDTH;
+            for values in whole {
+                to[start..][..WIDTH].copy_from_slice(values);
+                start += panel_len;
+            }
+            if !rest.is_empty() {
+                to[start..][..rest.len()].copy_from_slice(rest);
+            }
+        }
+    }
+
+    /// What [`cut_into`](Self::cut_into) would write for the transpose of these rows.
+    pub fn transpose_into(self, to: &mut [A], width: usize, panel_len: usize) {
+        vectorized!(|simd| self.transpose_squares(simd, to, width, panel_len))
+    }
+
+    /// Squares of 128-bit rows stay in registers, and their shuffles are cheap on every CPU.
+    #[inline(always)]
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "closures would not inherit the target features"
+    )]
+    fn transpose_squares<S: Simd>(self, simd: S, to: &mut [A], width: usize, panel_len: usize) {
+        type Short<S, A> = <<A as Real>::Register<S> as SimdBase<S>>::Block;
+        let (side, zero) = (A::LANES / 4, Short::<S, A>::splat(simd, A::default()));
+        for first in (0..self.count).step_by(side) {
+            let to = &mut to[first / width * panel_len + first % width..];
+            // The last row stands in for missing ones, whose products nobody stores.
+            let mut rows = [&self.data[..0]; 4];
+            for at in 0..side {
+                rows[at] = self.row((first + at).min(self.count - 1));
+            }
+            let whole = self.len / A::LANES * A::LANES;
+            for line in (0..whole).step_by(A::LANES) {
+                let to = &mut to[line * width..][..(A::LANES - 1) * width + side];
+                let mut lines = rows;
+                for at in 0..side {
+                    self.prefetch(first + 2 * side + at, line);
+                    lines[at] = &rows[at][line..][..A::LANES];
+                }
+                for column in [0, side, 2 * side, 3 * side] {
+                    let mut square = [zero; 4];
+                    for at in 0..side {
+                        square[at] = SimdBase::from_slice(simd, &lines[at][column..][..side]);
+                    }
+                    // As many perfect shuffles as a lane's index has bits make a transpose.
+                    for _ in 0..side.ilog2() {
+                        let before = square;
+                        for at in 0..side / 2 {
+                            (square[2 * at], square[2 * at + 1]) =
+                                before[at].interleave(before[at + side / 2]);
+                        }
+                    }
+                    for at in 0..side {
+                        square[at].store_slice(&mut to[(column + at) * width..][..side]);
+                    }
+                }
+            }
+            for column in whole..self.len {
+                for at in 0..side {
+                    to[column * width + at] = rows[at][column];
+                }
+            }
+        }
+    }
+
+    /// The cache lines of the rows, to be prefetched in so many steps.
+    #[inline(always)]
+    pub fn lines(self, steps: usize) -> Lines {
+        let row = self.data.as_ptr().cast::<u8>();
+        let per_row = (row.addr() % 64 + self.len * size_of::<A>()).div_ceil(64);
+        let (stride, left) = (self.stride * size_of::<A>(), per_row * self.count);
+        let per_step = left.div_ceil(steps);
+        // A longer burst would stall the arithmetic that it is meant to hide behind.
+        let left = if per_step <= 16 { left } else { 0 };
+        Lines { row, stride, per_row, in_row: 0, left, per_step }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Lines {
+    row: *const u8,
+    stride: usize,
+    per_row: usize,
+    in_row: usize,
+    left: usize,
+    per_step: usize,
+}
+
+impl Lines {
+    #[inline(always)]
+    pub fn prefetch_some(&mut self) {
+        for _ in 0..self.per_step.min(self.left) {
+            prefetch(self.row.wrapping_add(64 * self.in_row));
+            (self.in_row, self.left) = (self.in_row + 1, self.left - 1);
+            if self.in_row == self.per_row {
+                (self.in_row, self.row) = (0, self.row.wrapping_add(self.stride));
+            }
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! Vectors, the maths on them, and the choice of an instruction set at run time.
+
+#[allow(unsafe_code)]
+pub(super) mod intrinsics;
+mod math;
+#[allow(unsafe_code)]
+mod stored;
+mod vector;
+
+pub(crate) use fearless_simd::Simd;
+pub(super) use stored::Half;
+pub(crate) use stored::{Stored, with_stored};
+pub(super) use vector::inlined;
+pub(crate) use vector::{Mask, Real, Vector};
+
+/// Compiles `body` for each instruction set, and runs it with the best that this CPU has.
+macro_rules! vectorized {
+    (|$simd:ident| $body:expr) => {{
+        let level = fearless_simd::Level::new();
+        #[cfg(target_arch = "x86_64")]
+        let result = if let Some(token) = level.as_avx512() {
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        } else if let Some(token) = level.as_avx2() {
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        } else {
+            let token = level.as_sse2().expect("x86-64 includes SSE2");
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        };
+        #[cfg(not(target_arch = "x86_64"))]
+        let result = fearless_simd::dispatch!(level, $simd => $body);
+        result
+    }};
+    (@with $token:ident, $simd:ident, $body:expr) => {{
+        let $simd = $token;
+        fearless_simd::Simd::vectorize($token, #[inline(always)] || $body)
+    }};
+}
+pub(crate) use vectorized;
+
+/// Runs a test with every instruction set that `vectorized!` can choose and this CPU has.
+#[cfg(test)]
+macro_rules! on_every_level {
+    (|$simd:ident| $body:expr) => {{
+        $crate::cpu::vectorized!(|$simd| $body);
+        #[cfg(target_arch = "x86_64")]
+        {
+            let level = fearless_simd::Level::new();
+            level.as_avx2().map(|$simd| $body);
+            level.as_sse2().map(|$simd| $body);
+        }
+    }};
+}
+#[cfg(test)]
+pub(crate) use on_every_level;

@@ -1,0 +1,93 @@
+// LayerNorm and RmsNorm. The formulas are in src/kernels/row_norm/mod.rs.
+#include "moments.cuh"
+
+template <class T> struct row_norm_forward {
+    using A = Wide<T>;
+    const T* xs;
+    Parameter<T> weight, bias;
+    T* ys;
+    Standardizer<A>* saved;
+    i64 centred;
+    double eps;
+
+    template <class F> INLINE void run(const Fibers& all, F row) const {
+        typename F::Tile x, w, b;
+        bool loaded = false;
+        row.each(all, [&] {
+            auto moments = measure(row, xs, x, centred);
+            Standardizer<A> standard{moments.guess, moments.correction, 1 / sqrt(moments.squares / A(all.len) + A(eps)), 0};
+            if (saved && row.leads()) saved[row.index] = standard;
+            FOR_CHUNKS(chunk, row) {
+                if (row.streams()) x = row.load(xs, chunk);
+                if (row.streams() || !loaded) w = row.load(weight, chunk, 1), b = row.load(bias, chunk, 0);
+                row.store(ys, chunk, [&](int i) { return standard(x[i]) * w[i] + b[i]; });
+            }
+            loaded = true;
+        });
+    }
+};
+FIBER_KERNELS(row_norm_forward)
+
+// A thread keeps its columns from row to row, so dw and db build up in its registers. Rows that
+// stream have a block each, and build them up in the block's row of the partial sums.
+template <class T> struct row_norm_backward {
+    using A = Wide<T>;
+    const T *xs, *dys;
+    Parameter<T> weight;
+    const Standardizer<A>* saved;
+    T* dxs;
+    A *dw_partials, *db_partials;
+    i64 centred;
+
+    template <class F> INLINE void run(const Fibers& all, F row) const {
+        typename F::Tile x, dy, w, dw{}, db{};
+        bool started = false;
+        // The row of the partial sums, seen with the same places as a row of x.
+        auto partial_row = [&] {
+            F partial = row;
+            partial.start = blockIdx.x * all.len, partial.len = all.len;
+            return partial;
+        };
+        row.each(all, [&] {
+            auto standard = row.len > 0 ? saved[row.index] : Standardizer<A>{};
+            auto load = [&](i64 chunk) {
+                x = row.load(xs, chunk), dy = row.load(dys, chunk);
+                if (row.streams() || !started) w = row.load(weight, chunk, 1);
+                UNROLL for (int i = 0; i < F::TILE; i++) x[i] = standard(x[i]);
+            };
+            A g_sum = 0, gx_sum = 0;
+            FOR_CHUNKS(chunk, row) {
+                load(chunk);
+                g_sum += row.sum(chunk, [&](int i) { return dy[i] * w[i]; });
+                gx_sum += row.sum(chunk, [&](int i) { return dy[i] * w[i] * x[i]; });
+                auto add = [&](A* partials, typename F::Tile& total, auto term) {
+                    if (!partials) return;
+                    if (row.streams()) total = started ? partial_row().load(partials, chunk) : typename F::Tile{};
+                    UNROLL for (int i = 0; i < F::TILE; i++) total[i] += term(i);
+                    if (row.streams()) partial_row().store(partials, chunk, [&](int i) { return total[i]; });
+                };
+                add(dw_partials, dw, [&](int i) { return dy[i] * x[i]; });
+                add(db_partials, db, [&](int i) { return dy[i]; });
+            }
+            started = true;
+            if (!dxs) return;
+            auto sums = row.team.sums(g_sum, gx_sum);
+            A g_mean = centred ? sums[0] / A(all.len) : 0, slope = sums[1] / A(all.len);
+            FOR_CHUNKS(chunk, row) {
+                if (row.streams()) load(chunk);
+                row.store(dxs, chunk, [&](int i) { return (dy[i] * w[i] - g_mean - x[i] * slope) * standard.scale; });
+            }
+        });
+        auto finish = [&](A* partials, typename F::Tile& total) {
+            if (!partials || row.streams()) return;
+            UNROLL for (int i = 0; i < F::TILE; i += 2) {
+                auto pair = row.across.sums(total[i], total[i + 1]);
+                total[i] = pair[0], total[i + 1] = pair[1];
+            }
+            if (row.slot == 0) partial_row().store(partials, 0, [&](int i) { return total[i]; });
+        };
+        finish(dw_partials, dw);
+        finish(db_partials, db);
+    }
+};
+FIBER_KERNELS(row_norm_backward)

@@ -1,0 +1,62 @@
+// Softmax and log-softmax. The formulas are in src/kernels/softmax/mod.rs.
+#include "normalizer.cuh"
+
+template <class T> struct softmax_forward {
+    using A = Wide<T>;
+    const T* xs;
+    T* ys;
+    // Each fiber's max and sum.
+    A* saved;
+    i64 logarithmic;
+
+    template <class F> INLINE void run(const Fibers& all, F fiber) const {
+        fiber.each(all, [&] {
+            typename F::Tile x, e;
+            Normalizer<A> norm;
+            FOR_CHUNKS(chunk, fiber) {
+                x = fiber.load(xs, chunk, -infinity<A>());
+                e = norm.absorb(x);
+            }
+            A factor = norm.share(fiber.team), scale = 1 / norm.sum, log_sum = log(norm.sum);
+            if (saved && fiber.leads()) store(saved + 2 * fiber.index, Values<A, 2>{norm.max, norm.sum});
+            FOR_CHUNKS(chunk, fiber) {
+                if (fiber.streams()) x = fiber.load(xs, chunk);
+                if (logarithmic) fiber.store(ys, chunk, [&](int i) { return x[i] - norm.max - log_sum; });
+                else if (fiber.streams()) fiber.store(ys, chunk, [&](int i) { return exp(x[i] - norm.max) * scale; });
+                else fiber.store(ys, chunk, [&](int i) { return e[i] * (factor * scale); });
+            }
+        });
+    }
+};
+FIBER_KERNELS(softmax_forward)
+
+template <class T> struct softmax_backward {
+    using A = Wide<T>;
+    const T *xs, *dys;
+    const A* saved;
+    T* dxs;
+    i64 logarithmic;
+
+    template <class F> INLINE void run(const Fibers& all, F fiber) const {
+        fiber.each(all, [&] {
+            auto norm = fiber.len > 0 ? load<2>(saved + 2 * fiber.index) : Values<A, 2>{0, 1};
+            typename F::Tile p, dy;
+            A scale = 1 / norm[1], total = 0;
+            auto load_p = [&](i64 chunk) {
+                auto x = fiber.load(xs, chunk);
+                p = generate<F::TILE>([&](int i) { return exp(x[i] - norm[0]) * scale; });
+            };
+            FOR_CHUNKS(chunk, fiber) {
+                dy = fiber.load(dys, chunk);
+                if (!logarithmic || !fiber.streams()) load_p(chunk);
+                total += fiber.sum(chunk, [&](int i) { return logarithmic ? dy[i] : dy[i] * p[i]; });
+            }
+            total = fiber.team.sum(total);
+            FOR_CHUNKS(chunk, fiber) {
+                if (fiber.streams()) dy = fiber.load(dys, chunk), load_p(chunk);
+                fiber.store(dxs, chunk, [&](int i) { return logarithmic ? dy[i] - p[i] * total : p[i] * (dy[i] - total); });
+            }
+        });
+    }
+};
+FIBER_KERNELS(softmax_backward)

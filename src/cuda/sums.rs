@@ -1,0 +1,42 @@
+//! The second stage of sums that span several blocks.
+
+use candle_core::{CudaStorage, DType, Result};
+
+use super::{Any, Gpu, Module, args, module};
+use crate::base::Fibers;
+
+static SUMS: Module = module!("sums");
+
+impl Gpu {
+    /// Room for one sum and one weight from each block, as `store_block_totals` writes them.
+    pub fn block_totals(&self, blocks: usize) -> Result<CudaStorage> {
+        self.buffer(DType::F64, 2 * blocks)
+    }
+
+    /// The sum of the blocks' sums times a factor, as a scalar of `dtype`, and that factor in f64.
+    /// Without one given, it is 1 over the sum of their weights, or 0 if that is 0.
+    pub fn finish_totals(
+        &self,
+        totals: &CudaStorage,
+        blocks: usize,
+        factor: Option<f64>,
+        dtype: DType,
+    ) -> Result<[CudaStorage; 2]> {
+        let (mut result, mut used) = (self.buffer(dtype, 1)?, self.buffer(DType::F64, 1)?);
+        let args = args![self; totals, blocks, factor.is_none(), factor.unwrap_or(0.0), Any(&mut result), &mut used];
+        self.over_span(SUMS.kernel("finish_totals", DType::F64), self.span(1, 1), args)?;
+        Ok([result, used])
+    }
+
+    /// Adds the rows of `partials`, which is of the compute type `wide`, in a fixed order.
+    pub fn sum_rows(
+        &self,
+        partials: &CudaStorage,
+        wide: DType,
+        [rows, columns]: [usize; 2],
+        sums: &mut CudaStorage,
+    ) -> Result<()> {
+        let plan = self.fibers(Fibers { outer: 1, len: rows, inner: columns }, wide);
+        self.over_fibers(SUMS.kernel("sum_fibers", wide), plan, args![self; partials, Any(sums)])
+    }
+}

@@ -1,0 +1,11 @@
+//! The public layers and functions. `lib.rs` puts each at candle-nn's path.
+
+pub mod batch_norm;
+pub(crate) mod dropout;
+pub mod embedding;
+pub mod group_norm;
+pub mod layer_norm;
+pub mod linear;
+pub mod ops;
+pub(crate) mod pooling;
+pub mod rotary_emb;

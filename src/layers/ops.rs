@@ -1,0 +1,103 @@
+//! Functions on tensors: the fused ones of this crate, and the rest of candle-nn's.
+
+use candle_core::shape::Dim;
+use candle_core::{D, Result, Tensor};
+pub use candle_nn::ops::*;
+
+pub use super::dropout::{Dropout, dropout};
+use crate::base::Window;
+use crate::kernels;
+use crate::kernels::activation::{self, Function};
+use crate::kernels::pooling::{self, Score};
+
+/// `exp(x) / sum(exp(x))` along `dim`. A fiber that is all minus infinity gives NaN, as in PyTorch.
+pub fn softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
+    kernels::softmax::softmax(xs, dim, false)
+}
+
+/// [`softmax`] along the last dimension.
+pub fn softmax_last_dim(xs: &Tensor) -> Result<Tensor> {
+    softmax(xs, D::Minus1)
+}
+
+/// `x - log(sum(exp(x)))` along `dim`.
+pub fn log_softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
+    kernels::softmax::softmax(xs, dim, true)
+}
+
+/// [`LayerNorm`](crate::LayerNorm) with the weight `alpha` and the bias `beta`.
+pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Result<Tensor> {
+    kernels::row_norm::row_norm(xs, alpha, Some(beta), true, eps.into())
+}
+
+/// [`RmsNorm`](crate::RmsNorm) with the weight `alpha`.
+pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
+    kernels::row_norm::row_norm(xs, alpha, None, false, eps.into())
+}
+
+/// `x * sigmoid(x)`
+pub fn silu(xs: &Tensor) -> Result<Tensor> {
+    activation::activate("silu", Function::Silu, xs, None)
+}
+
+/// GELU with the tanh approximation, as `Tensor::gelu`.
+pub fn gelu(xs: &Tensor) -> Result<Tensor> {
+    activation::activate("gelu", Function::GeluTanh, xs, None)
+}
+
+/// `x * Φ(x)`, where Φ is the standard normal distribution function.
+pub fn gelu_erf(xs: &Tensor) -> Result<Tensor> {
+    activation::activate("gelu_erf", Function::GeluErf, xs, None)
+}
+
+/// `silu(gate) * up`, for tensors of the same shape.
+pub fn silu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    activation::activate("silu_mul", Function::Silu, gate, Some(up))
+}
+
+/// [`gelu`]`(gate) * up`, for tensors of the same shape.
+pub fn gelu_mul(gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+    activation::activate("gelu_mul", Function::GeluTanh, gate, Some(up))
+}
+
+/// [`silu_mul`] of the two halves of the last dimension, with the gate first.
+pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
+    activation::swiglu(xs)
+}
+
+/// Attention, `softmax(q kᵀ * scale + mask) v`, in memory that grows linearly with the lengths.
+///
+/// - `q` is `[batch, heads, queries, dim]`, `k` is `[batch, kv_heads, keys, dim]` and `v` is
+///   `[batch, kv_heads, keys, v_dim]`, where `kv_heads` divides `heads`.
+/// - `mask` is added to the scores. It broadcasts to `[batch, heads, queries, keys]`, and must not
+///   be tracked.
+/// - With `do_causal`, the last query sees every key, and each earlier query one fewer, as a KV
+///   cache needs. A query that sees no key gives zeros.
+/// - Unless `softcapping` is 1, each score `s` becomes `softcapping * tanh(s / softcapping)` before
+///   the mask is added.
+pub fn sdpa(
+    q: &Tensor,
+    k: &Tensor,
+    v: &Tensor,
+    mask: Option<&Tensor>,
+    do_causal: bool,
+    scale: f32,
+    softcapping: f32,
+) -> Result<Tensor> {
+    kernels::attention::attention([q, k, v], mask, do_causal, scale.into(), softcapping.into())
+}
+
+/// What [`MaxPool2d`](crate::MaxPool2d) computes.
+pub fn max_pool2d(xs: &Tensor, window: Window) -> Result<Tensor> {
+    pooling::select(xs, window, Score::Value)
+}
+
+/// What [`ClosestToTargetPool2d`](crate::ClosestToTargetPool2d) computes.
+pub fn closest_to_target_pool2d(xs: &Tensor, window: Window, target: f64) -> Result<Tensor> {
+    pooling::select(xs, window, Score::Closeness(target))
+}
+
+/// What [`MinChannelEnergyConv2d`](crate::MinChannelEnergyConv2d) computes.
+pub fn min_channel_energy_conv2d(xs: &Tensor, window: Window) -> Result<Tensor> {
+    pooling::select(xs, window, Score::LowChannelSum)
+}

@@ -1,0 +1,50 @@
+//! Exclusive access to a tensor's storage.
+
+use std::cell::Cell;
+
+use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Tensor};
+
+use crate::base::{Check, require};
+
+pub(crate) enum StorageMut<'a> {
+    Cpu(&'a mut CpuStorage),
+    #[cfg(feature = "cuda")]
+    Cuda(&'a mut candle_core::CudaStorage),
+}
+
+pub(crate) fn shares_storage(a: &Tensor, b: &Tensor) -> bool {
+    let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
+    address(a) == address(b)
+}
+
+/// Calls `change` with the storage of a tensor that is contiguous from the start of it. The storage
+/// is locked meanwhile, so `change` must not touch a tensor that shares it.
+pub(crate) fn in_place(
+    tensor: &Tensor,
+    change: impl FnOnce(StorageMut) -> Result<()>,
+) -> Result<()> {
+    let layout = tensor.layout();
+    require!(
+        Check("in_place"),
+        layout.is_contiguous() && layout.start_offset() == 0,
+        "the tensor is a view, expected a whole storage"
+    );
+    tensor.inplace_op1(&Change(Cell::new(Some(change))))
+}
+
+struct Change<F>(Cell<Option<F>>);
+
+impl<F: FnOnce(StorageMut) -> Result<()>> InplaceOp1 for Change<F> {
+    fn name(&self) -> &'static str {
+        "in_place"
+    }
+
+    fn cpu_fwd(&self, storage: &mut CpuStorage, _: &Layout) -> Result<()> {
+        self.0.take().map_or(Ok(()), |change| change(StorageMut::Cpu(storage)))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn cuda_fwd(&self, storage: &mut candle_core::CudaStorage, _: &Layout) -> Result<()> {
+        self.0.take().map_or(Ok(()), |change| change(StorageMut::Cuda(storage)))
+    }
+}
