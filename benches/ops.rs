@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_fused::loss::Reduction::Mean;
+use candle_fused::ops;
 use serde_json::json;
 use table::ops::*;
 use table::{Call, Role, Row, Values};
@@ -72,7 +73,15 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
     cases.extend(
         ACTIVATIONS.map(|op| activation(op, &[rows, if op == "swiglu" { even } else { columns }])),
     );
+    let tokens = [batch, time, 8 * head_dim];
+    cases.extend([add(&matrix), split_heads(tokens, 8), merge_heads([batch, 8, time, head_dim])]);
+    // The row's own expression makes the crate's mask, slowly.
+    cases.push(
+        Row { torch: "F.dropout(x, 0.1)".to_owned(), ..dropout(&matrix, 0.1) }
+            .stock(|xs| candle_nn::ops::dropout(&xs[0], 0.1)),
+    );
     if ["usual", "small", "odd"].contains(&size) {
+        cases.push(chain(&matrix));
         cases.push(linear(&matrix, columns, Some(&[columns])));
         cases.push(sdpa(
             [batch, 8, time, head_dim],
@@ -87,6 +96,15 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
         ));
     }
     cases
+}
+
+/// Four rounds of layer_norm, silu and softmax, which shows what the graph costs between kernels.
+fn chain(dims: &[usize]) -> Row {
+    let round = |x: Tensor, xs: &[Tensor]| {
+        ops::softmax_last_dim(&ops::silu(&ops::layer_norm(&x, &xs[1], &xs[2], 1e-5)?)?)
+    };
+    let call = move |xs: &[Tensor]| (0..4).try_fold(xs[0].clone(), |x, _| round(x, xs));
+    Row::new("chain of 12", layer_norm(dims, 1, true).inputs, "chain(x, w, b)", call)
 }
 
 /// The median of what `measure` returns, after one call to warm up. Past a second, that call serves.
@@ -140,6 +158,7 @@ fn time(
     Ok(json!({
         "kernel": kernel,
         "backward": wall(device, pass)?,
+        "plain": wall(device, || (row.call)(&leaves)?.backward())?,
         "forward": wall(device, || (row.call)(constants))?,
         "stock": stock("stock", row.slow.as_ref().or(row.stock.as_ref()), &|call| call(&leaves)?.backward().map(drop)),
         "stock_forward": stock("stock_forward", row.stock.as_ref(), &|call| call(constants).map(drop)),
@@ -151,6 +170,12 @@ fn main() -> Result<()> {
         std::env::args().any(|argument| argument == "--serve"),
         "run this through tools/pytorch/bench_ops.py"
     );
+    if std::env::args().any(|argument| argument == "--keep-freed-memory") {
+        anyhow::ensure!(
+            candle_fused::keep_freed_memory(),
+            "this allocator cannot keep freed memory"
+        );
+    }
     let device = table::device();
     let all: Vec<_> = SIZES
         .iter()

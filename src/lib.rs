@@ -60,6 +60,9 @@ pub use candle_nn::*;
 pub use layers::{batch_norm, embedding, group_norm, layer_norm, linear, ops, rotary_emb};
 
 pub use base::Window;
+pub use base::modes::no_grad;
+pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
+pub use cpu::keep_freed_memory;
 pub use hooks::{
     BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
     ForwardHookedT, LayerStats, Recorder, Stats,

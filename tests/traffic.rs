@@ -95,6 +95,11 @@ fn optimizer_launches(dtype: DType) -> Result<[Vec<Launch>; 2]> {
 #[test]
 fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> {
     let mut all: Vec<Launch> = optimizer_launches(DType::F32)?.into_iter().flatten().collect();
+    candle_fused::checkpoint(
+        |xs| xs[0].exp(),
+        &[Var::ones(1 << 17, DType::F32, &device())?.into_inner()],
+    )?;
+    all.extend(launches());
     for row in rows().iter().filter(|row| !row.is_small()) {
         let leaves = row.tracked(&row.tensors(DType::F32, &device())?)?;
         let launched: Vec<Launch> = passes(row, &leaves)?.into_iter().flatten().collect();
@@ -179,6 +184,9 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
             (binary_cross_entropy(&matrix, Mean), [2.0, 3.0]),
             (categorical_cross_entropy(&matrix, Mean), [2.0, 3.0]),
             (bce_with_logits(&matrix, Mean, None), [2.0, 3.0]),
+            (dropout(&matrix, 0.1), [2.0, 2.0]),
+            (add(&matrix), [3.0, 0.0]),
+            (split_heads([8, 128, 512], 8), [2.0, 2.0]),
             (activation("gelu", &matrix), [2.0, 3.0]),
             (activation("silu_mul", &matrix), [3.0, 5.0]),
             (activation("swiglu", &matrix), [1.5, 2.5]),

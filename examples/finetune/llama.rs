@@ -84,7 +84,9 @@ pub struct Projection {
 impl Module for Projection {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         let y = self.base.forward(x)?;
-        self.adapter.as_ref().map_or(Ok(y.clone()), |[down, up]| y + x.apply(down)?.apply(up)?)
+        self.adapter
+            .as_ref()
+            .map_or(Ok(y.clone()), |[down, up]| ops::add(&y, &x.apply(down)?.apply(up)?))
     }
 }
 
@@ -145,19 +147,20 @@ impl Block {
     }
 
     fn forward(&self, x: &Tensor, [cos, sin]: &[Tensor; 2]) -> Result<Tensor> {
-        let ((batch, length, _), head_dim) = (x.dims3()?, 2 * cos.dim(1)?);
+        let head_dim = 2 * cos.dim(1)?;
         let ([q, k, v, output], [gate, up, down]) = (&self.attention, &self.mlp);
         let normed = x.apply(&self.attention_norm)?;
         let heads = |layer: &Projection| {
-            normed.apply(layer)?.reshape((batch, length, (), head_dim))?.transpose(1, 2)
+            let projected = normed.apply(layer)?;
+            ops::split_heads(&projected, projected.dim(2)? / head_dim.max(1))
         };
         let (q, k) =
             (rotary_emb::rope(&heads(q)?, cos, sin)?, rotary_emb::rope(&heads(k)?, cos, sin)?);
         let attended =
             ops::sdpa(&q, &k, &heads(v)?, None, true, 1.0 / (head_dim as f32).sqrt(), 1.0)?;
-        let x = (x + attended.transpose(1, 2)?.reshape(x.shape())?.apply(output)?)?;
+        let x = ops::add(x, &ops::merge_heads(&attended)?.apply(output)?)?;
         let normed = x.apply(&self.mlp_norm)?;
-        x + ops::silu_mul(&normed.apply(gate)?, &normed.apply(up)?)?.apply(down)?
+        ops::add(&x, &ops::silu_mul(&normed.apply(gate)?, &normed.apply(up)?)?.apply(down)?)
     }
 }
 

@@ -1,8 +1,8 @@
 //! Argument checks. Every message names the op, the argument, what came and what was expected.
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
-use super::compute_dtype;
+use super::{Operand, compute_dtype, is_real};
 
 /// Checks the arguments of the op with this name.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ impl Check {
         let dtype = tensor.dtype();
         require!(
             self,
-            matches!(dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64),
+            is_real(dtype),
             "{name} has dtype {}, expected f16, bf16, f32 or f64",
             dtype.as_str()
         );
@@ -87,7 +87,7 @@ impl Check {
         self.float(name, tensor)?;
         require!(
             self,
-            !tensor.track_op(),
+            !Operand::new(tensor).is_wanted(),
             "{name} is tracked, but gets no gradient; expected a constant, such as `{name}.detach()`"
         );
         self.device(name, tensor, input)

@@ -11,9 +11,10 @@ pub(crate) mod pool;
 mod simd;
 mod walk;
 
+pub use buffer::keep_freed_memory;
 pub(crate) use buffer::{
-    Input, Output, Reader, Writer, allocate, gradient_from, modify, storage_from, storage_of,
-    values, wide,
+    Input, Output, Reader, WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from, modify,
+    require_room, storage_from, storage_of, values, wide,
 };
 pub(crate) use matmul::Matrix;
 pub(crate) use simd::{Mask, Real, Simd, Stored, Vector, vectorized, with_stored};
@@ -29,6 +30,12 @@ pub(crate) const JOB: usize = 32 * 1024;
 
 /// Terms that may be added one after another in `f32` before their sum must join a wider total.
 pub(crate) const SHORT_SUM: usize = 16;
+
+/// The blocks of one job over `len` elements.
+fn blocks_of(job: usize, len: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+    let starts = (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK);
+    starts.map(move |start| start..len.min(start + BLOCK))
+}
 
 /// The size of the fewest equal parts of `len` that are at most `most` long.
 pub(crate) fn even_part(len: usize, most: usize) -> usize {

@@ -10,10 +10,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use rayon::prelude::*;
 
-use crate::base::{lock, replay};
+use crate::base::{lock, modes};
 
 /// Below this many elements, waking a worker costs more than it saves.
 const MIN_PARALLEL_WORK: usize = 96 * 1024;
+
+/// A bound on the bytes that a job takes while it waits, with its writers.
+pub(crate) const BYTES_PER_JOB: usize = 2048;
 
 /// The barrier pool serves one caller at a time, and deadlocks if that caller nests.
 static BARRIER_POOL_BUSY: AtomicBool = AtomicBool::new(false);
@@ -44,12 +47,17 @@ pub(crate) fn map<J: Send, R: Send>(
     results.into_iter().flatten().collect()
 }
 
-pub(crate) fn is_worth_threads(work: usize) -> bool {
+fn is_worth_threads(work: usize) -> bool {
     work >= MIN_PARALLEL_WORK
 }
 
+/// How many threads would share so many jobs.
+pub(crate) fn threads_for(jobs: usize, work: usize) -> usize {
+    if is_worth_threads(work) { threads().min(jobs) } else { 1 }
+}
+
 /// How many threads [`run`] would use now.
-pub(crate) fn threads() -> usize {
+fn threads() -> usize {
     match rayon::current_thread_index() {
         Some(_) => rayon::current_num_threads(),
         None if BARRIER_POOL_BUSY.load(Ordering::Relaxed) => 1,
@@ -59,7 +67,7 @@ pub(crate) fn threads() -> usize {
 
 fn for_each_index(count: usize, task: &(dyn Fn(usize) + Sync)) {
     if rayon::current_thread_index().is_some() {
-        return replay::suspended(|| (0..count).into_par_iter().for_each(task));
+        return modes::hidden(|| (0..count).into_par_iter().for_each(task));
     }
     if BARRIER_POOL_BUSY.swap(true, Ordering::Acquire) {
         return (0..count).for_each(task);

@@ -1,9 +1,11 @@
 //! Device memory: new buffers, and tensors in a form that kernels can read.
 
 use candle_core::backend::{BackendDevice, BackendStorage};
-use candle_core::{CudaStorage, DType, Result, Storage, StorageRef, Tensor, bail};
+use candle_core::scalar::Scalar;
+use candle_core::{CudaStorage, DType, Layout, Result, Storage, StorageRef, Tensor, bail};
 
 use super::Gpu;
+use crate::base::Operand;
 
 impl Gpu {
     /// An uninitialised buffer. The caller has a kernel write whatever is read later.
@@ -20,16 +22,32 @@ impl Gpu {
         self.device.zeros_impl(&len.into(), dtype)
     }
 
+    pub fn filled(&self, value: f64, len: usize, dtype: DType) -> Result<CudaStorage> {
+        if value == 0.0 || len == 0 {
+            return self.zeros(dtype, len);
+        }
+        let mut storage = self.buffer(dtype, len)?;
+        let scalar = match dtype {
+            DType::F16 => Scalar::F16(half::f16::from_f64(value)),
+            DType::BF16 => Scalar::BF16(half::bf16::from_f64(value)),
+            DType::F32 => Scalar::F32(value as f32),
+            _ => Scalar::F64(value),
+        };
+        storage.const_set(scalar, &Layout::contiguous(len))?;
+        Ok(storage)
+    }
+
     pub fn like(&self, tensor: &Tensor) -> Result<CudaStorage> {
         self.buffer(tensor.dtype(), tensor.elem_count())
     }
 
-    /// Room for the gradient of `input`, if there is such an input and it is tracked.
+    /// Room for the gradient of `input`, if there is such an input and that is wanted.
     pub fn gradient_of<'a>(
         &self,
-        input: impl Into<Option<&'a Tensor>>,
+        input: impl Into<Option<&'a Operand>>,
     ) -> Result<Option<CudaStorage>> {
-        input.into().filter(|input| input.track_op()).map(|input| self.like(input)).transpose()
+        let wanted = input.into().filter(|input| input.is_wanted());
+        wanted.map(|input| self.buffer(input.dtype(), input.elem_count())).transpose()
     }
 
     /// The elements of `tensor` in row-major order.

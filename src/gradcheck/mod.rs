@@ -24,7 +24,7 @@ mod report;
 use candle_core::{DType, Result, Tensor, Var};
 use candle_nn::VarMap;
 
-use crate::base::{Check, require};
+use crate::base::{Check, is_real, require};
 use crate::primitives::to_host;
 pub use audit::{Audit, audit};
 use compare::Tolerance;
@@ -219,7 +219,7 @@ impl GradCheck {
     fn tolerance(&self) -> Result<Tolerance> {
         require!(
             CHECK,
-            matches!(self.dtype, DType::F16 | DType::BF16 | DType::F32 | DType::F64),
+            is_real(self.dtype),
             "dtype is {}, expected f16, bf16, f32 or f64",
             self.dtype.as_str()
         );

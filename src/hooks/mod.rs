@@ -12,8 +12,8 @@ pub use guard::FiniteGuard;
 pub use recorder::{LayerStats, Recorder};
 pub use stats::Stats;
 
-use crate::base::replay;
-use crate::op::graph;
+use crate::base::{Operand, modes};
+use crate::op::{Gradient, graph};
 use crate::primitives::copy_of;
 
 /// What a forward hook sees.
@@ -61,14 +61,14 @@ impl BackwardHookCtx {
 type Hook<Ctx> = Arc<dyn Fn(&Ctx) -> Result<()> + Send + Sync>;
 
 fn observe_forward(hook: &Hook<ForwardHookCtx>, input: &Tensor, output: Tensor) -> Result<Tensor> {
-    if !replay::is_replaying() {
+    if !modes::current().replaying {
         hook(&ForwardHookCtx { input: input.clone(), output: output.clone() })?;
     }
     Ok(output)
 }
 
 fn observe_backward(hook: &Hook<BackwardHookCtx>, _: &Tensor, output: Tensor) -> Result<Tensor> {
-    if !output.track_op() {
+    if !Operand::new(&output).is_wanted() {
         return Ok(output);
     }
     // A node's result is a row-major copy. A transposed output must keep its strides, or a later
@@ -83,14 +83,14 @@ fn observe_backward(hook: &Hook<BackwardHookCtx>, _: &Tensor, output: Tensor) ->
         if order.is_sorted() { Ok(tensor.clone()) } else { tensor.permute(order) }
     };
     let (stored, hook, back) = (permuted(&output, &order)?, Arc::clone(hook), inverse.clone());
-    let observed = graph::attach_shared(
+    let observed = graph::attach(
         "backward_hook",
-        &stored,
+        std::slice::from_ref(&stored),
         copy_of(&stored)?,
         stored.shape().clone(),
         move |grad| {
             hook(&BackwardHookCtx { grad_output: permuted(grad, &back)? })?;
-            Ok(grad.clone())
+            Ok(vec![Some(Gradient::Shared(Tensor::clone(grad)))])
         },
     )?;
     permuted(&observed, &inverse)

@@ -6,18 +6,18 @@
 
 use candle_core::{Module, Result, Shape, Storage, Tensor};
 
-use crate::base::{Check, require};
-use crate::op::{self, Backward, Kernels, Operator};
+use crate::base::{Check, Operand, require};
+use crate::op::{self, Factors, Gradient, Gradients, Kernels, Operator, Upstream};
 use crate::primitives::matmul::{as_rows, product, summing_row};
-use crate::primitives::{untracked, widened};
+use crate::primitives::{converted, require_room, widened};
 
 const CHECK: Check = Check("linear");
 
 struct Linear {
-    x: Tensor,
-    weight: Tensor,
+    x: Operand,
+    weight: Operand,
     /// One value per output, unless there are none.
-    bias: Option<Tensor>,
+    bias: Option<Operand>,
 }
 
 /// Checks `x` against `weight`, and returns the shape of `x · weightᵀ`.
@@ -68,10 +68,16 @@ pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resu
         if !is_fused {
             // In the compute type, so that the output is rounded once and db is summed in f32.
             let y = linear(&widened(x)?, &widened(weight)?, None)?;
-            return y.broadcast_add(&widened(bias)?)?.to_dtype(x.dtype());
+            CHECK.size("the output", shape.dims())?;
+            require_room(shape.elem_count(), y.dtype(), y.device())?;
+            return converted(&y.broadcast_add(&widened(&op::as_recorded(bias))?)?, x.dtype());
         }
     }
-    op::apply(Linear { x: x.clone(), weight: weight.clone(), bias: bias.cloned() })
+    op::apply(Linear {
+        x: Operand::new(x),
+        weight: Operand::new(weight),
+        bias: bias.map(Operand::new),
+    })
 }
 
 impl Operator for Linear {
@@ -79,50 +85,72 @@ impl Operator for Linear {
         CHECK.0
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         [&self.x, &self.weight].into_iter().chain(&self.bias).collect()
+    }
+
+    fn save(&mut self, _: &Tensor) {
+        self.x.save_if(self.weight.is_wanted());
+        self.weight.save_if(self.x.is_wanted());
+        self.bias.iter_mut().for_each(Operand::forget);
     }
 
     fn output_shape(&self) -> Shape {
         Shape::from(&self.x.dims()[..self.x.rank() - 1]).extend(&self.weight.dims()[..1])
     }
 
-    fn when_empty(&self) -> Option<f64> {
-        (self.x.elem_count() == 0 || self.weight.elem_count() == 0).then_some(0.0)
+    fn working_memory(&self) -> usize {
+        // The bias and its gradient.
+        self.bias.as_ref().map_or(0, |bias| 24 * bias.elem_count())
     }
 
     fn compose(&self) -> Result<Tensor> {
         let x = widened(&self.x)?.reshape(((), self.weight.dim(1)?))?;
         let layer = candle_nn::Linear::new(
             widened(&self.weight)?.contiguous()?,
-            self.bias.as_ref().map(widened).transpose()?,
+            self.bias.as_deref().map(widened).transpose()?,
         );
         layer.forward(&x)?.reshape(self.output_shape())?.to_dtype(self.x.dtype())
     }
 
-    fn stock(&self) -> Option<Tensor> {
-        let layer = candle_nn::Linear::new(self.weight.clone(), self.bias.clone());
-        layer.forward(&as_rows(&self.x).ok()?).ok()?.reshape(self.output_shape()).ok()
+    fn stock(&self) -> Result<Option<Tensor>> {
+        // Candle's product takes a matrix whose rows or columns are contiguous.
+        let dense = |matrix: &Tensor| match matrix.t()?.is_contiguous() {
+            true => Ok(matrix.clone()),
+            false => matrix.contiguous(),
+        };
+        let layer = candle_nn::Linear::new(dense(&self.weight)?, self.bias.as_deref().cloned());
+        layer.forward(&dense(&as_rows(&self.x)?)?)?.reshape(self.output_shape()).map(Some)
     }
 }
 
 impl Kernels for Linear {
-    fn run(self) -> Result<(Storage, Backward)> {
-        let (weight, dtype) = (self.weight.detach(), self.x.dtype());
-        let y = product(&as_rows(&self.x)?, &weight.t()?, self.bias.as_ref(), dtype)?;
-        let backward = move |grad: &Tensor| {
-            let dy = as_rows(grad)?;
-            let gradient = |(position, input): (usize, &Tensor)| -> Result<Option<Tensor>> {
-                let (a, b) = match position {
-                    _ if !input.track_op() => return Ok(None),
-                    0 => (dy.clone(), weight.clone()),
-                    1 => (dy.t()?, as_rows(&self.x)?),
-                    _ => (summing_row(&dy)?, dy.clone()),
-                };
-                Ok(Some(untracked(product(&a, &b, None, dtype)?, input.shape())))
+    type Saved = ();
+
+    fn forward(&self) -> Result<(Storage, ())> {
+        let (x, weight) = (as_rows(&self.x)?, self.weight.detach());
+        Ok((product(&x, &weight.t()?, self.bias.as_deref(), x.dtype())?, ()))
+    }
+
+    fn backward(&self, _: &(), grad: &Upstream) -> Result<Gradients> {
+        let dy = as_rows(grad)?;
+        let gradient = |(position, input): (usize, &Operand)| -> Result<Option<Gradient>> {
+            let times = |a: &Tensor, b: &Tensor| {
+                Ok(Gradient::new(product(a, b, None, dy.dtype())?, input.shape()))
             };
-            self.inputs().into_iter().enumerate().map(gradient).collect()
+            match position {
+                _ if !input.is_wanted() => Ok(None),
+                0 => times(&dy, &self.weight.detach()).map(Some),
+                // A copy of a strided x is not worth holding.
+                1 if !self.x.is_contiguous() => times(&dy.t()?, &as_rows(&self.x)?).map(Some),
+                1 => Ok(Some(Gradient::Factors(Factors {
+                    name: CHECK.0,
+                    dy: dy.clone(),
+                    x: as_rows(&self.x)?,
+                }))),
+                _ => times(&summing_row(&dy)?, &dy).map(Some),
+            }
         };
-        Ok((y, Box::new(backward)))
+        self.inputs().into_iter().enumerate().map(gradient).collect()
     }
 }

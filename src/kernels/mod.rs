@@ -2,10 +2,13 @@
 //! and each other file the kernels of one device.
 
 pub(crate) mod activation;
+pub(crate) mod add;
 pub(crate) mod attention;
 pub(crate) mod channel_norm;
 pub(crate) mod cross_entropy;
+pub(crate) mod dropout;
 pub(crate) mod embedding;
+pub(crate) mod heads;
 pub(crate) mod linear;
 mod moments;
 pub(crate) mod pointwise_loss;

@@ -1,24 +1,15 @@
-//! candle-nn's dropout, with masks that a checkpoint can replay.
+//! Dropout, with masks from the thread's random stream.
 
 use candle_core::{ModuleT, Result, Tensor};
 
-use crate::base::{Check, compute_dtype, replay, require};
-use crate::primitives::widened;
+use crate::{kernels, op};
 
 /// Zeroes each element with probability `drop_p`, and divides the rest by `1 - drop_p`.
+///
+/// The mask is the next draw of the stream that [`manual_seed`](crate::manual_seed) seeds. It is not
+/// stored: backward makes it again.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
-    require!(
-        Check("dropout"),
-        (0.0..1.0).contains(&drop_p),
-        "drop_p is {drop_p}, expected 0 or more, and less than 1"
-    );
-    if xs.elem_count() == 0 {
-        return Ok(xs.clone());
-    }
-    let kept = replay::remembered(|| Tensor::rand(0f32, 1.0, xs.shape(), xs.device())?.ge(drop_p))?;
-    // A factor rounded to a half type would bias every value the same way.
-    let factors = (kept.to_dtype(compute_dtype(xs.dtype()))? / (1.0 - f64::from(drop_p)))?;
-    (widened(xs)? * factors)?.to_dtype(xs.dtype())
+    kernels::dropout::dropout(xs, drop_p)
 }
 
 /// Applies [`dropout`](crate::ops::dropout) when training.
@@ -35,7 +26,7 @@ impl Dropout {
 
     /// `xs` with dropout if `train`, and as it is otherwise.
     pub fn forward(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
-        if train { dropout(xs, self.drop_p) } else { Ok(xs.clone()) }
+        if train { dropout(xs, self.drop_p) } else { Ok(op::as_recorded(xs)) }
     }
 }
 

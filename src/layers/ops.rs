@@ -65,6 +65,25 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
     activation::swiglu(xs)
 }
 
+/// `a + b` for tensors of the same shape, such as a residual connection.
+///
+/// Unlike Candle's `+`, it keeps neither input alive, and its backward copies nothing.
+pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    kernels::add::add(a, b)
+}
+
+/// Turns `[batch, time, heads * dim]` into `[batch, heads, time, dim]`, as [`sdpa`] takes it.
+///
+/// Unlike `reshape` and `transpose`, it does not keep its input alive, and its backward is one copy.
+pub fn split_heads(xs: &Tensor, heads: usize) -> Result<Tensor> {
+    kernels::heads::split_heads(xs, heads)
+}
+
+/// Turns `[batch, heads, time, dim]` into `[batch, time, heads * dim]`: the inverse of [`split_heads`].
+pub fn merge_heads(xs: &Tensor) -> Result<Tensor> {
+    kernels::heads::merge_heads(xs)
+}
+
 /// Attention, `softmax(q kᵀ * scale + mask) v`, in memory that grows linearly with the lengths.
 ///
 /// - `q` is `[batch, heads, queries, dim]`, `k` is `[batch, kv_heads, keys, dim]` and `v` is

@@ -77,7 +77,7 @@ impl CrossEntropy {
     ///
     /// `hidden` is `[..., features]`, `weight` is `[classes, features]` and `bias` is `[classes]`, so
     /// the classes come last. For a mean or a sum of tracked inputs this call already computes the
-    /// gradients; detach the inputs if no backward will follow.
+    /// gradients; evaluate under [`no_grad`](crate::no_grad) if no backward will follow.
     pub fn forward_linear(
         &self,
         hidden: &Tensor,

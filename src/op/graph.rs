@@ -1,175 +1,199 @@
-//! Puts a computed result into Candle's graph. These are the crate's only `CustomOp` impls.
+//! Direct edges between the crate's ops, inside Candle's graph.
+//!
+//! An op makes two nodes. Its token is a scalar that holds the backward, and its output hangs from
+//! the token. When another op of the crate takes that output, it hangs from the token instead:
+//!
+//! ```text
+//! x ── token of f ── token of g ── g(f(x))
+//!          └── f(x), which is freed unless a backward or the user holds it
+//! ```
+//!
+//! Candle still orders the visits, but the gradients between tokens travel as [parcels](parcel).
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, DType, Layout, MetalStorage, Result,
-    Shape, Storage, Tensor, bail,
-};
+use candle_core::{DType, Result, Shape, Storage, Tensor, TensorId};
 
-use super::pass::{self, PassId};
+use super::node::node;
+use super::parcel::{self, PassId};
+use super::{Gradient, Gradients, Upstream, pass};
 use crate::base::lock;
-use crate::primitives::{copy_of, untracked};
+use crate::primitives::{filled, filled_like, untracked};
 
-/// Maps a node's result and its gradient to one entry per argument.
-type NodeBackward = Box<dyn Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+/// What one of the crate's nodes is.
+enum Role {
+    /// With the number of tokens that were made before it.
+    Token(u64),
+    Output {
+        token: Tensor,
+    },
+}
+
+static ROLES: LazyLock<Mutex<HashMap<TensorId, Role>>> = LazyLock::new(Mutex::default);
+static TOKENS_MADE: AtomicU64 = AtomicU64::new(0);
+
+/// A node holds this, and so keeps its entry in [`ROLES`] for as long as it lives.
+#[derive(Default)]
+struct Entry(OnceLock<TensorId>);
+
+impl Entry {
+    fn fill(&self, node: &Tensor, role: Role) {
+        lock(&ROLES).insert(*self.0.get_or_init(|| node.id()), role);
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let role = self.0.get().and_then(|id| lock(&ROLES).remove(id));
+        // Outside the lock, since this may free a token.
+        drop(role);
+    }
+}
+
+/// Makes `storage` a tensor that depends on `inputs`, which are tracked. `backward` maps its gradient
+/// to theirs. If there are no inputs, `backward` is dropped with all that it holds.
+pub(crate) fn attach(
+    name: &'static str,
+    inputs: &[Tensor],
+    storage: Storage,
+    shape: Shape,
+    backward: impl Fn(&Upstream) -> Result<Gradients> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    attach_boxed(name, inputs, (storage, shape), Box::new(backward))
+}
+
+type Backward = Box<dyn Fn(&Upstream) -> Result<Gradients> + Send + Sync>;
+
+fn attach_boxed(
+    name: &'static str,
+    inputs: &[Tensor],
+    result: (Storage, Shape),
+    backward: Backward,
+) -> Result<Tensor> {
+    if inputs.is_empty() {
+        return Ok(untracked(result.0, result.1));
+    }
+    let [token_entry, output_entry] = [(); 2].map(|()| Arc::new(Entry::default()));
+    let held = Arc::clone(&token_entry);
+    let token = scalar_above(name, inputs, move |token, count| {
+        let _held = &held;
+        match parcel::receive(name, token, count)?.pop().flatten() {
+            Some(gradient) if pass::stops_at(PassId::of(count), token) => {
+                pass::collect(token, gradient).map(|()| Vec::new())
+            }
+            Some(gradient) => backward(&Upstream::new(gradient)?),
+            None => Ok(Vec::new()),
+        }
+    })?;
+    token_entry.fill(&token, Role::Token(TOKENS_MADE.fetch_add(1, Ordering::Relaxed)));
+
+    let (held, to) = (Arc::clone(&output_entry), token.clone());
+    let output = node(name, &[&token], result, move |_, grad| {
+        let _held = &held;
+        Ok(vec![parcel::send(PassId::of(grad), &to, vec![Some(Gradient::Shared(grad.clone()))])?])
+    })?;
+    output_entry.fill(&output, Role::Output { token });
+    Ok(output)
+}
+
+/// A scalar that depends on `inputs`. `visit` maps it and its gradient in Candle to their gradients;
+/// an input that it leaves out gets none.
+pub(super) fn scalar_above(
+    name: &'static str,
+    inputs: &[Tensor],
+    visit: impl Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let groups = inputs.chunks(inputs.len().div_ceil(3));
+    let edges = groups.map(|group| Edge::to(name, group)).collect::<Result<Vec<_>>>()?;
+    let ends: Vec<Tensor> = edges.iter().map(|edge| edge.end().clone()).collect();
+    let scalar = (filled(0.0, 1, DType::F32, inputs[0].device())?, ().into());
+    node(name, &ends.iter().collect::<Vec<_>>(), scalar, move |scalar, grad| {
+        let mut gradients = visit(scalar, grad)?.into_iter();
+        edges.iter().map(|edge| edge.carry(PassId::of(grad), &mut gradients)).collect()
+    })
+}
+
+enum Edge {
+    /// To a variable, or to the result of one of Candle's own ops.
+    Plain(Tensor),
+    /// To a scalar that takes a parcel of so many gradients.
+    Direct(Tensor, usize),
+}
+
+impl Edge {
+    fn to(name: &'static str, inputs: &[Tensor]) -> Result<Self> {
+        let [input] = inputs else { return Self::to_several(name, inputs) };
+        Ok(match lock(&ROLES).get(&input.id()) {
+            Some(Role::Output { token }) => Self::Direct(token.clone(), 1),
+            Some(Role::Token(_)) => Self::Direct(input.clone(), 1),
+            None => Self::Plain(input.clone()),
+        })
+    }
+
+    /// A node has at most three arguments, so further ones hang from a scalar that passes theirs on.
+    fn to_several(name: &'static str, inputs: &[Tensor]) -> Result<Self> {
+        let relay =
+            scalar_above(name, inputs, move |relay, count| parcel::receive(name, relay, count))?;
+        Ok(Self::Direct(relay, inputs.len()))
+    }
+
+    fn end(&self) -> &Tensor {
+        match self {
+            Self::Plain(end) | Self::Direct(end, _) => end,
+        }
+    }
+
+    /// Takes this edge's share of `gradients`, and returns what Candle must add at its end.
+    fn carry(
+        &self,
+        pass: PassId,
+        gradients: &mut impl Iterator<Item = Option<Gradient>>,
+    ) -> Result<Option<Tensor>> {
+        let mut next = || gradients.next().flatten();
+        match self {
+            Self::Direct(end, width) => {
+                parcel::send(pass, end, (0..*width).map(|_| next()).collect())
+            }
+            Self::Plain(end) => match next() {
+                Some(gradient) if end.is_variable() && pass::is_ours(pass) => {
+                    pass::collect(end, gradient).map(|()| None)
+                }
+                Some(gradient) => gradient.into_tensor().map(Some),
+                None if end.is_variable() => Ok(None),
+                // Candle panics if a tracked intermediate is left without a gradient.
+                None => filled_like(0.0, end).map(Some),
+            },
+        }
+    }
+}
+
+/// A point in the making of the graph.
+#[derive(Clone, Copy)]
+pub(super) struct Mark(u64);
+
+impl Mark {
+    pub fn now() -> Self {
+        Self(TOKENS_MADE.load(Ordering::Relaxed))
+    }
+
+    pub fn follows_token(self, node: &Tensor) -> bool {
+        matches!(lock(&ROLES).get(&node.id()), Some(Role::Token(made)) if *made < self.0)
+    }
+}
+
+/// How many tokens and outputs there are, in all graphs.
+pub(super) fn live_nodes() -> usize {
+    lock(&ROLES).len()
+}
 
 /// Whether Candle keeps the graphs of gradients, for second derivatives. Like Candle, this reads
 /// the environment once per thread.
-pub(crate) fn keeps_gradient_graphs() -> bool {
+pub(super) fn keeps_gradient_graphs() -> bool {
     thread_local! {
         static KEEPS: bool = std::env::var("CANDLE_GRAD_DO_NOT_DETACH")
             .is_ok_and(|value| !value.is_empty() && value != "0");
     }
     KEEPS.with(|keeps| *keeps)
 }
-
-/// Makes `storage` a tensor that depends on `inputs` through `backward`, which maps that tensor and
-/// its gradient to one new tensor for each tracked input. If no input is tracked, `backward` is
-/// dropped with all that it holds.
-pub(crate) fn attach(
-    name: &'static str,
-    inputs: Vec<Tensor>,
-    storage: Storage,
-    shape: Shape,
-    backward: impl Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let tracked: Vec<bool> = inputs.iter().map(Tensor::track_op).collect();
-    let arguments = inputs.into_iter().filter(Tensor::track_op).collect();
-    let backward = move |result: &Tensor, grad: &Tensor| {
-        let gradients = backward(result, grad)?.into_iter().zip(&tracked);
-        Ok(gradients.filter_map(|(gradient, tracked)| tracked.then_some(gradient)).collect())
-    };
-    record(name, arguments, storage, shape, Box::new(backward))
-}
-
-/// Like [`attach`] for one input, whose gradient other tensors may share.
-pub(crate) fn attach_shared(
-    name: &'static str,
-    input: &Tensor,
-    storage: Storage,
-    shape: Shape,
-    backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let backward: NodeBackward = Box::new(move |_, grad| Ok(vec![Some(backward(grad)?)]));
-    input.apply_op1(Node {
-        name,
-        output: Mutex::new(Some(storage)),
-        shape,
-        backward,
-        owns_gradients: false,
-    })
-}
-
-fn record(
-    name: &'static str,
-    mut arguments: Vec<Tensor>,
-    storage: Storage,
-    shape: Shape,
-    mut backward: NodeBackward,
-) -> Result<Tensor> {
-    if arguments.len() > 3 {
-        backward = link(name, &mut arguments, backward)?;
-    }
-    let node = |storage, shape| Node {
-        name,
-        output: Mutex::new(Some(storage)),
-        shape,
-        backward,
-        owns_gradients: true,
-    };
-    match &arguments[..] {
-        [] => Ok(untracked(storage, shape)),
-        [a] => a.apply_op1(node(storage, shape)),
-        [a, b] => a.apply_op2(b, node(storage, shape)),
-        [a, b, c, ..] => a.apply_op3(b, c, node(storage, shape)),
-    }
-}
-
-/// A Candle node has at most three arguments. This moves all but two behind a scalar node, whose
-/// backward collects their gradients from a mailbox.
-fn link(
-    name: &'static str,
-    arguments: &mut Vec<Tensor>,
-    backward: NodeBackward,
-) -> Result<NodeBackward> {
-    let rest = arguments.split_off(2);
-    let scalar = copy_of(&Tensor::zeros((), DType::F32, rest[0].device())?)?;
-    let mailbox = Arc::new(Mutex::new(HashMap::new()));
-    let inbox = Arc::clone(&mailbox);
-    let collect = move |_: &Tensor, grad: &Tensor| match lock(&inbox).remove(&PassId::of(grad)) {
-        Some(gradients) => Ok(gradients),
-        None => bail!("{name}: the gradients of some inputs were not delivered"),
-    };
-    arguments.push(record(name, rest, scalar, ().into(), Box::new(collect))?);
-    Ok(Box::new(move |result, grad| {
-        let mut gradients = backward(result, grad)?;
-        lock(&mailbox).insert(PassId::of(grad), gradients.split_off(2));
-        Ok(gradients)
-    }))
-}
-
-/// The kernels run before the node is made, so its forward only hands their result to Candle.
-struct Node {
-    name: &'static str,
-    output: Mutex<Option<Storage>>,
-    shape: Shape,
-    backward: NodeBackward,
-    /// Whether nothing else refers to the gradients, so that a pass may keep and change them.
-    owns_gradients: bool,
-}
-
-impl Node {
-    fn gradients<const N: usize>(
-        &self,
-        arguments: [&Tensor; N],
-        result: &Tensor,
-        grad: &Tensor,
-    ) -> Result<[Option<Tensor>; N]> {
-        let mut computed = (self.backward)(result, grad)?.into_iter();
-        let mut gradients = [const { None }; N];
-        for (gradient, argument) in gradients.iter_mut().zip(arguments) {
-            *gradient = match (computed.next().flatten(), argument.is_variable()) {
-                // Candle panics if a tracked intermediate is left without a gradient.
-                (None, false) => Some(argument.zeros_like()?),
-                (Some(gradient), true) if self.owns_gradients => {
-                    pass::offer(PassId::of(grad), argument, gradient)?
-                }
-                (computed, _) => computed,
-            };
-        }
-        Ok(gradients)
-    }
-}
-
-macro_rules! custom_op {
-    ($trait:ident, $gradients:ty, $($argument:ident),+) => {
-        impl $trait for Node {
-            fn name(&self) -> &'static str {
-                self.name
-            }
-
-            custom_op!(@forward cpu_fwd, Cpu, CpuStorage, $($argument),+);
-            custom_op!(@forward cuda_fwd, Cuda, CudaStorage, $($argument),+);
-            custom_op!(@forward metal_fwd, Metal, MetalStorage, $($argument),+);
-
-            fn bwd(&self, $($argument: &Tensor,)+ result: &Tensor, grad: &Tensor) -> Result<$gradients> {
-                let [$($argument),+] = self.gradients([$($argument),+], result, grad)?;
-                Ok(($($argument),+))
-            }
-        }
-    };
-    (@forward $method:ident, $device:ident, $storage:ty, $($argument:ident),+) => {
-        #[allow(unused_variables)]
-        fn $method(&self, $($argument: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
-            match lock(&self.output).take() {
-                Some(Storage::$device(storage)) => Ok((storage, self.shape.clone())),
-                _ => bail!("{}: the result is not on the device of the inputs", self.name),
-            }
-        }
-    };
-}
-custom_op!(CustomOp1, Option<Tensor>, a);
-custom_op!(CustomOp2, (Option<Tensor>, Option<Tensor>), a, b);
-custom_op!(CustomOp3, (Option<Tensor>, Option<Tensor>, Option<Tensor>), a, b, c);

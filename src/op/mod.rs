@@ -1,171 +1,159 @@
 //! The adapter between an op's maths and Candle.
 //!
 //! An op is a struct that holds its inputs and options, and implements [`Operator`] and a kernel
-//! trait for each device. [`apply`] does what all ops share: it picks the device and the compute
-//! type, answers for empty tensors, falls back to the composition, and records the backward.
+//! trait for each device. [`apply`] does what all ops share: it answers for empty tensors, falls back
+//! to the composition, runs the kernel, and records the backward.
 
 mod checkpoint;
+mod factors;
+mod gradient;
 pub(crate) mod graph;
+mod isolated;
+mod kernel;
+mod node;
+mod parcel;
 pub(crate) mod pass;
 #[cfg(test)]
 mod tests;
+mod upstream;
 
-use candle_core::{DType, Result, Shape, Storage, Tensor};
+use std::sync::{Arc, OnceLock};
+
+use candle_core::{DType, Result, Shape, Tensor, bail};
 pub use checkpoint::checkpoint;
+pub(crate) use factors::{Factors, StepGradients};
+pub(crate) use gradient::{Gradient, Gradients, Sparse};
+pub(crate) use kernel::{CpuKernel, Kernels, Phase, Storages, run_kernel};
+#[cfg(feature = "cuda")]
+pub(crate) use kernel::{CudaKernel, cuda_gradients};
+pub(crate) use upstream::Upstream;
 
-use crate::base::has_kernels;
-use crate::cpu::Real;
-use crate::primitives::{copy_of, untracked};
+use crate::base::{Moment, Operand, has_kernels, modes};
+use crate::primitives::{filled, untracked};
 
 pub(crate) trait Operator: Send + Sync + 'static {
     fn name(&self) -> &'static str;
 
     /// The inputs that can have a gradient. The first decides the device and the output's dtype.
-    fn inputs(&self) -> Vec<&Tensor>;
+    fn inputs(&self) -> Vec<&Operand>;
 
-    fn is_tracked(&self) -> bool {
-        self.inputs().iter().any(|input| input.track_op())
+    /// Any other float tensors that backward reads, such as a mask.
+    fn constants(&self) -> Vec<&Tensor> {
+        Vec::new()
+    }
+
+    /// Runs after forward. It forgets each input that backward will not read, and may keep the output.
+    fn save(&mut self, _output: &Tensor) {}
+
+    /// Whether a backward may follow.
+    fn is_recorded(&self) -> bool {
+        self.inputs().iter().any(|input| input.is_wanted())
     }
 
     fn output_shape(&self) -> Shape {
         self.inputs()[0].shape().clone()
     }
 
-    /// The value that fills the output when there is nothing to compute. Kernels never see that.
-    fn when_empty(&self) -> Option<f64> {
-        (self.inputs()[0].elem_count() == 0).then_some(0.0)
+    /// What fills the output if it or an input is empty. Kernels never see that case.
+    fn empty_value(&self) -> f64 {
+        0.0
+    }
+
+    /// A bound on the bytes that a CPU kernel takes besides its results. It may leave out what does not
+    /// grow with the inputs.
+    fn working_memory(&self) -> usize {
+        0
     }
 
     /// The op in plain Candle calls: for Metal, and for second derivatives.
     fn compose(&self) -> Result<Tensor>;
 
-    /// candle-nn's inference kernel, if it has one that fits. Used on Metal when nothing is tracked.
-    fn stock(&self) -> Option<Tensor> {
-        None
+    /// The result of candle-nn's inference kernel, or `None` if it has none for these shapes and
+    /// options. It serves Metal when nothing is recorded, and all inputs are f32, f16 or bf16 alike.
+    fn stock(&self) -> Result<Option<Tensor>> {
+        Ok(None)
     }
-}
-
-/// One entry for each of [`Operator::inputs`], present exactly when that input is tracked, unless
-/// the kernel has added it to what [`pass::collected`] holds.
-pub(crate) type Gradients = Vec<Option<Storage>>;
-
-pub(crate) trait CpuKernel<A: Real>: Operator {
-    /// What backward needs besides the inputs.
-    type Saved: Send + Sync + 'static;
-
-    fn forward(&self) -> Result<(Storage, Self::Saved)>;
-    fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients>;
-}
-
-#[cfg(feature = "cuda")]
-pub(crate) trait CudaKernel: Operator {
-    /// What backward needs besides the inputs.
-    type Saved: Send + Sync + 'static;
-
-    fn forward(&self, gpu: &crate::cuda::Gpu) -> Result<(Storage, Self::Saved)>;
-    fn backward(
-        &self,
-        gpu: &crate::cuda::Gpu,
-        saved: &Self::Saved,
-        grad: &Tensor,
-    ) -> Result<Gradients>;
-}
-#[cfg(not(feature = "cuda"))]
-use Operator as CudaKernel;
-
-#[cfg(feature = "cuda")]
-pub(crate) fn cuda_gradients<const N: usize>(
-    buffers: [Option<candle_core::CudaStorage>; N],
-) -> Gradients {
-    buffers.into_iter().map(|buffer| buffer.map(Storage::Cuda)).collect()
-}
-
-/// Maps the output's gradient to one entry per input, present exactly when that input is tracked.
-pub(crate) type Backward = Box<dyn Fn(&Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
-
-/// An op that can run on the CPU and on CUDA. Ops that are made of other kernels implement this
-/// themselves; the rest get it from their kernel traits.
-pub(crate) trait Kernels: Operator {
-    fn run(self) -> Result<(Storage, Backward)>;
-}
-
-impl<O: CpuKernel<f32> + CpuKernel<f64> + CudaKernel> Kernels for O {
-    fn run(self) -> Result<(Storage, Backward)> {
-        let first = self.inputs()[0];
-        match (first.device(), first.dtype()) {
-            #[cfg(feature = "cuda")]
-            (candle_core::Device::Cuda(device), _) => {
-                let gpu = crate::cuda::Gpu::new(device)?;
-                let forward = CudaKernel::forward(&self, &gpu)?;
-                Ok(bind(self, forward, move |op, saved, grad| {
-                    CudaKernel::backward(op, &gpu, saved, grad)
-                }))
-            }
-            (_, DType::F64) => {
-                let forward = CpuKernel::<f64>::forward(&self)?;
-                Ok(bind(self, forward, CpuKernel::<f64>::backward))
-            }
-            _ => {
-                let forward = CpuKernel::<f32>::forward(&self)?;
-                Ok(bind(self, forward, CpuKernel::<f32>::backward))
-            }
-        }
-    }
-}
-
-fn bind<O: Operator, Saved: Send + Sync + 'static>(
-    op: O,
-    (output, saved): (Storage, Saved),
-    backward: impl Fn(&O, &Saved, &Tensor) -> Result<Gradients> + Send + Sync + 'static,
-) -> (Storage, Backward) {
-    let backward = move |grad: &Tensor| {
-        let gradients = backward(&op, &saved, grad)?.into_iter().zip(op.inputs());
-        Ok(gradients.map(|(storage, input)| Some(untracked(storage?, input.shape()))).collect())
-    };
-    (output, Box::new(backward))
 }
 
 /// Runs an op whose arguments have been checked.
-pub(crate) fn apply<O: Kernels>(op: O) -> Result<Tensor> {
-    let inputs = op.inputs();
-    let (tracked, has_kernels) =
-        (inputs.iter().any(|input| input.track_op()), has_kernels(inputs[0].device()));
-    let inputs: Vec<Tensor> = inputs.into_iter().filter(|_| tracked).cloned().collect();
-    if let Some(value) = op.when_empty() {
-        return empty(op, value);
+pub(crate) fn apply<O: Kernels>(mut op: O) -> Result<Tensor> {
+    let (name, shape, inputs) = (op.name(), op.output_shape(), op.inputs());
+    if shape.elem_count() == 0 || inputs.iter().any(|input| input.elem_count() == 0) {
+        return empty(&op);
     }
-    #[cfg(test)]
-    if let Some(detour) = tests::DETOUR.get() {
-        return detour.take(op);
-    }
-    if !has_kernels && !tracked {
-        return op.stock().map_or_else(|| op.compose(), Ok);
-    }
+    let (wanted, began) = (wanted_tensors(&inputs), Moment::now());
     // A fused backward is not itself differentiable, and would drop terms silently.
-    if !has_kernels || tracked && graph::keeps_gradient_graphs() {
-        return op.compose();
+    if !has_kernels(inputs[0].device()) || !wanted.is_empty() && graph::keeps_gradient_graphs() {
+        return without_kernels(&op);
     }
-    let (name, shape) = (op.name(), op.output_shape());
-    let (storage, backward) = tracing::trace_span!("forward", op = name).in_scope(|| op.run())?;
-    if !tracked {
+    let (storage, saved) = run_kernel(Phase::Forward, &op, || op.forward())?;
+    if wanted.is_empty() {
         return Ok(untracked(storage, shape));
     }
-    graph::attach(name, inputs, storage, shape, move |_, grad| {
-        tracing::trace_span!("backward", op = name).in_scope(|| backward(grad))
-    })
+    // The backward is needed to make the output, and the output to finish the op.
+    let finished = Arc::new(OnceLock::new());
+    let held = Arc::clone(&finished);
+    let output = graph::attach(name, &wanted, storage, shape, move |grad| {
+        backward(held.get().expect("`apply` has returned"), &saved, began, grad)
+    })?;
+    op.save(&output.detach());
+    finished.get_or_init(|| op);
+    Ok(output)
 }
 
-fn empty(op: impl Operator, value: f64) -> Result<Tensor> {
-    let inputs: Vec<Tensor> = op.inputs().into_iter().cloned().collect();
-    let (first, shape) = (&inputs[0], op.output_shape());
-    let mut output = Tensor::zeros(&shape, first.dtype(), first.device())?;
-    if value != 0.0 && shape.elem_count() > 0 {
-        output = (output + value)?;
+/// The gradients that are wanted, in the order of the inputs.
+fn backward<O: Kernels>(
+    op: &O,
+    saved: &O::Saved,
+    began: Moment,
+    grad: &Upstream,
+) -> Result<Gradients> {
+    let inputs = op.inputs();
+    let values = inputs.iter().filter_map(|input| input.values());
+    began.require_unchanged(op.name(), values.chain(op.constants()))?;
+    let mut computed = run_kernel(Phase::Backward, op, || op.backward(saved, grad))?.into_iter();
+    let mut gradients = Vec::new();
+    for (position, input) in inputs.iter().enumerate() {
+        match computed.next().flatten() {
+            _ if !input.is_wanted() => {}
+            None => bail!("{}: backward left out the gradient of input {position}", op.name()),
+            gradient => gradients.push(gradient),
+        }
     }
-    graph::attach(op.name(), inputs, copy_of(&output)?, shape, move |_, _| {
-        op.inputs()
-            .iter()
-            .map(|input| input.track_op().then(|| input.zeros_like()).transpose())
-            .collect()
+    Ok(gradients)
+}
+
+/// `tensor`, without its graph under `no_grad`. For results that do not come from [`apply`].
+pub(crate) fn as_recorded(tensor: &Tensor) -> Tensor {
+    if modes::current().no_grad { tensor.detach() } else { tensor.clone() }
+}
+
+fn wanted_tensors(inputs: &[&Operand]) -> Vec<Tensor> {
+    inputs.iter().filter(|input| input.is_wanted()).map(|input| Tensor::clone(input)).collect()
+}
+
+fn without_kernels(op: &impl Operator) -> Result<Tensor> {
+    if op.is_recorded() {
+        return op.compose();
+    }
+    let inputs = op.inputs();
+    let dtype = inputs[0].dtype();
+    let is_uniform = dtype != DType::F64 && inputs.iter().all(|input| input.dtype() == dtype);
+    let stock = if is_uniform { op.stock()? } else { None };
+    Ok(stock.map_or_else(|| op.compose(), Ok)?.detach())
+}
+
+fn empty(op: &impl Operator) -> Result<Tensor> {
+    let (inputs, shape) = (op.inputs(), op.output_shape());
+    let storage =
+        filled(op.empty_value(), shape.elem_count(), inputs[0].dtype(), inputs[0].device())?;
+    let wanted = wanted_tensors(&inputs);
+    let device = inputs[0].device().clone();
+    let kinds: Vec<_> = wanted.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
+    graph::attach(op.name(), &wanted, storage, shape, move |_| {
+        let zeros = |(shape, dtype): &(Shape, DType)| {
+            Ok(Some(Gradient::new(filled(0.0, shape.elem_count(), *dtype, &device)?, shape)))
+        };
+        kinds.iter().map(zeros).collect()
     })
 }

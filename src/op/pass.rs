@@ -1,33 +1,36 @@
 //! A backward pass that takes the gradients of variables straight from the crate's ops.
 //!
 //! Candle adds every gradient into fresh zeros. For a variable, a backward may instead return
-//! nothing, so ops leave those gradients here, and they join Candle's store when the pass ends.
+//! nothing, so ops leave those gradients here, and they join Candle's when the pass ends.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::sync::Mutex;
 
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, Result, Tensor, TensorId, Var};
+use candle_core::{Result, Tensor, TensorId};
 
-use super::graph;
-use crate::primitives::{copy_of, update};
+use super::parcel::PassId;
+use super::{Gradient, graph};
+use crate::base::{Check, is_real, lock, modes, require};
+use crate::primitives::filled_like;
 
-/// Tells apart the calls of `Tensor::backward` that are running, nested or on other threads: each
-/// lends every node its gradient from one local variable, so that address names the call. Were it
-/// ever to differ within a call, gradients would take Candle's route, or the pass would fail.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct PassId(usize);
+/// Gradients, by the id of a variable or a token.
+pub(super) type Collected = HashMap<TensorId, Gradient>;
 
-impl PassId {
-    pub fn of(grad: &Tensor) -> Self {
-        Self(std::ptr::from_ref(grad).addr())
-    }
+#[derive(Default)]
+pub(super) struct Options {
+    /// Tokens that leave their gradients with the pass, instead of running their backwards.
+    pub stops: HashSet<TensorId>,
+    /// Whether the caller takes gradients as [`Factors`](super::Factors).
+    pub holds_factors: bool,
 }
 
 #[derive(Default)]
 struct Pass {
     id: Option<PassId>,
-    gradients: HashMap<TensorId, Tensor>,
+    options: Options,
+    gradients: Collected,
 }
 
 thread_local! {
@@ -39,85 +42,117 @@ struct Enclosing(Pass);
 
 impl Drop for Enclosing {
     fn drop(&mut self) {
-        CURRENT.set(std::mem::take(&mut self.0));
+        drop(CURRENT.replace(std::mem::take(&mut self.0)));
     }
 }
 
 /// Gives every variable the gradient that `loss.backward()` would, in less time and memory.
 ///
-/// Candle adds each gradient into a fresh tensor of zeros. Here the crate's ops hand theirs over as
-/// they are. [`AdamW`](crate::AdamW)'s `backward_step` calls this already.
+/// Candle adds each variable's gradient into a fresh tensor of zeros; here the crate's ops hand theirs
+/// over as they are. The result holds nothing for constants, and its gradients are untracked, so they
+/// do not keep the graph alive, unless `CANDLE_GRAD_DO_NOT_DETACH` asks for that. The stack grows to
+/// fit a deep graph. [`AdamW`](crate::AdamW)'s `backward_step` calls this already.
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
-    if loss.elem_count() == 0 {
-        // Candle would launch kernels of no blocks, which CUDA refuses.
-        let mut store = GradStore::default();
-        for variable in loss.sorted_nodes().into_iter().filter(|node| node.is_variable()) {
-            store.insert(variable, variable.zeros_like()?);
-        }
-        return Ok(store);
-    }
-    if graph::keeps_gradient_graphs()
-        || !loss.track_op()
-        || !crate::base::has_kernels(loss.device())
-    {
-        return loss.backward();
-    }
-    collecting_pass(loss)
-}
-
-/// A pass that starts with the gradient `upstream` at `output`.
-pub(crate) fn backward_from(output: &Tensor, upstream: Tensor) -> Result<GradStore> {
-    collecting_pass(&scalar_above(output, move |_| Ok(upstream.clone()))?)
-}
-
-/// A scalar that depends on `input` through `backward`.
-fn scalar_above(
-    input: &Tensor,
-    backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let scalar = copy_of(&Tensor::zeros((), DType::F32, input.device())?)?;
-    graph::attach_shared("backward", input, scalar, ().into(), backward)
-}
-
-fn collecting_pass(root: &Tensor) -> Result<GradStore> {
-    let probe = scalar_above(Var::new(0f32, &Device::Cpu)?.as_tensor(), |grad| {
-        CURRENT.with_borrow_mut(|pass| pass.id = Some(PassId::of(grad)));
-        Ok(grad.clone())
-    })?;
-    let _enclosing = Enclosing(CURRENT.take());
     let mut store = GradStore::default();
-    // Calls from one place have the same id, so a tiny pass finds it for the real one.
-    for start in [&probe, root] {
-        store = start.backward()?;
-    }
-    for (variable, gradient) in CURRENT.take().gradients {
-        if let Some(from_candle) = store.get_id(variable) {
-            update::add_into(&gradient, from_candle)?;
-        }
-        store.insert_id(variable, gradient);
+    for (variable, gradient) in from_loss(loss, false)? {
+        store.insert_id(variable, gradient.into_tensor()?);
     }
     Ok(store)
 }
 
-/// What the pass that lent `grad` has for `variable` so far. A kernel may add to it in place, and
-/// then returns no gradient.
-pub(crate) fn collected(grad: &Tensor, variable: &Tensor) -> Option<Tensor> {
-    CURRENT.with_borrow(|pass| {
-        pass.gradients.get(&variable.id()).filter(|_| pass.id == Some(PassId::of(grad))).cloned()
-    })
+pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Collected> {
+    if !loss.track_op() {
+        require!(
+            Check("backward"),
+            !modes::current().no_grad,
+            "the loss is not tracked, expected one that was computed outside no_grad"
+        );
+        Ok(Collected::new())
+    } else if loss.elem_count() == 0 {
+        // Candle would launch kernels of no blocks, which CUDA refuses.
+        let zeros =
+            |variable: &Tensor| Ok((variable.id(), Gradient::Own(filled_like(0.0, variable)?)));
+        nodes_of(loss, Tensor::is_variable)?.iter().map(zeros).collect()
+    } else if graph::keeps_gradient_graphs() || !is_real(loss.dtype()) {
+        let mut all = with_room_to_recurse(|| loss.backward())?;
+        let found =
+            |variable: &Tensor| Some((variable.id(), Gradient::Shared(all.remove(variable)?)));
+        Ok(nodes_of(loss, Tensor::is_variable)?.iter().filter_map(found).collect())
+    } else {
+        run(
+            loss,
+            Gradient::Own(filled_like(1.0, loss)?),
+            Options { holds_factors, ..Options::default() },
+        )
+    }
 }
 
-/// Keeps `gradient` if the pass is one of ours, and returns it for Candle if not.
-pub(super) fn offer(id: PassId, variable: &Tensor, gradient: Tensor) -> Result<Option<Tensor>> {
-    if CURRENT.with_borrow(|pass| pass.id != Some(id)) {
-        return Ok(Some(gradient));
-    }
-    // No borrow may span the kernel: while it waits, rayon can run another pass on this thread.
-    match CURRENT.with_borrow(|pass| pass.gradients.get(&variable.id()).cloned()) {
-        Some(total) => update::add_into(&total, &gradient)?,
-        None => {
-            drop(CURRENT.with_borrow_mut(|pass| pass.gradients.insert(variable.id(), gradient)))
+/// A pass that starts with the gradient `upstream` at `output`.
+pub(super) fn run(output: &Tensor, upstream: Gradient, options: Options) -> Result<Collected> {
+    let upstream = Mutex::new(Some(upstream));
+    let root = graph::scalar_above("backward", std::slice::from_ref(output), move |_, grad| {
+        CURRENT.with_borrow_mut(|pass| pass.id = Some(PassId::of(grad)));
+        Ok(vec![lock(&upstream).take()])
+    })?;
+    let _enclosing = Enclosing(CURRENT.replace(Pass { options, ..Pass::default() }));
+    let mut from_candle = modes::hidden(|| with_room_to_recurse(|| root.backward()))?;
+    let mut gradients = CURRENT.take().gradients;
+    // Candle's store also has the gradients of constants, and all of its own hold their graphs.
+    if from_candle.get_ids().next().is_some() {
+        for variable in nodes_of(&root, Tensor::is_variable)? {
+            let theirs =
+                from_candle.remove(&variable).map(|gradient| Gradient::Shared(gradient.detach()));
+            let sum = Gradient::sum(gradients.remove(&variable.id()), theirs)?;
+            gradients.extend(sum.map(|sum| (variable.id(), sum)));
         }
     }
-    Ok(None)
+    Ok(gradients)
+}
+
+/// Whether [`run`] started this pass, so that it may [`collect`].
+pub(super) fn is_ours(id: PassId) -> bool {
+    CURRENT.with_borrow(|pass| pass.id == Some(id))
+}
+
+pub(super) fn stops_at(id: PassId, token: &Tensor) -> bool {
+    CURRENT.with_borrow(|pass| pass.id == Some(id) && pass.options.stops.contains(&token.id()))
+}
+
+/// Adds `gradient` to what the pass has for `node`.
+pub(super) fn collect(node: &Tensor, gradient: Gradient) -> Result<()> {
+    // No borrow may span the kernel: while it waits, rayon can run another pass on this thread.
+    let (earlier, holds_factors) = CURRENT
+        .with_borrow_mut(|pass| (pass.gradients.remove(&node.id()), pass.options.holds_factors));
+    let sum = match (earlier, gradient) {
+        (Some(earlier), gradient) => earlier.plus(gradient)?,
+        (None, Gradient::Factors(factors)) if holds_factors && factors.are_worth_holding() => {
+            Gradient::Factors(factors)
+        }
+        (None, gradient) => gradient.into_own()?,
+    };
+    CURRENT.with_borrow_mut(|pass| pass.gradients.insert(node.id(), sum));
+    Ok(())
+}
+
+/// The nodes that a pass from `output` would reach, and that pass the test.
+pub(super) fn nodes_of(output: &Tensor, test: impl Fn(&Tensor) -> bool) -> Result<Vec<Tensor>> {
+    let nodes = with_room_to_recurse(|| Ok(output.sorted_nodes()))?;
+    Ok(nodes.into_iter().filter(|node| test(node)).cloned().collect())
+}
+
+/// Candle sorts a graph by recursion, with a frame of about 250 bytes for each node on a path. Its own
+/// nodes cannot be counted, so this allows for a million, and several more beside each of the crate's.
+fn with_room_to_recurse<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    #[cfg(any(target_arch = "x86_64", all(unix, target_arch = "aarch64")))]
+    if let nodes @ 1024.. = graph::live_nodes() {
+        // Only the pages that are used take memory.
+        let stack =
+            corosensei::stack::DefaultStack::new((256 << 20) + 2048 * nodes).map_err(|error| {
+                candle_core::Error::msg(format!(
+                    "backward: cannot allocate a stack for {nodes} nodes: {error}"
+                ))
+            })?;
+        return corosensei::on_stack(stack, work);
+    }
+    work()
 }

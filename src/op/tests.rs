@@ -5,64 +5,34 @@ mod table;
 
 use std::cell::Cell;
 
-use anyhow::ensure;
-use candle_core::{DType, Device, Result, Tensor};
+use anyhow::{Context, ensure};
+use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 use table::results::{comparable, error, error_above, for_each, rounding, views};
-use table::{DTYPES, Random, Role, Row, device, random_row, rows};
+use table::{DTYPES, Random, Role, Row, device, random_row, rows, upstream};
 
-use super::{Kernels, graph};
+use super::{Gradient, Gradients, Kernels, Operator, Upstream, apply, pass};
+use crate::base::{AS_IF_ON_METAL, Operand};
 
-#[derive(Clone, Copy)]
-pub(super) enum Detour {
-    Composition,
-    /// What Metal runs when nothing is tracked.
-    Stock,
-    /// The kernels, given one of the [`views`] of the upstream gradient.
-    ViewOfGradient(usize),
-}
-
-thread_local! {
-    pub(super) static DETOUR: Cell<Option<Detour>> = const { Cell::new(None) };
-}
-
-impl Detour {
-    pub(super) fn take(self, op: impl Kernels) -> Result<Tensor> {
-        match self {
-            Self::Composition => op.compose(),
-            Self::Stock => op.stock().map_or_else(|| op.compose(), Ok),
-            Self::ViewOfGradient(view) => {
-                let (name, inputs, shape) =
-                    (op.name(), op.inputs().into_iter().cloned().collect(), op.output_shape());
-                let (storage, backward) = op.run()?;
-                graph::attach(name, inputs, storage, shape, move |_, grad| {
-                    backward(&views(grad)?[view])
-                })
-            }
-        }
-    }
-
-    fn during<T>(self, work: impl FnOnce() -> T) -> T {
-        DETOUR.set(Some(self));
-        let result = work();
-        DETOUR.set(None);
-        result
-    }
+fn as_if_on_metal<T>(work: impl FnOnce() -> T) -> T {
+    AS_IF_ON_METAL.set(true);
+    let result = work();
+    AS_IF_ON_METAL.set(false);
+    result
 }
 
 #[test]
 fn a_strided_upstream_gradient_reads_as_its_copy() {
     for_each(rows().into_iter().filter(Row::is_small), |row| {
-        let tensors = row.tensors(DType::F64, &device())?;
-        let expected = row.results(&tensors)?;
-        for view in 0..3 {
-            let results = Detour::ViewOfGradient(view).during(|| row.results(&tensors))?;
-            ensure!(
-                results
-                    .iter()
-                    .zip(&expected)
-                    .all(|(actual, expected)| error(actual, expected) < 1e-14),
-                "view {view}"
-            );
+        let leaves = row.tracked(&row.tensors(DType::F64, &device())?)?;
+        let (output, expected) = ((row.call)(&leaves)?, row.results_through(&leaves, &leaves)?);
+        for view in views(&upstream(&output)?)? {
+            let mut collected = pass::run(&output, Gradient::Shared(view), Default::default())?;
+            for (leaf, expected) in
+                leaves.iter().filter(|leaf| leaf.is_variable()).zip(&expected[1..])
+            {
+                let gradient = collected.remove(&leaf.id()).context("a gradient is missing")?;
+                ensure!(error(&comparable(&gradient.into_tensor()?)?, expected) < 1e-14);
+            }
         }
         Ok(())
     });
@@ -71,14 +41,78 @@ fn a_strided_upstream_gradient_reads_as_its_copy() {
 #[test]
 fn the_route_for_untracked_metal_tensors_gives_the_same_values() {
     for_each(rows().into_iter().filter(Row::is_small), |row| {
-        let tensors = row.tensors(DType::F32, &Device::Cpu)?;
-        let gap = error(
-            &comparable(&Detour::Stock.during(|| (row.call)(&tensors))?)?,
-            &comparable(&(row.call)(&tensors)?)?,
-        );
-        ensure!(gap < 1e-5, "off by {gap:e}");
+        let plain = row.tensors(DType::F32, &Device::Cpu)?;
+        let expected = comparable(&(row.call)(&plain)?)?;
+        let mut variants = vec![row.tracked(&plain)?];
+        for view in 0..3 {
+            variants.push(
+                plain
+                    .iter()
+                    .map(|tensor| Ok(views(tensor)?[view].clone()))
+                    .collect::<Result<_>>()?,
+            );
+        }
+        for tensors in variants {
+            let output = as_if_on_metal(|| crate::no_grad(|| (row.call)(&tensors)))?;
+            let gap = error(&comparable(&output)?, &expected);
+            ensure!(gap < 1e-5 && !output.track_op(), "off by {gap:e}");
+        }
         Ok(())
     });
+}
+
+#[test]
+fn metal_takes_the_stock_kernel_only_where_it_fits_and_reports_its_errors() -> Result<()> {
+    /// Each route fails with its own name.
+    struct Routes([Operand; 2], bool);
+
+    impl Operator for Routes {
+        fn name(&self) -> &'static str {
+            "routes"
+        }
+
+        fn inputs(&self) -> Vec<&Operand> {
+            self.0.iter().collect()
+        }
+
+        fn compose(&self) -> Result<Tensor> {
+            bail!("composition")
+        }
+
+        fn stock(&self) -> Result<Option<Tensor>> {
+            if self.1 { bail!("stock") } else { Ok(None) }
+        }
+    }
+
+    impl Kernels for Routes {
+        type Saved = ();
+
+        fn forward(&self) -> Result<(Storage, ())> {
+            bail!("kernel")
+        }
+
+        fn backward(&self, _: &(), _: &Upstream) -> Result<Gradients> {
+            unreachable!("forward fails")
+        }
+    }
+
+    let route = |inputs: [&Tensor; 2], fits| {
+        let message = apply(Routes(inputs.map(Operand::new), fits)).unwrap_err().to_string();
+        message.lines().next().unwrap().to_owned()
+    };
+    let x = Tensor::new(1f32, &Device::Cpu)?;
+    let (half, double, tracked) =
+        (x.to_dtype(DType::F16)?, x.to_dtype(DType::F64)?, table::variable(&x)?);
+    assert_eq!(route([&x, &x], true), "kernel");
+    as_if_on_metal(|| {
+        assert_eq!(route([&x, &x], true), "stock");
+        assert_eq!(crate::no_grad(|| route([&x, &tracked], true)), "stock");
+        assert_eq!(route([&x, &x], false), "composition");
+        for inputs in [[&x, &tracked], [&half, &x], [&double, &double]] {
+            assert_eq!(route(inputs, true), "composition");
+        }
+    });
+    Ok(())
 }
 
 #[test]
@@ -93,12 +127,11 @@ fn random_calls_agree_with_the_f64_composition_or_are_errors() {
         let arguments = leaves.iter().map(strided).collect::<Result<Vec<_>>>()?;
         if let Err(error) = (row.call)(&arguments) {
             refused.set(refused.get() + 1);
-            ensure!(error.to_string().contains("expected"), "{error}");
-            return Ok(());
+            return row.require_own_message(&error);
         }
         let (results, exact) = (
             row.results_through(&arguments, &leaves)?,
-            Detour::Composition.during(|| row.exact_results(&tensors))?,
+            as_if_on_metal(|| row.exact_results(&tensors))?,
         );
         // Candle's derivative of erf has a constant of eight digits.
         let tolerance = if row.op == "gelu_erf" { 1e-7 } else { 1e-11f64 }

@@ -5,7 +5,9 @@ use candle_core::{Result, Tensor, Var};
 use candle_nn::{Optimizer, ParamsAdamW};
 
 use crate::base::{Check, compute_dtype, require};
+use crate::op::StepGradients;
 use crate::primitives::update::{self, AdamStep};
+use crate::primitives::{filled, leaf};
 
 const CHECK: Check = Check("AdamW");
 
@@ -54,36 +56,14 @@ impl Optimizer for AdamW {
     }
 
     fn step(&mut self, grads: &GradStore) -> Result<()> {
-        check_params(CHECK, &self.params)?;
-        // All that can fail comes before the first change.
-        let mut work = Vec::new();
-        for slot in &mut self.slots {
-            let Some(gradient) = grads.get(&slot.var) else { continue };
-            CHECK.float("a variable", &slot.var)?;
-            CHECK.parameter("a gradient", gradient, &slot.var)?;
-            CHECK.shape("a gradient", gradient, slot.var.dims())?;
-            let zeros =
-                || Var::zeros(slot.var.shape(), compute_dtype(slot.var.dtype()), slot.var.device());
-            let moments = slot
-                .moments
-                .clone()
-                .map_or_else(|| Ok::<_, candle_core::Error>([zeros()?, zeros()?]), Ok)?;
-            work.push((update::readable_beside(gradient, &slot.var)?, moments, slot));
-        }
-        for (gradient, moments, slot) in work {
-            update::adamw(
-                &slot.var,
-                &moments,
-                &gradient,
-                AdamStep::new(&self.params, slot.steps + 1),
-            )?;
-            (slot.steps, slot.moments) = (slot.steps + 1, Some(moments));
-        }
-        Ok(())
+        self.update(grads, |_| Ok(()))
     }
 
+    /// The same as [`step`](Self::step) after [`backward`](crate::backward), but on the CPU a small batch
+    /// takes less memory: the gradient of each `Linear` is made only when its weight is updated.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.step(&crate::op::pass::backward(loss)?)
+        let grads = StepGradients::of(loss, self.slots.iter().map(|slot| slot.var.as_tensor()))?;
+        self.update(&grads.store, |var| grads.complete(var))
     }
 
     fn learning_rate(&self) -> f64 {
@@ -109,5 +89,41 @@ impl AdamW {
     /// Replaces the hyperparameters. The next step checks them.
     pub fn set_params(&mut self, params: ParamsAdamW) {
         self.params = params;
+    }
+
+    /// Calls `complete` with each variable just before it reads that gradient.
+    fn update(&mut self, grads: &GradStore, complete: impl Fn(&Var) -> Result<()>) -> Result<()> {
+        check_params(CHECK, &self.params)?;
+        // All that can fail comes before the first change.
+        let mut work = Vec::new();
+        for slot in &mut self.slots {
+            let Some(gradient) = grads.get(&slot.var) else { continue };
+            CHECK.float("a variable", &slot.var)?;
+            CHECK.parameter("a gradient", gradient, &slot.var)?;
+            CHECK.shape("a gradient", gradient, slot.var.dims())?;
+            let (var, wide) = (&slot.var, compute_dtype(slot.var.dtype()));
+            let zeros = || {
+                Var::from_tensor(&leaf(
+                    filled(0.0, var.elem_count(), wide, var.device())?,
+                    var.shape(),
+                ))
+            };
+            let moments = slot
+                .moments
+                .clone()
+                .map_or_else(|| Ok::<_, candle_core::Error>([zeros()?, zeros()?]), Ok)?;
+            work.push((update::readable_beside(gradient, &slot.var)?, moments, slot));
+        }
+        for (gradient, moments, slot) in work {
+            complete(&slot.var)?;
+            update::adamw(
+                &slot.var,
+                &moments,
+                &gradient,
+                AdamStep::new(&self.params, slot.steps + 1),
+            )?;
+            (slot.steps, slot.moments) = (slot.steps + 1, Some(moments));
+        }
+        Ok(())
     }
 }

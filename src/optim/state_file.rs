@@ -10,6 +10,7 @@ use safetensors::SafeTensors;
 
 use super::adamw::{AdamW, Slot, check_params};
 use crate::base::{Check, compute_dtype, require};
+use crate::primitives::require_room;
 
 const FORMAT: &str = "candle-fused.adamw";
 const VERSION: &str = "1";
@@ -74,6 +75,8 @@ impl AdamW {
                     LOAD.0
                 )
             };
+            // The loaded tensor, and the variable that copies it.
+            require_room(2 * view.data().len(), candle_core::DType::U8, device)?;
             let tensor = view.load(device)?;
             LOAD.shape(&key, &tensor, dims)?;
             require!(

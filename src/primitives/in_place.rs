@@ -12,9 +12,15 @@ pub(crate) enum StorageMut<'a> {
     Cuda(&'a mut candle_core::CudaStorage),
 }
 
-pub(crate) fn shares_storage(a: &Tensor, b: &Tensor) -> bool {
-    let address = |tensor: &Tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0);
-    address(a) == address(b)
+impl<'a> StorageMut<'a> {
+    /// For CPU kernels.
+    pub fn on_cpu(self) -> &'a mut CpuStorage {
+        match self {
+            Self::Cpu(storage) => storage,
+            #[cfg(feature = "cuda")]
+            Self::Cuda(_) => unreachable!("the op has checked its devices"),
+        }
+    }
 }
 
 /// Calls `change` with the storage of a tensor that is contiguous from the start of it. The storage

@@ -3,7 +3,8 @@
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
-use crate::base::compute_dtype;
+use crate::base::{compute_dtype, is_real};
+use crate::cpu;
 
 pub(crate) fn untracked(storage: Storage, shape: impl Into<Shape>) -> Tensor {
     Tensor::from_storage(storage, shape, BackpropOp::none(), false)
@@ -16,24 +17,57 @@ pub(crate) fn leaf(storage: Storage, shape: impl Into<Shape>) -> Tensor {
 
 /// The elements of `tensor`, in a storage of their own.
 pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
-    use candle_core::backend::BackendStorage;
-    let (storage, layout) = tensor.storage_and_layout();
-    Ok(match &*storage {
-        _ if tensor.elem_count() == 0 => storage.try_clone(layout)?,
-        Storage::Cpu(data) => Storage::Cpu(data.to_dtype(layout, tensor.dtype())?),
+    match tensor.device() {
+        _ if tensor.elem_count() == 0 => filled(0.0, 0, tensor.dtype(), tensor.device()),
+        Device::Cpu => cpu::copy_of(tensor),
         #[cfg(feature = "cuda")]
-        Storage::Cuda(data) => Storage::Cuda(crate::cuda::Gpu::new(&data.device)?.copy_of(tensor)?),
-        _ => {
-            let dense = tensor.detach().force_contiguous()?;
-            let (storage, layout) = dense.storage_and_layout();
-            storage.try_clone(layout)?
-        }
-    })
+        Device::Cuda(device) => Ok(Storage::Cuda(crate::cuda::Gpu::new(device)?.copy_of(tensor)?)),
+        _ => cloned_storage(&tensor.detach().force_contiguous()?),
+    }
 }
 
-/// `tensor` in its compute type, for compositions.
+/// `len` times `value`.
+pub(crate) fn filled(value: f64, len: usize, dtype: DType, device: &Device) -> Result<Storage> {
+    match device {
+        Device::Cpu if is_real(dtype) => cpu::filled(value, len, dtype),
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => {
+            Ok(Storage::Cuda(crate::cuda::Gpu::new(device)?.filled(value, len, dtype)?))
+        }
+        _ if value == 0.0 || len == 0 => cloned_storage(&Tensor::zeros(len, dtype, device)?),
+        _ => cloned_storage(&(Tensor::zeros(len, dtype, device)? + value)?),
+    }
+}
+
+/// `value` in the shape and dtype of `tensor`.
+pub(crate) fn filled_like(value: f64, tensor: &Tensor) -> Result<Tensor> {
+    Ok(untracked(
+        filled(value, tensor.elem_count(), tensor.dtype(), tensor.device())?,
+        tensor.shape(),
+    ))
+}
+
+fn cloned_storage(tensor: &Tensor) -> Result<Storage> {
+    let (storage, layout) = tensor.storage_and_layout();
+    storage.try_clone(layout)
+}
+
+/// Candle aborts when memory runs out. Call this before it makes a tensor of `len` elements.
+pub(crate) fn require_room(len: usize, dtype: DType, device: &Device) -> Result<()> {
+    if device.is_cpu() { cpu::require_room(len, dtype) } else { Ok(()) }
+}
+
+/// `tensor.to_dtype(dtype)`, but an error if memory runs out.
+pub(crate) fn converted(tensor: &Tensor, dtype: DType) -> Result<Tensor> {
+    if tensor.dtype() != dtype {
+        require_room(tensor.elem_count(), dtype, tensor.device())?;
+    }
+    tensor.to_dtype(dtype)
+}
+
+/// `tensor` in its compute type.
 pub(crate) fn widened(tensor: &Tensor) -> Result<Tensor> {
-    tensor.to_dtype(compute_dtype(tensor.dtype()))
+    converted(tensor, compute_dtype(tensor.dtype()))
 }
 
 /// The elements of `tensor`, from any device.
@@ -41,5 +75,6 @@ pub(crate) fn to_host(tensor: &Tensor) -> Result<Vec<f64>> {
     if tensor.elem_count() == 0 {
         return Ok(Vec::new());
     }
+    cpu::require_room(2 * tensor.elem_count(), DType::F64)?;
     tensor.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
 }

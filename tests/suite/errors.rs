@@ -197,6 +197,25 @@ fn products_and_activations() {
 }
 
 #[test]
+fn glue() {
+    assert_error(ops::add(&x(&[2, 3]), &x(&[3])), "add: b has shape [3], expected [2, 3]");
+    assert_error(
+        ops::split_heads(&x(&[2, 6]), 2),
+        "split_heads: input has shape [2, 6], expected [batch, time, features]",
+    );
+    for heads in [0, 4] {
+        assert_error(
+            ops::split_heads(&x(&[1, 2, 6]), heads),
+            "expected a divisor of the 6 features",
+        );
+    }
+    assert_error(
+        ops::merge_heads(&x(&[1, 2, 6])),
+        "merge_heads: input has shape [1, 2, 6], expected [batch, heads",
+    );
+}
+
+#[test]
 fn absurd_sizes_are_refused() {
     let huge = |dims: &[usize]| x(&[]).broadcast_as(dims).unwrap();
     assert_error(ops::silu(&huge(&[1 << 30, 1 << 30])), "expected at most 2^48 elements");
@@ -232,6 +251,9 @@ fn absurd_sizes_are_refused() {
         ops::max_pool2d(&huge(&[1, 1, 1 << 45, 1]), Window::new(1, 1)).is_err()
             && Embedding::new(x(&[1, 1]), 1).forward(&ids).is_err()
     );
+    assert!(ops::dropout(&wide, 0.5).is_err() && ops::add(&wide, &wide).is_err());
+    assert!(Linear::new(x(&[1 << 23, 0]), None).forward(&x(&[1 << 22, 0])).is_err());
+    assert!(Linear::new(x(&[1, 1]), Some(wide.clone())).forward(&x(&[1, 1])).is_err());
     let (one, long) = (x(&[1, 1, 1, 1]), huge(&[1, 1, 1 << 45, 1]));
     assert!(ops::sdpa(&one, &long, &long, None, false, 1.0, 1.0).is_err());
 }

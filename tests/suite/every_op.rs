@@ -1,8 +1,10 @@
 //! Checks that run on every row of the table.
 
 use anyhow::{Context, Result, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Tensor, Var};
 use candle_fused::gradcheck::GradCheck;
+use candle_fused::loss::{Loss, Mse, Reduction};
+use candle_fused::{AdamW, Optimizer};
 
 use crate::fixtures;
 use crate::table::results::{comparable, error, for_each, host, rounding, views};
@@ -247,6 +249,83 @@ fn both_kinds_of_backward_agree_can_repeat_and_leave_the_inputs_alone() {
     });
 }
 
+/// A gradient that comes from another of the crate's ops may be overwritten, and Candle's may not.
+#[test]
+fn a_gradient_gives_the_same_bits_by_either_route() {
+    for_each(rows(), |row| {
+        for dtype in DTYPES {
+            let leaves = row.tracked(&row.tensors(dtype, &Device::Cpu)?)?;
+            let output = (row.call)(&leaves)?;
+            let loss = |y: &Tensor| Mse::new().reduction(Reduction::None).forward(y, &upstream(y)?);
+            let (direct, through_candle) =
+                (loss(&output)?.backward()?, loss(&output.copy()?)?.backward()?);
+            for leaf in leaves.iter().filter(|leaf| leaf.is_variable()) {
+                let [a, b] =
+                    [&direct, &through_candle].map(|grads| comparable(grads.get(leaf).unwrap()));
+                ensure!(a? == b?, "{dtype:?}");
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn no_grad_gives_the_same_values_untracked_whatever_is_tracked() {
+    for_each(small_rows(), |row| {
+        let tensors = row.tensors(DType::F32, &device())?;
+        let track = |tensor: &Tensor| {
+            if tensor.dtype().is_float() { variable(tensor) } else { Ok(tensor.clone()) }
+        };
+        let all = tensors.iter().map(track).collect::<candle_core::Result<Vec<_>>>()?;
+        let output = candle_fused::no_grad(|| (row.call)(&all))?;
+        ensure!(!output.track_op() && comparable(&output)? == comparable(&(row.call)(&tensors)?)?);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_after_forward_changes_no_gradient_or_is_an_error() {
+    let refused = std::cell::Cell::new(0);
+    for_each(small_rows(), |row| {
+        let floats = || (0..row.inputs.len()).filter(|&at| row.inputs[at].role != Role::Index);
+        for (wanted, stepped) in floats()
+            .filter(|&at| row.inputs[at].has_gradient())
+            .flat_map(|at| floats().map(move |other| (at, other)))
+        {
+            // Each input shares its storage with a variable, as a frozen weight may.
+            let mut arguments = row.tensors(DType::F32, &device())?;
+            let changing = Var::from_tensor(&arguments[stepped])?;
+            arguments[stepped] = changing.as_detached_tensor();
+            arguments[wanted] = if wanted == stepped {
+                changing.as_tensor().clone()
+            } else {
+                variable(&arguments[wanted])?
+            };
+            let output = (row.call)(&arguments)?;
+            let loss = (&output * upstream(&output)?)?;
+            let gradient =
+                || loss.backward().map(|grads| comparable(grads.get(&arguments[wanted]).unwrap()));
+            let before = gradient()??;
+            AdamW::new_lr(vec![changing.clone()], 0.5)?
+                .backward_step(&(changing.as_tensor() * upstream(&changing)?)?)?;
+            match gradient() {
+                Ok(after) => {
+                    ensure!(after? == before, "input {wanted}, after a step of input {stepped}")
+                }
+                Err(error) => {
+                    ensure!(
+                        error.to_string().contains("was changed in place after forward"),
+                        "{error}"
+                    );
+                    refused.set(refused.get() + 1);
+                }
+            }
+        }
+        Ok(())
+    });
+    assert!(refused.get() > 0);
+}
+
 #[test]
 fn the_number_of_threads_changes_no_bit() {
     let pools =
@@ -281,7 +360,8 @@ fn many_threads_at_once_do_not_disturb_one_another() -> Result<()> {
 
 #[test]
 fn a_wrong_dtype_or_a_tracked_constant_is_an_error() {
-    for_each(small_rows(), |row| {
+    // Dropout has one input, which may be of any dtype, as in candle-nn.
+    for_each(small_rows().filter(|row| !row.op.starts_with("dropout")), |row| {
         for (at, input) in row.inputs.iter().enumerate() {
             let mut tensors = row.tensors(DType::F32, &device())?;
             tensors[at] = match input.role {
@@ -290,11 +370,10 @@ fn a_wrong_dtype_or_a_tracked_constant_is_an_error() {
                 _ if at == 0 => tensors[at].to_dtype(DType::I64)?,
                 _ => tensors[at].to_dtype(DType::F64)?,
             };
-            let message = (row.call)(&tensors)
-                .err()
-                .with_context(|| format!("{} was accepted", input.name))?
-                .to_string();
-            ensure!(message.contains("expected"), "{message}");
+            let error = (row.call)(&tensors).err();
+            row.require_own_message(
+                &error.with_context(|| format!("{} was accepted", input.name))?,
+            )?;
         }
         Ok(())
     });

@@ -4,6 +4,7 @@
 mod table;
 
 mod checker;
+mod checkpoints;
 mod drop_in;
 mod errors;
 mod every_op;
@@ -12,6 +13,9 @@ mod hard_inputs;
 mod hooks;
 mod layout;
 mod models;
+mod modes;
 mod optimizer;
 mod passes;
+mod paths;
+mod random_graphs;
 mod support;

@@ -210,3 +210,37 @@ fn a_file_that_does_not_fit_is_refused_and_changes_nothing() -> Result<()> {
     assert_eq!(std::fs::read(&path)?, before);
     Ok(())
 }
+
+#[test]
+fn backward_step_equals_backward_and_step_bit_for_bit() -> Result<()> {
+    let train = |at_once: bool| -> Result<Vec<Vec<f64>>> {
+        let shapes = [
+            ([3, 40], F32),
+            ([50, 40], F32),
+            ([40, 50], F32),
+            ([40, 40], F32),
+            ([40, 40], F32),
+            ([9, 40], F64),
+        ];
+        let var = |(seed, (dims, dtype)): (u64, ([usize; 2], DType))| {
+            Var::from_tensor(&(random(seed, &dims, dtype) * 0.2)?)
+        };
+        let vars = (0..).zip(shapes).map(var).collect::<candle_core::Result<Vec<_>>>()?;
+        let layer = |at: usize| candle_fused::Linear::new(vars[at].as_tensor().clone(), None);
+        let mut optimizer = AdamW::new(vars.clone(), PARAMS)?;
+        for _ in 0..3 {
+            // The input is stepped too, one weight is used twice, and Candle uses another as well.
+            let hidden = [1, 2, 3, 3, 4]
+                .into_iter()
+                .try_fold(vars[0].as_tensor().clone(), |x, at| x.apply(&layer(at)))?;
+            let loss = hidden.matmul(&vars[4])?.to_dtype(F64)?.apply(&layer(5))?.sqr()?;
+            match at_once {
+                true => optimizer.backward_step(&loss)?,
+                false => optimizer.step(&candle_fused::backward(&loss)?)?,
+            }
+        }
+        Ok(vars.iter().map(|var| values(var)).collect())
+    };
+    assert_eq!(train(true)?, train(false)?);
+    Ok(())
+}

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use candle_core::DType::{F32, F64};
 use candle_core::backprop::GradStore;
-use candle_core::{Module, ModuleT, Tensor, Var, bail};
+use candle_core::{Device, Module, Tensor, Var, bail};
 use candle_fused::{
-    BackwardHooked, BatchNorm, Embedding, Linear, Recorder, backward, checkpoint, ops,
+    AdamW, BackwardHooked, Embedding, Linear, Optimizer, backward, checkpoint, ops,
 };
 
 use crate::support::*;
@@ -104,50 +104,82 @@ fn a_checkpoint_changes_no_gradient() -> Result<()> {
 }
 
 #[test]
-fn a_checkpoint_replays_dropout() -> Result<()> {
-    let x = tracked(filled(1.0, 200, F32));
-    let inner = |xs: &[Tensor]| ops::dropout(&xs[0], 0.5);
-    let y = checkpoint(
-        move |xs| candle_fused::Dropout::new(0.5).forward(&checkpoint(inner, &[inner(xs)?])?, true),
-        std::slice::from_ref(&x),
-    )?;
-    assert!(values(&y).contains(&0.0) && values(&y).contains(&8.0));
-    assert_eq!(gradient(&y, &x), values(&y));
+fn a_failed_pass_leaves_nothing_for_the_next() -> Result<()> {
+    let x = tracked(random(0, &[3], F64));
+    let shared = ops::silu(&x)?;
+    let failing = BackwardHooked::new(ops::gelu, |_| bail!("planted")).forward(&shared)?;
+    let good = ops::softmax(&shared, 0)?.sqr()?;
+    let expected = gradient(&good, &x);
+    // In one order or the other, `shared` has part of its gradient when the hook fails.
+    let bad = [ops::add(&good, &failing)?, ops::add(&failing, &good)?];
+    for pass in [Tensor::backward, backward] {
+        // One call site, so that every pass has the same addresses.
+        for loss in [&bad[0], &good, &bad[1], &good] {
+            match pass(loss) {
+                Ok(grads) => assert_eq!(values(grads.get(&x).unwrap()), expected),
+                failure => assert_error(failure, "planted"),
+            }
+        }
+    }
     Ok(())
 }
 
 #[test]
-fn a_checkpoint_updates_statistics_and_fires_hooks_once() -> Result<()> {
-    let (recorder, norm) = (
-        Recorder::new(),
-        BatchNorm::new_no_bias(1, filled(0.0, 1, F64), filled(1.0, 1, F64), 1e-5)?,
-    );
-    let watched = recorder.watch_t("norm", norm.clone());
-    checkpoint(
-        move |xs| watched.forward_t(&xs[0], true),
-        &[tracked(tensor(&[1.0, 3.0], (2, 1), F64))],
-    )?
-    .backward()?;
-    assert_close(
-        &[values(norm.running_mean()), values(norm.running_var())].concat(),
-        &[0.2, 1.1],
-        1e-15,
-    );
-    assert!(recorder.layers()[0].calls == 1 && recorder.layers()[0].gradient.is_some());
+fn backward_returns_untracked_gradients_of_variables_alone() -> Result<()> {
+    let (weights, x) = (weights(), random(0, &[3, 4], F64));
+    let grads = backward(&(model(&weights, &x)? * &x)?)?;
+    assert_eq!(grads.get_ids().count(), weights.len());
+    assert!(weights.iter().all(|weight| !grads.get(weight).unwrap().track_op()));
+    assert_eq!(backward(&x)?.get_ids().count(), 0);
     Ok(())
 }
 
 #[test]
-fn a_segment_that_cannot_be_replayed_is_an_error() -> Result<()> {
-    let xs = [tracked(random(0, &[64], F32))];
-    assert_error(
-        checkpoint(|xs| &xs[0] * xs[0].rand_like(0.0, 1.0)?, &xs)?.backward(),
-        "gave another output when it ran again",
-    );
-    let weight = Var::from_tensor(&random(1, &[64], F32))?;
-    let captured = weight.clone();
-    let y = checkpoint(move |xs| &xs[0] * captured.as_tensor(), &xs)?;
-    weight.set(&random(2, &[64], F32))?;
-    assert_error(y.backward(), "its variables may not change");
+fn no_two_variables_share_the_storage_of_a_gradient() -> Result<()> {
+    let [a, b] = [0, 1].map(|seed| tracked(random(seed, &[2], F32)));
+    let grads = backward(&ops::add(&a, &b)?)?;
+    grads.get(&a).unwrap().slice_set(&filled(5.0, 2, F32), 0, 0)?;
+    assert_eq!(values(grads.get(&b).unwrap()), [1.0; 2]);
     Ok(())
+}
+
+#[test]
+fn a_weight_that_changes_before_backward_is_an_error() -> Result<()> {
+    let (weights, x) = (weights(), random(0, &[3, 4], F64));
+    let layer = |at: usize| Linear::new(weights[at].t().unwrap(), None);
+    let step = |at: usize, loss: &Tensor| {
+        AdamW::new_lr(vec![Var::from_tensor(&weights[at])?], 0.1)?.backward_step(loss)
+    };
+    let loss = x.apply(&layer(0))?.apply(&layer(1))?;
+    let expected = gradient(&loss, &weights[1]);
+    // No backward reads the first weight, since x needs no gradient.
+    step(0, &loss)?;
+    assert_eq!(gradient(&loss, &weights[1]), expected);
+    step(1, &loss)?;
+    for pass in [Tensor::backward, backward] {
+        assert_error(
+            pass(&loss),
+            "linear: a tensor of shape [4, 4] that backward needs was changed in place",
+        );
+    }
+    backward(&x.apply(&layer(0))?.apply(&layer(1))?)?;
+    Ok(())
+}
+
+/// The limits that docs/training.md gives.
+#[test]
+fn deep_graphs_fit_a_stack_of_eight_megabytes() {
+    let recurrence =
+        |steps: usize, pass: fn(&Tensor) -> candle_core::Result<GradStore>| -> Result<()> {
+            let start = Var::zeros((1, 2), F32, &Device::Cpu)?;
+            let layer =
+                Linear::new(Var::new(&[[1f32, 0.0], [0.0, 1.0]], &Device::Cpu)?.into_inner(), None);
+            let last = (0..steps)
+                .try_fold(start.as_tensor().clone(), |state, _| layer.forward(&state)?.tanh())?;
+            assert_eq!(values(pass(&last)?.get(&start).unwrap()), [1.0; 2]);
+            Ok(())
+        };
+    let both =
+        move || recurrence(10_000, Tensor::backward).and_then(|()| recurrence(100_000, backward));
+    std::thread::Builder::new().stack_size(8 << 20).spawn(both).unwrap().join().unwrap().unwrap();
 }

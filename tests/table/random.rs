@@ -44,7 +44,7 @@ pub fn random_row(random: &mut Random) -> Row {
         smoothed: random.flip(),
         weighted: random.flip(),
     };
-    match random.below(18) {
+    match random.below(22) {
         0 => layer_norm(&dims, 1 + dim, random.flip()),
         1 => rms_norm(&dims, 1 + dim),
         2 => group_norm(&dims, 1 + random.below(3)),
@@ -89,6 +89,10 @@ pub fn random_row(random: &mut Random) -> Row {
                 Attention { causal: random.flip(), capped: random.flip(), mask: mask.as_deref() },
             )
         }
+        15 => add(&dims[dim..]),
+        16 => dropout(&dims[dim..], random.pick(&[0.1, 0.5, 1.0])),
+        17 => split_heads(random.dims(3).try_into().unwrap(), random.below(4)),
+        18 => merge_heads(random.four()),
         _ => {
             let settings = [(1, 4), (1, 4), (0, 3), (1, 2)]
                 .map(|(least, span)| (least + random.below(span), least + random.below(span)));

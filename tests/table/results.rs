@@ -113,6 +113,21 @@ impl Row {
         )?)
     }
 
+    /// Fails unless `error` comes from one of the crate's own checks: Candle's errors say "expected" too.
+    pub fn require_own_message(&self, error: &candle_core::Error) -> Result<()> {
+        let op = match self.op.split(',').next().unwrap_or_default() {
+            "bce_with_logits" => "binary_cross_entropy_with_logits",
+            "linear_cross_entropy" | "forward_linear" => "cross_entropy",
+            op => op,
+        };
+        let message = error.to_string();
+        ensure!(
+            message.starts_with(&format!("{op}: ")) && message.contains(" expected "),
+            "{message}"
+        );
+        Ok(())
+    }
+
     /// The results of the CPU in f64, for the same values.
     pub fn exact_results(&self, tensors: &[Tensor]) -> Result<Vec<Vec<f64>>> {
         let widen = |tensor: &Tensor| {

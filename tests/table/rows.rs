@@ -14,7 +14,10 @@ const MATRICES: [[usize; 2]; 6] =
 const REDUCTIONS: [Reduction; 3] = [Mean, Sum, Reduction::None];
 
 pub fn rows() -> Vec<Row> {
-    [norms(), softmaxes(), lookups(), losses(), pools(), products()].into_iter().flatten().collect()
+    [norms(), softmaxes(), lookups(), losses(), pools(), products(), glue()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn norms() -> Vec<Row> {
@@ -201,6 +204,21 @@ fn products() -> Vec<Row> {
             true,
             Classes { soft: true, ..everything },
         ));
+    }
+    rows
+}
+
+fn glue() -> Vec<Row> {
+    let mut rows = vec![
+        split_heads([2, 3, 8], 2),
+        split_heads([3, 130, 320], 5),
+        split_heads([2, 700, 21], 3),
+        merge_heads([2, 3, 2, 4]),
+        merge_heads([3, 5, 130, 64]),
+        merge_heads([2, 3, 700, 7]),
+    ];
+    for (dims, share) in [(&[3, 10][..], 0.5), (&[101, 1024], 0.1), (&[7, 303], 0.9)] {
+        rows.extend([add(dims), dropout(dims, share)]);
     }
     rows
 }

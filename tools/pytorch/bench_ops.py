@@ -18,12 +18,12 @@ from reference import DTYPES, function
 from torch import Tensor
 
 SIZES = ["usual", "small", "large", "wide", "narrow", "odd"]
-# glibc then serves every size from its heap, and never hands memory back.
+# For PyTorch's side: glibc then serves every size from its heap, and never hands memory back.
 KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # Backward need not read the inputs of these again.
-FORGETS_INPUTS = ("rope", "embedding", "max_pool", "closest", "min_channel")
-# With freed memory kept. Everything else has one round.
-ROUNDS = {"usual": 7, "small": 3}
+FORGETS_INPUTS = ("rope", "embedding", "max_pool", "closest", "min_channel", "dropout", "add", "split", "merge")
+# By allocator and size. Everything else has one round.
+ROUNDS = {("keep", "usual"): 7, ("keep", "small"): 3}
 
 
 def median_seconds(work: Callable[[], object], device: str) -> float:
@@ -79,7 +79,9 @@ def measure(options: argparse.Namespace) -> None:
     """Prints a line of JSON for each case. In each round the sides take turns."""
     torch.set_num_threads(options.threads)
     pipe = subprocess.PIPE
-    with subprocess.Popen([options.worker, "--serve"], stdin=pipe, stdout=pipe, text=True) as worker:
+    command = [options.worker, "--serve", *(["--keep-freed-memory"] if options.measure == "keep" else [])]
+    environment = {name: value for name, value in os.environ.items() if name not in KEEP_FREED}
+    with subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True) as worker:
         assert worker.stdin and worker.stdout
         listing = json.loads(worker.stdout.readline())
         device = "cuda" if listing["cuda"] else "cpu"
@@ -90,7 +92,7 @@ def measure(options: argparse.Namespace) -> None:
                 compiles = case["size"] in options.compile and options.measure == "keep"
                 passes = pytorch_passes(case, dtype, device, compiles)
                 rounds: list[dict[str, float]] = []
-                for _ in range(ROUNDS.get(case["size"], 1) if options.measure == "keep" else 1):
+                for _ in range(options.rounds or ROUNDS.get((options.measure, case["size"]), 1)):
                     # The pauses let the other side's spinning workers go to sleep.
                     time.sleep(0.02)
                     print(case["size"], case["op"], dtype, file=worker.stdin, flush=True)
@@ -116,6 +118,7 @@ def main() -> None:
     parser.add_argument(
         "--compile", nargs="*", choices=SIZES, default=["usual"], help="sizes for torch.compile"
     )
+    parser.add_argument("--rounds", type=int, help="for every case, in place of the defaults")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--cuda", action="store_true")
     parser.add_argument("--worker", help="a built benches/ops.rs, so that cargo is not needed")

@@ -7,18 +7,19 @@ from pathlib import Path
 from typing import Any
 
 Result = dict[str, Any]
-# PyTorch has no single op for these, so they stay out of the geometric mean.
-COMPOSED = ("rope", "swiglu", "silu_mul", "gelu_mul", "categorical", "closest", "min_channel")
+# These stay out of the geometric mean: glue, and what PyTorch has no single op for.
+GLUE = ("add", "split_heads", "merge_heads")
+COMPOSED = ("chain", "rope", "swiglu", "silu_mul", "gelu_mul", "categorical", "closest", "min_channel")
 HEADER = """\
-| op | kernel, ms | via `backward`, ms | × eager | × compiled | × stock | forward × stock | of copy |
-|---|--:|--:|--:|--:|--:|--:|--:|"""
+| op | call, ms | × eager | × compiled | plain × eager | kernel × eager | × stock | forward × stock | of copy |
+|---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
 
 def _group(result: Result) -> tuple[bool, bool, str, bool]:
     return result["allocator"] != "keep", result["size"] != "usual", result["size"], result["dtype"] != "f32"
 
 
-def ratio(result: Result, theirs: str, ours: str = "kernel") -> float:
+def ratio(result: Result, theirs: str, ours: str = "backward") -> float:
     """The median over the rounds, each of which timed both under much the same load; NaN if there is none."""
     ratios = [times[theirs] / times[ours] for times in result["rounds"] if theirs in times]
     return float(statistics.median(ratios)) if ratios else math.nan
@@ -28,14 +29,14 @@ def _line(result: Result) -> str:
     def milliseconds(name: str) -> str:
         return f"{statistics.median(times[name] for times in result['rounds']) * 1e3:.3f}"
 
-    pairs = [("eager", "kernel"), ("compiled", "kernel"), ("stock", "backward"), ("stock_forward", "forward")]
+    pairs = [("eager", "backward"), ("compiled", "backward"), ("eager", "plain"), ("eager", "kernel")]
+    pairs += [("stock", "backward"), ("stock_forward", "forward")]
     ratios = [ratio(result, theirs, ours) for theirs, ours in pairs]
     cells = [
         result["op"],
-        milliseconds("kernel"),
         milliseconds("backward"),
         *("" if math.isnan(value) else f"{value:.2f}" for value in ratios),
-        "" if result["multiplies"] else f"{ratio(result, 'copy'):.0%}",
+        "" if result["multiplies"] or result["op"].startswith("chain") else f"{ratio(result, 'copy', 'kernel'):.0%}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -49,10 +50,16 @@ def tables(results: list[Result]) -> str:
             f"## {rows[0]['size']}, {rows[0]['dtype']}, {allocator}",
             "\n".join([HEADER, *map(_line, rows)]),
         ]
-        native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED)]
+        native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED + GLUE)]
         if native:
-            mean = statistics.geometric_mean(ratio(row, "eager") for row in native)
-            parts.append(f"Geometric mean over PyTorch's own memory-bound ops: {mean:.2f} × eager.")
+            call, plain, kernel = (
+                statistics.geometric_mean(ratio(row, "eager", ours) for row in native)
+                for ours in ("backward", "plain", "kernel")
+            )
+            parts.append(
+                f"Geometric mean over PyTorch's own memory-bound ops: {call:.2f} × eager for the call, "
+                f"{plain:.2f} for the plain call, and {kernel:.2f} for the kernel."
+            )
     return "\n\n".join(parts)
 
 
@@ -81,6 +88,6 @@ def _chart(results: list[Result], path: Path) -> None:
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(color="0.9")
-    axes.set_xlabel(f"speed of forward plus backward, {results[0]['dtype']}; right of the line is faster")
+    axes.set_xlabel(f"speed of a whole forward and backward, {results[0]['dtype']}; right of the line is faster")
     axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None})

@@ -36,6 +36,26 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def chain(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
+    for _ in range(4):
+        x = F.softmax(F.silu(F.layer_norm(x, w.shape, w, b)), -1)
+    return x
+
+
+def dropout(x: Tensor, share: float, seed: int) -> Tensor:
+    """With the first mask after `manual_seed(seed)`: Philox4x32-10 of each group of four positions."""
+    words: list[int] = []
+    for group in range(x.numel() // 4 + 1):
+        counter, key = [group, 0, 0, 0], [seed % 2**32, seed >> 32]
+        for _ in range(10):
+            first, second = divmod(counter[0] * 0xD2511F53, 2**32), divmod(counter[2] * 0xCD9E8D57, 2**32)
+            counter = [second[0] ^ counter[1] ^ key[0], second[1], first[0] ^ counter[3] ^ key[1], first[1]]
+            key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+        words += counter
+    kept = torch.tensor(words[: x.numel()]).reshape(x.shape) >= round(share * 2**32)
+    return x * kept / (1 - share)
+
+
 def categorical_cross_entropy(p: Tensor, t: Tensor, reduction: str) -> Tensor:
     rows = -(t * p.clamp_min(1e-7).log()).sum(-1)
     return rows if reduction == "none" else rows.sum() if reduction == "sum" else rows.mean()

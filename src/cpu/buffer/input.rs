@@ -3,15 +3,16 @@
 use std::borrow::Cow;
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, Result, Storage, StorageRef, Tensor, bail};
+use candle_core::{CpuStorage, DType, Result, Storage, StorageRef, Tensor, bail};
 use half::{bf16, f16};
 
-use super::output::{Output, allocate};
+use super::memory::require_room;
+use super::output::Output;
 use super::scratch::to_cache_line;
-use crate::base::compute_dtype;
+use crate::base::{compute_dtype, is_real};
 use crate::cpu::simd::intrinsics::prefetch;
 use crate::cpu::simd::{Half, Real, Stored};
-use crate::cpu::{BLOCK, JOB, pool};
+use crate::cpu::{JOB, blocks_of, pool};
 
 /// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
 pub(crate) struct Input<'a> {
@@ -23,6 +24,7 @@ enum Source<'a> {
     Borrowed(StorageRef<'a>),
     Copied(CpuStorage),
     Absent,
+    UnderFirstOutput,
 }
 
 impl<'a> Input<'a> {
@@ -35,13 +37,22 @@ impl<'a> Input<'a> {
             return Ok(Self { offset: layout.start_offset(), source: Source::Borrowed(storage) });
         }
         // A broadcast view can be larger than memory, and Candle's copy would abort on it.
-        allocate::<u8>(tensor.elem_count().saturating_mul(tensor.dtype().size_in_bytes()))?;
+        require_room(tensor.elem_count(), tensor.dtype())?;
         Ok(Self { source: Source::Copied(data.to_dtype(layout, tensor.dtype())?), offset: 0 })
     }
 
     /// An absent input reads as empty slices.
     pub fn absent() -> Self {
         Self { source: Source::Absent, offset: 0 }
+    }
+
+    /// For a [`Walk`](crate::cpu::Walk): what its first output held before, which was made by [`Output::over`].
+    pub fn under_first_output() -> Self {
+        Self { source: Source::UnderFirstOutput, offset: 0 }
+    }
+
+    pub(in crate::cpu) fn is_under_first_output(&self) -> bool {
+        matches!(self.source, Source::UnderFirstOutput)
     }
 
     pub fn optional(tensor: Option<&'a Tensor>) -> Result<Self> {
@@ -60,7 +71,7 @@ impl<'a> Input<'a> {
                 _ => None,
             },
             Source::Copied(data) => Some((data, 0)),
-            Source::Absent => None,
+            Source::Absent | Source::UnderFirstOutput => None,
         }
     }
 
@@ -97,14 +108,34 @@ impl<'a> Input<'a> {
         if let Elements::Same(values) = self.reader().elements {
             return Ok(Cow::Borrowed(&values[..len]));
         }
-        let mut wide = Output::new(A::DTYPE, len)?;
-        pool::run(len, wide.split::<A>(JOB), &|job, mut wide| {
+        Ok(Cow::Owned(self.copied::<A>(len, A::DTYPE)?.into_values()))
+    }
+
+    /// All `len` elements in `dtype`, which is theirs or their compute type.
+    fn copied<A: Real>(&self, len: usize, dtype: DType) -> Result<Output> {
+        let mut copy = Output::new(dtype, len)?;
+        pool::run(len, copy.split::<A>(JOB), &|job, mut copy| {
             let mut reader = self.reader();
-            for start in (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK) {
-                wide.append(reader.read(start, BLOCK.min(len - start)));
-            }
+            blocks_of(job, len)
+                .for_each(|block| copy.append_from(&mut reader, block.start, block.len()));
         });
-        Ok(Cow::Owned(wide.into_values()))
+        Ok(copy)
+    }
+}
+
+/// The elements of a tensor that has some, in row-major order.
+pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
+    let (input, len, dtype) = (Input::new(tensor)?, tensor.elem_count(), tensor.dtype());
+    match input.source {
+        Source::Copied(copy) => Ok(Storage::Cpu(copy)),
+        Source::Borrowed(storage) if !is_real(dtype) => {
+            let Storage::Cpu(data) = &*storage else {
+                unreachable!("only CPU storages are borrowed")
+            };
+            Ok(Storage::Cpu(data.to_dtype(tensor.layout(), dtype)?))
+        }
+        _ if dtype == DType::F64 => Ok(input.copied::<f64>(len, dtype)?.finish()),
+        _ => Ok(input.copied::<f32>(len, dtype)?.finish()),
     }
 }
 
@@ -163,6 +194,7 @@ impl<T: Stored> Reader<'_, T> {
 
 /// A copy of a small operand, such as a weight, in the compute type.
 pub(crate) fn values<A: Real>(tensor: &Tensor) -> Result<Vec<A>> {
+    require_room(2 * tensor.elem_count(), A::DTYPE)?;
     if compute_dtype(tensor.dtype()) != A::DTYPE {
         return values(&tensor.detach().to_dtype(A::DTYPE)?);
     }

@@ -4,13 +4,17 @@
 mod in_place;
 mod input;
 #[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
 mod output;
 mod scratch;
 #[allow(unsafe_code)]
 mod writer;
 
 pub(crate) use in_place::{modify, wide};
-pub(crate) use input::{Input, Reader, values};
-pub(crate) use output::{Output, allocate, gradient_from, storage_from, storage_of};
+pub(crate) use input::{Input, Reader, copy_of, values};
+pub use memory::keep_freed_memory;
+pub(crate) use memory::{WORTH_ASKING, allocate, require_room};
+pub(crate) use output::{Output, filled, gradient_from, storage_from, storage_of};
 pub(super) use scratch::Scratch;
 pub(crate) use writer::Writer;

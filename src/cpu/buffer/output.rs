@@ -5,12 +5,15 @@
 
 use std::sync::atomic::AtomicUsize;
 
+use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor, WithDType, bail};
 use half::{bf16, f16};
 
+use super::memory::allocate;
 use super::writer::{Region, Writer};
+use crate::base::Operand;
 use crate::cpu::simd::{Real, Stored};
-use crate::cpu::{JOB, pool};
+use crate::cpu::{BLOCK, JOB, blocks_of, pool};
 
 /// Evaluates `$body` with `$data` bound to the vector inside a float `CpuStorage`.
 macro_rules! with_floats {
@@ -25,29 +28,6 @@ macro_rules! with_floats {
     };
 }
 
-/// An empty vector with room for `len` values, or an error if memory cannot hold them.
-pub(crate) fn allocate<T>(len: usize) -> Result<Vec<T>> {
-    let mut data = Vec::<T>::new();
-    if data.try_reserve_exact(len).is_err() {
-        bail!("cannot allocate {len} elements of {} bytes", size_of::<T>())
-    }
-    #[cfg(target_os = "linux")]
-    advise_huge_pages(data.as_ptr().addr(), len * size_of::<T>());
-    Ok(data)
-}
-
-/// Faulting in fresh 4 KiB pages costs several times more than a kernel's own work.
-#[cfg(target_os = "linux")]
-fn advise_huge_pages(address: usize, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let (start, end) =
-        (address.next_multiple_of(HUGE_PAGE), (address + bytes) / HUGE_PAGE * HUGE_PAGE);
-    if start < end {
-        // SAFETY: the range lies in one allocation, and this advice changes no contents.
-        unsafe { libc::madvise(start as *mut _, end - start, libc::MADV_HUGEPAGE) };
-    }
-}
-
 /// A small result, rounded once to `dtype`.
 pub(crate) fn storage_from(dtype: DType, values: impl IntoIterator<Item = f64>) -> Storage {
     fn collect<T: WithDType>(values: impl IntoIterator<Item = f64>) -> CpuStorage {
@@ -59,6 +39,23 @@ pub(crate) fn storage_from(dtype: DType, values: impl IntoIterator<Item = f64>) 
         DType::F32 => collect::<f32>(values),
         _ => collect::<f64>(values),
     })
+}
+
+/// `len` times `value`, in a float dtype.
+pub(crate) fn filled(value: f64, len: usize, dtype: DType) -> Result<Storage> {
+    fn fill<A: Real>(value: f64, len: usize, dtype: DType) -> Result<Storage> {
+        let (mut output, block) =
+            (Output::new(dtype, len)?, vec![A::from_f64(value); BLOCK.min(len)]);
+        pool::run(len, output.split(JOB), &|job, mut writer| {
+            blocks_of(job, len).for_each(|range| writer.append(&block[..range.len()]));
+        });
+        Ok(output.finish())
+    }
+    match dtype {
+        _ if len <= 1 => Ok(storage_from(dtype, std::iter::repeat_n(value, len))),
+        DType::F64 => fill::<f64>(value, len, dtype),
+        _ => fill::<f32>(value, len, dtype),
+    }
 }
 
 /// `values` as a storage of `dtype`, whose compute type is `A`.
@@ -79,6 +76,8 @@ pub(crate) struct Output {
     pub(in crate::cpu) dtype: DType,
     len: usize,
     written: AtomicUsize,
+    /// Whether the storage has values already, which a writer may read before it replaces them.
+    is_initialised: bool,
 }
 
 impl Output {
@@ -93,26 +92,32 @@ impl Output {
         Ok(Self { storage: Some(storage), ..Self::discarded(dtype, len) })
     }
 
+    /// An output that replaces the `len` values of `storage`.
+    pub fn over(storage: CpuStorage, len: usize) -> Self {
+        assert_eq!(with_floats!(&storage, |data| data.len()), len);
+        let dtype = storage.dtype();
+        Self { storage: Some(storage), is_initialised: true, ..Self::discarded(dtype, len) }
+    }
+
     pub fn like(tensor: &Tensor) -> Result<Self> {
         Self::new(tensor.dtype(), tensor.elem_count())
     }
 
-    pub fn discarded(dtype: DType, len: usize) -> Self {
-        Self { storage: None, dtype, len, written: AtomicUsize::new(0) }
+    fn discarded(dtype: DType, len: usize) -> Self {
+        Self { storage: None, dtype, len, written: AtomicUsize::new(0), is_initialised: false }
     }
 
-    /// Room for the gradient of `input`, if it is tracked.
-    pub fn gradient_of(input: &Tensor) -> Result<Self> {
-        match input.track_op() {
-            true => Self::like(input),
-            false => Ok(Self::discarded(input.dtype(), input.elem_count())),
-        }
+    /// Room for the gradient of `input`, if that is wanted.
+    pub fn gradient_of(input: &Operand) -> Result<Self> {
+        Self::optional_gradient_of(Some(input), input)
     }
 
     /// The same for an input that may be absent, and otherwise has the size and dtype of `like`.
-    pub fn optional_gradient_of(input: Option<&Tensor>, like: &Tensor) -> Result<Self> {
-        input
-            .map_or_else(|| Ok(Self::discarded(like.dtype(), like.elem_count())), Self::gradient_of)
+    pub fn optional_gradient_of(input: Option<&Operand>, like: &Operand) -> Result<Self> {
+        match input.is_some_and(Operand::is_wanted) {
+            true => Self::new(like.dtype(), like.elem_count()),
+            false => Ok(Self::discarded(like.dtype(), like.elem_count())),
+        }
     }
 
     /// One writer for each `size` consecutive elements.
@@ -139,7 +144,13 @@ impl Output {
                 let (first, shape) = (matrix + column, [rows, width, columns]);
                 // SAFETY: these regions lie side by side within the storage, which they borrow.
                 let region = base.map(|base| unsafe {
-                    Region::new((base, self.dtype, self.len), first, shape, &self.written)
+                    Region::new(
+                        (base, self.dtype, self.len),
+                        first,
+                        shape,
+                        self.is_initialised,
+                        &self.written,
+                    )
                 });
                 writers.push(Writer::new(region));
             }
@@ -170,7 +181,7 @@ impl Output {
     }
 }
 
-/// The gradient of a small `input`, computed only if that is tracked.
-pub(crate) fn gradient_from(input: &Tensor, values: impl FnOnce() -> Vec<f64>) -> Option<Storage> {
-    input.track_op().then(|| storage_from(input.dtype(), values()))
+/// The gradient of a small `input`, computed only if that is wanted.
+pub(crate) fn gradient_from(input: &Operand, values: impl FnOnce() -> Vec<f64>) -> Option<Storage> {
+    input.is_wanted().then(|| storage_from(input.dtype(), values()))
 }

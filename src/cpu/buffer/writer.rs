@@ -29,6 +29,7 @@ pub(super) struct Region<'a> {
     gap: usize,
     size: usize,
     fits_cache: bool,
+    is_initialised: bool,
     written: &'a AtomicUsize,
 }
 
@@ -40,11 +41,13 @@ impl<'a> Region<'a> {
     /// all written, their number is added to `written`.
     ///
     /// # Safety
-    /// That part of `base`, an array of `len` values of `dtype`, is this region's alone to write for `'a`.
+    /// That part of `base`, an array of `len` values of `dtype`, is this region's alone to write for `'a`,
+    /// and `is_initialised` is true only if it is.
     pub unsafe fn new(
         (base, dtype, len): (*mut u8, DType, usize),
         first: usize,
         [rows, width, columns]: [usize; 3],
+        is_initialised: bool,
         written: &'a AtomicUsize,
     ) -> Self {
         Self {
@@ -57,6 +60,7 @@ impl<'a> Region<'a> {
             gap: columns - width,
             size: rows * width,
             fits_cache: fits_cache(len),
+            is_initialised,
             written,
         }
     }
@@ -205,6 +209,16 @@ impl<'a, A: Stored> Writer<'a, A> {
             }
             _ => self.append(input.read(start, len)),
         }
+    }
+
+    /// Fills `old` with the values that the next appends will replace.
+    pub(in crate::cpu) fn read_ahead(&mut self, old: &mut [A]) {
+        self.close();
+        let region =
+            self.region.as_ref().filter(|region| region.is_initialised && region.dtype == A::DTYPE);
+        let from = region.expect("the output was made over a storage of this type").room(old.len());
+        // SAFETY: that many initialised values lie there, and only this writer can reach them.
+        old.copy_from_slice(unsafe { std::slice::from_raw_parts(from.cast(), old.len()) });
     }
 
     /// Working room for `len` values of the compute type.

@@ -68,10 +68,15 @@ impl<'a, A: Real> Matrix<'a, A> {
 
     /// Adds `self · rhs` to the first rows of `total`.
     pub fn add_times(self, rhs: Self, total: &mut [A]) {
+        self.times_over(rhs, total, true)
+    }
+
+    /// Writes `self · rhs` over the first rows of `total`, or `adds` it to them.
+    pub fn times_over(self, rhs: Self, total: &mut [A], adds: bool) {
         let total = &mut total[..self.shape[0] * rhs.shape[1]];
         let to = Grid { first: total.as_mut_ptr(), stride: rhs.shape[1] };
         // SAFETY: `total` is initialised, exclusive and of the product's size.
-        unsafe { self.multiply(rhs, Destination { to, addend: Some(to) }) }
+        unsafe { self.multiply(rhs, Destination { to, addend: adds.then_some(to) }) }
     }
 
     /// # Safety
@@ -84,7 +89,7 @@ impl<'a, A: Real> Matrix<'a, A> {
         // `gemm` reads a row-major `rhs` in place, and copies a transposed one as `blocks` does.
         let is_thin = rows < if rhs.is_transposed() { 2 } else { 32 } || columns < 32 || depth < 4;
         let by_gemm = is_thin || only_gemm_has_avx512();
-        let threads = if pool::is_worth_threads(work) { pool::threads() } else { 1 };
+        let threads = pool::threads_for(usize::MAX, work);
         let [height, width] = match by_gemm {
             true => gemm_job_shape([rows, columns], work, if is_thin { 384 } else { 192 }),
             false => job_shape::<A>([rows, columns], threads),

@@ -17,8 +17,9 @@ pub(crate) use strip::Strip;
 use strip::{Block, Neighbours, transpose};
 
 use super::buffer::{Input, Output, Scratch, Writer};
+use super::simd::intrinsics::AHEAD_BYTES;
 use super::simd::{Real, Stored};
-use super::{BLOCK, JOB, pool};
+use super::{BLOCK, JOB, fits_cache, pool};
 use crate::base::{Fibers, compute_dtype, lock};
 
 pub(crate) struct Walk {
@@ -54,6 +55,30 @@ impl Walk {
         if self.fibers.inner == 1 { dtype } else { compute_dtype(dtype) }
     }
 
+    /// A bound on the bytes that the threads hold in copies of one input or output of `dtype`.
+    pub fn copy_memory(&self, dtype: DType) -> usize {
+        let (Fibers { outer, len, inner }, wide) = (self.fibers, compute_dtype(dtype));
+        let (step, [_, width]) = match wide {
+            DType::F64 => (self.step::<f64>(), self.job_shape::<f64>()),
+            _ => (self.step::<f32>(), self.job_shape::<f32>()),
+        };
+        let copies = usize::from(inner > 1) + usize::from(wide != dtype);
+        let threads = pool::threads_for(outer * inner.div_ceil(width), outer * len * inner);
+        threads * copies * len * width.next_multiple_of(step) * wide.size_in_bytes()
+    }
+
+    /// Whether this walk can read an input [under its output](Input::under_first_output), and that is
+    /// worth a copy of each block.
+    pub fn gains_by_overwriting(&self) -> bool {
+        let Fibers { outer, len, inner } = self.fibers;
+        inner == 1 && len <= JOB && !fits_cache(outer * len)
+    }
+
+    pub fn job_count<T: Stored>(&self) -> usize {
+        let [outers, width] = self.job_shape::<T>();
+        self.fibers.outer.div_ceil(outers) * self.fibers.inner.div_ceil(width)
+    }
+
     /// Returns each job's state, in fiber order.
     pub fn run<T: Stored, State: Default + Send, const I: usize, const O: usize>(
         &self,
@@ -61,9 +86,8 @@ impl Walk {
         outputs: [&mut Output; O],
         kernel: impl Fn(Block<'_, T, I>, &mut [Writer<'_, T>; O], &mut State) + Sync,
     ) -> Vec<State> {
-        let [outers, width] = self.job_shape::<T>();
-        let jobs = self.fibers.outer.div_ceil(outers) * self.fibers.inner.div_ceil(width);
-        let states: Vec<Mutex<State>> = (0..jobs).map(|_| Mutex::default()).collect();
+        let states: Vec<Mutex<State>> =
+            (0..self.job_count::<T>()).map(|_| Mutex::default()).collect();
         let walk = match (self.fibers.inner, self.step::<T>()) {
             (1, _) => Self::by_rows,
             (_, 1) => Self::by_copied_rows,
@@ -116,15 +140,23 @@ impl Walk {
     }
 
     fn by_rows<T: Stored>(&self, inputs: &[&Input], outputs: Vec<&mut Output>, kernel: &Kernel<T>) {
-        let (len, rows_per_block) = (self.fibers.len, (BLOCK / self.fibers.len).max(1));
+        let overwritten = inputs.iter().position(|input| input.is_under_first_output());
+        // While a kernel writes one block, it prefetches the next one to copy, if they are short enough.
+        let block = if overwritten.is_some() { AHEAD_BYTES / size_of::<T>() } else { BLOCK };
+        let (len, rows_per_block) = (self.fibers.len, (block / self.fibers.len).max(1));
         self.for_each_job(outputs, &|job, Job { outers, mut writers, .. }| {
             let mut readers: [_; MAX_INPUTS] =
                 std::array::from_fn(|at| Some(inputs.get(at)?.reader()));
+            let mut old = overwritten.map(|at| (at, Scratch::new(rows_per_block * len)));
             for first in outers.clone().step_by(rows_per_block) {
                 let fibers = rows_per_block.min(outers.end - first);
-                let slices = readers.each_mut().map(|reader| {
+                let mut slices = readers.each_mut().map(|reader| {
                     reader.as_mut().map_or(&[][..], |reader| reader.read(first * len, fibers * len))
                 });
+                if let Some((at, old)) = &mut old {
+                    writers[0].read_ahead(&mut old[..fibers * len]);
+                    slices[*at] = &old[..fibers * len];
+                }
                 kernel(job, slices, [first, fibers], &mut writers);
             }
         });

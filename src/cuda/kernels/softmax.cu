@@ -33,18 +33,19 @@ FIBER_KERNELS(softmax_forward)
 template <class T> struct softmax_backward {
     using A = Wide<T>;
     const T *xs, *dys;
+    // If null, `xs` is the output of forward, which is p.
     const A* saved;
     T* dxs;
     i64 logarithmic;
 
     template <class F> INLINE void run(const Fibers& all, F fiber) const {
         fiber.each(all, [&] {
-            auto norm = fiber.len > 0 ? load<2>(saved + 2 * fiber.index) : Values<A, 2>{0, 1};
+            auto norm = saved && fiber.len > 0 ? load<2>(saved + 2 * fiber.index) : Values<A, 2>{0, 1};
             typename F::Tile p, dy;
             A scale = 1 / norm[1], total = 0;
             auto load_p = [&](i64 chunk) {
                 auto x = fiber.load(xs, chunk);
-                p = generate<F::TILE>([&](int i) { return exp(x[i] - norm[0]) * scale; });
+                p = generate<F::TILE>([&](int i) { return saved ? exp(x[i] - norm[0]) * scale : x[i]; });
             };
             FOR_CHUNKS(chunk, fiber) {
                 dy = fiber.load(dys, chunk);

@@ -4,7 +4,7 @@ use super::{Activation, Function, GELU_CUBIC, GELU_LINEAR};
 use crate::cpu::{
     BLOCK, Input, JOB, Output, Real, Simd, Stored, Vector, Walk, map, pool, vectorized, with_stored,
 };
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 /// f(x) and f'(x). Whichever a caller does not use is optimised away.
 trait Curve {
@@ -63,7 +63,7 @@ impl<A: Real> CpuKernel<A> for Activation {
         ))
     }
 
-    fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, _: &(), grad: &Upstream) -> Result<Storages> {
         if self.packed {
             Ok(vec![Some(with_stored!(grad.dtype(), self.packed::<A, _>(Some(grad)))?)])
         } else {
@@ -75,7 +75,7 @@ impl<A: Real> CpuKernel<A> for Activation {
 impl Activation {
     fn values<A: Real, T: Stored<Real = A>, F: Curve>(&self) -> Result<Storage> {
         let mut y = Output::like(&self.x)?;
-        let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?];
+        let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_deref())?];
         Walk::elements(self.x.elem_count()).run::<T, (), 2, 1>(
             inputs,
             [&mut y],
@@ -91,27 +91,21 @@ impl Activation {
 
     fn gradients<A: Real, T: Stored<Real = A>, F: Curve>(
         &self,
-        grad: &Tensor,
-    ) -> Result<Gradients> {
-        let (mut dx, mut dup) = (
-            Output::gradient_of(&self.x)?,
-            Output::optional_gradient_of(self.up.as_ref(), &self.x)?,
-        );
-        let inputs =
-            [&Input::new(&self.x)?, &Input::optional(self.up.as_ref())?, &Input::new(grad)?];
-        Walk::elements(self.x.elem_count()).run::<T, (), 3, 2>(
-            inputs,
-            [&mut dx, &mut dup],
-            |block, [dx, dup], _| {
-                vectorized!(|simd| match block.inputs {
-                    [x, [], dy] => map!(simd, [dx], |x, dy| [F::at(x)[1] * dy]),
-                    [x, up, dy] => map!(simd, [dx, dup], |x, up, dy| {
-                        let [value, slope] = F::at(x);
-                        [dy * up * slope, dy * value]
-                    }),
-                })
-            },
-        );
+        grad: &Upstream,
+    ) -> Result<Storages> {
+        let walk = Walk::elements(self.x.elem_count());
+        let (dy, mut dx) = grad.with_room_for::<T>(&self.x, &walk)?;
+        let mut dup = Output::optional_gradient_of(self.up.as_ref(), &self.x)?;
+        let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_deref())?, &dy];
+        walk.run::<T, (), 3, 2>(inputs, [&mut dx, &mut dup], |block, [dx, dup], _| {
+            vectorized!(|simd| match block.inputs {
+                [x, [], dy] => map!(simd, [dx], |x, dy| [F::at(x)[1] * dy]),
+                [x, up, dy] => map!(simd, [dx, dup], |x, up, dy| {
+                    let [value, slope] = F::at(x);
+                    [dy * up * slope, dy * value]
+                }),
+            })
+        });
         Ok(vec![dx.finish_optional(), dup.finish_optional()])
     }
 

@@ -2,7 +2,7 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::Activation;
 use crate::cuda::{Args, Gpu, Input, Module, Span, args, module, pack_len};
-use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
+use crate::op::{CudaKernel, Operator, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("activation");
 
@@ -20,7 +20,7 @@ impl CudaKernel for Activation {
     type Saved = ();
 
     fn forward(&self, gpu: &Gpu) -> Result<(Storage, ())> {
-        let (x, up) = (gpu.input(&self.x)?, gpu.optional(self.up.as_ref())?);
+        let (x, up) = (gpu.input(&self.x)?, gpu.optional(self.up.as_deref())?);
         let mut y = gpu.buffer(self.x.dtype(), self.output_shape().elem_count())?;
         let (span, args) = self.launch(gpu, &x, up.as_ref());
         gpu.over_span(
@@ -31,8 +31,9 @@ impl CudaKernel for Activation {
         Ok((Storage::Cuda(y), ()))
     }
 
-    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Gradients> {
-        let (x, up, dy) = (gpu.input(&self.x)?, gpu.optional(self.up.as_ref())?, gpu.input(grad)?);
+    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Storages> {
+        let (x, up, dy) =
+            (gpu.input(&self.x)?, gpu.optional(self.up.as_deref())?, gpu.input(grad)?);
         let [mut dx, mut dup] = [gpu.gradient_of(&self.x)?, gpu.gradient_of(self.up.as_ref())?];
         let (span, args) = self.launch(gpu, &x, up.as_ref());
         gpu.over_span(

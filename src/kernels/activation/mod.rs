@@ -13,7 +13,8 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
 
 use candle_core::{D, Result, Shape, Tensor};
 
-use crate::base::{Check, require};
+use crate::base::{Check, Fibers, Operand, require};
+use crate::cpu::Walk;
 use crate::op::{self, Operator};
 use crate::primitives::widened;
 
@@ -31,8 +32,8 @@ pub(crate) enum Function {
 struct Activation {
     name: &'static str,
     function: Function,
-    x: Tensor,
-    up: Option<Tensor>,
+    x: Operand,
+    up: Option<Operand>,
     /// Whether each row of x holds the gate and then u.
     packed: bool,
 }
@@ -49,7 +50,13 @@ pub(crate) fn activate(
         check.operand("up", up, x)?;
         check.shape("up", up, x.dims())?;
     }
-    op::apply(Activation { name, function, x: x.clone(), up: up.cloned(), packed: false })
+    op::apply(Activation {
+        name,
+        function,
+        x: Operand::new(x),
+        up: up.map(Operand::new),
+        packed: false,
+    })
 }
 
 pub(crate) fn swiglu(x: &Tensor) -> Result<Tensor> {
@@ -64,7 +71,7 @@ pub(crate) fn swiglu(x: &Tensor) -> Result<Tensor> {
     op::apply(Activation {
         name: check.0,
         function: Function::Silu,
-        x: x.clone(),
+        x: Operand::new(x),
         up: None,
         packed: true,
     })
@@ -82,7 +89,7 @@ impl Operator for Activation {
         self.name
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         std::iter::once(&self.x).chain(&self.up).collect()
     }
 
@@ -93,8 +100,14 @@ impl Operator for Activation {
         }
     }
 
+    fn working_memory(&self) -> usize {
+        // A packed row of a half type is widened whole, and so is its gradient.
+        let rows = Fibers::rows(self.x.elem_count() / (2 * self.half()).max(1), 2 * self.half());
+        if self.packed { 3 * Walk::new(rows).copy_memory(self.x.dtype()) } else { 0 }
+    }
+
     fn compose(&self) -> Result<Tensor> {
-        let (mut x, mut up) = (widened(&self.x)?, self.up.as_ref().map(widened).transpose()?);
+        let (mut x, mut up) = (widened(&self.x)?, self.up.as_deref().map(widened).transpose()?);
         if self.packed {
             (x, up) = (
                 x.narrow(D::Minus1, 0, self.half())?,
@@ -113,13 +126,13 @@ impl Operator for Activation {
         up.map_or(Ok(y.clone()), |up| y * up)?.to_dtype(self.x.dtype())
     }
 
-    fn stock(&self) -> Option<Tensor> {
+    fn stock(&self) -> Result<Option<Tensor>> {
         let y = match self.function {
-            _ if self.packed => candle_nn::ops::swiglu(&self.x),
-            Function::Silu => self.x.silu(),
-            Function::GeluTanh => self.x.gelu(),
-            Function::GeluErf => self.x.gelu_erf(),
+            _ if self.packed => candle_nn::ops::swiglu(&self.x)?,
+            Function::Silu => self.x.silu()?,
+            Function::GeluTanh => self.x.gelu()?,
+            Function::GeluErf => self.x.gelu_erf()?,
         };
-        y.and_then(|y| self.up.as_ref().map_or(Ok(y.clone()), |up| y * up)).ok()
+        self.up.as_deref().map_or(Ok(y.clone()), |up| y * up).map(Some)
     }
 }

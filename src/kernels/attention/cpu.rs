@@ -1,13 +1,13 @@
 use std::ops::Range;
 
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{Result, Storage};
 
 use super::Attention;
 use crate::cpu::sweep::lane_max;
 use crate::cpu::{
     Input, Matrix, Output, Reader, Real, Simd, Writer, even_part, pool, sum, update, vectorized,
 };
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Operator, Storages, Upstream};
 
 /// Queries in a block: enough for efficient products, and few enough for the scores to stay in cache.
 const BLOCK_ROWS: usize = 96;
@@ -20,11 +20,42 @@ struct Call<'a> {
 }
 
 /// A job's working memory, for one block.
-#[derive(Default)]
 struct Workspace<A> {
     p: Vec<A>,
     /// 1 - tanh², under a cap.
     cap_slopes: Vec<A>,
+}
+
+impl Attention {
+    /// How many scores a block has at most.
+    fn block_len(&self) -> usize {
+        BLOCK_ROWS.min(self.queries) * self.keys
+    }
+
+    fn work(&self) -> usize {
+        (self.batch * self.heads * self.queries).saturating_mul(self.keys * (1 + self.dim / 8))
+    }
+
+    pub(super) fn cpu_memory(&self) -> usize {
+        let (heads, dims) = (self.batch * self.heads, self.dim + self.v_dim);
+        let (in_backward, is_widened) =
+            (usize::from(self.is_recorded()), self.q.wide_size() != self.q.dtype().size_in_bytes());
+        let scores = (1 + in_backward + usize::from(self.cap.is_some())) * self.block_len();
+        let keys_and_values = (in_backward + usize::from(is_widened)) * self.keys * dims;
+        let per_thread =
+            scores + keys_and_values + 3 * (BLOCK_ROWS.min(self.queries) * dims + self.keys);
+        (pool::threads_for(heads, self.work()) * self.q.wide_size())
+            .saturating_mul(per_thread)
+            .saturating_add(heads * pool::BYTES_PER_JOB)
+    }
+
+    fn workspace<A>(&self) -> Workspace<A> {
+        let slopes = if self.cap.is_some() { self.block_len() } else { 0 };
+        Workspace {
+            p: Vec::with_capacity(self.block_len()),
+            cap_slopes: Vec::with_capacity(slopes),
+        }
+    }
 }
 
 impl<'a> Call<'a> {
@@ -34,11 +65,6 @@ impl<'a> Call<'a> {
             inputs: [Input::new(&op.q)?, Input::new(&op.k)?, Input::new(&op.v)?],
             mask: Input::optional(op.mask.as_ref())?,
         })
-    }
-
-    fn work(&self) -> usize {
-        (self.op.batch * self.op.heads * self.op.queries)
-            .saturating_mul(self.op.keys * (1 + self.op.dim / 8))
     }
 
     fn readers<A: Real>(&self) -> [Reader<'_, A>; 3] {
@@ -124,9 +150,9 @@ impl<A: Real> CpuKernel<A> for Attention {
     fn forward(&self) -> Result<(Storage, ())> {
         let (call, length, dim, v_dim) = (Call::new(self)?, self.queries, self.dim, self.v_dim);
         let mut y = Output::new(self.q.dtype(), self.batch * self.heads * length * v_dim)?;
-        pool::run(call.work(), y.split::<A>(length * v_dim), &|head, mut y| {
+        pool::run(self.work(), y.split::<A>(length * v_dim), &|head, mut y| {
             let ([q, kv @ ..], (mut workspace, mut rows)) =
-                (&mut call.readers::<A>(), Default::default());
+                (&mut call.readers::<A>(), (self.workspace(), Vec::new()));
             let [k, v] = call.keys_and_values::<A>(head / self.group(), kv);
             for (queries, keys) in call.blocks() {
                 let count = queries.len();
@@ -150,7 +176,7 @@ impl<A: Real> CpuKernel<A> for Attention {
         Ok((y.finish(), ()))
     }
 
-    fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, _: &(), grad: &Upstream) -> Result<Storages> {
         let (call, dy) = (Call::new(self)?, Input::new(grad)?);
         let [mut dq, mut dk, mut dv] = [
             Output::gradient_of(&self.q)?,
@@ -163,7 +189,7 @@ impl<A: Real> CpuKernel<A> for Attention {
             .zip(dk.split(self.keys * self.dim))
             .zip(dv.split(self.keys * self.v_dim));
         let jobs = by_kv_head.map(|((dq, dk), dv)| [dq, dk, dv]).collect();
-        pool::run(call.work(), jobs, &|kv_head, writers| call.differentiate(kv_head, &dy, writers));
+        pool::run(self.work(), jobs, &|kv_head, writers| call.differentiate(kv_head, &dy, writers));
         Ok(vec![dq.finish_optional(), dk.finish_optional(), dv.finish_optional()])
     }
 }
@@ -178,7 +204,8 @@ impl Call<'_> {
     ) {
         let (op, length, dim, v_dim) = (self.op, self.op.queries, self.op.dim, self.op.v_dim);
         let ([q, kv @ ..], mut dy) = (&mut self.readers::<A>(), dy.reader());
-        let (mut workspace, mut ds, mut rows) = (Workspace::default(), Vec::new(), Vec::new());
+        let (mut workspace, mut ds, mut rows) =
+            (op.workspace(), Vec::with_capacity(op.block_len()), Vec::new());
         let [k, v] = self.keys_and_values::<A>(kv_head, kv);
         let (mut dk_total, mut dv_total) =
             (vec![A::default(); k.len()], vec![A::default(); v.len()]);

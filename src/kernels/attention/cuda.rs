@@ -5,9 +5,9 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CudaStorage, Layout, Result, Storage, Tensor};
 
 use super::Attention;
-use crate::base::{Fibers, compute_dtype};
+use crate::base::{Fibers, Operand, compute_dtype};
 use crate::cuda::{Any, Gpu, Input, Matrices, Module, args, module};
-use crate::op::{CudaKernel, Gradients, cuda_gradients};
+use crate::op::{CudaKernel, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("attention");
 
@@ -128,13 +128,13 @@ impl CudaKernel for Attention {
         Ok((Storage::Cuda(y), ()))
     }
 
-    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Storages> {
         let (dtype, wide, batch) = (self.q.dtype(), compute_dtype(self.q.dtype()), self.matrices());
         let (mut call, dy) = (Call::new(self, gpu)?, gpu.input(grad)?);
         let (mut dp, mut ds) =
             (gpu.zeros(wide, self.scores_len())?, gpu.buffer(dtype, self.scores_len())?);
-        let total = |input: &Tensor| {
-            input.track_op().then(|| gpu.zeros(wide, input.elem_count())).transpose()
+        let total = |input: &Operand| {
+            input.is_wanted().then(|| gpu.zeros(wide, input.elem_count())).transpose()
         };
         let [mut dq, mut dk, mut dv] =
             [gpu.gradient_of(&self.q)?, total(&self.k)?, total(&self.v)?];

@@ -12,18 +12,18 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{D, Result, Shape, Tensor};
+use candle_core::{D, DType, Result, Shape, Tensor};
 
-use crate::base::{Check, compute_dtype, require};
+use crate::base::{Check, Operand, compute_dtype, require};
 use crate::op::{self, Operator};
-use crate::primitives::widened;
+use crate::primitives::{converted, copy_of, untracked, widened};
 
 const CHECK: Check = Check("sdpa");
 
 struct Attention {
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    q: Operand,
+    k: Operand,
+    v: Operand,
     /// Contiguous, of rank 4 and of the compute type, with size 1 where it broadcasts.
     mask: Option<Tensor>,
     causal: bool,
@@ -78,8 +78,8 @@ pub(crate) fn attention(
         "softcapping is {softcapping}, expected a finite number above 0; 1 means no cap"
     );
     let mask = mask.map(|mask| compact(mask, q, [batch, heads, queries, keys])).transpose()?;
-    let (q, k, v, cap) =
-        (q.clone(), k.clone(), v.clone(), (softcapping != 1.0).then_some(softcapping));
+    let ([q, k, v], cap) =
+        ([q, k, v].map(Operand::new), (softcapping != 1.0).then_some(softcapping));
     op::apply(Attention {
         q,
         k,
@@ -101,7 +101,7 @@ pub(crate) fn attention(
 /// The mask without the copies that broadcasting would make.
 fn compact(mask: &Tensor, q: &Tensor, scores: [usize; 4]) -> Result<Tensor> {
     CHECK.constant("mask", mask, q)?;
-    let Ok(mut compact) = mask.broadcast_as(&scores) else {
+    let Ok(mut compact) = mask.detach().broadcast_as(&scores) else {
         candle_core::bail!(
             "{}: mask has shape {:?}, expected one that broadcasts to {scores:?}",
             CHECK.0,
@@ -116,7 +116,8 @@ fn compact(mask: &Tensor, q: &Tensor, scores: [usize; 4]) -> Result<Tensor> {
             compact = compact.narrow(dim, 0, 1)?;
         }
     }
-    compact.to_dtype(compute_dtype(q.dtype()))?.contiguous()
+    let wide = converted(&compact, compute_dtype(q.dtype()))?;
+    Ok(if wide.is_contiguous() { wide } else { untracked(copy_of(&wide)?, wide.shape()) })
 }
 
 impl Attention {
@@ -128,6 +129,19 @@ impl Attention {
     /// How many keys, from the first on, this query sees.
     fn visible(&self, query: usize) -> usize {
         if self.causal { (query + 1 + self.keys).saturating_sub(self.queries) } else { self.keys }
+    }
+
+    /// Whether candle-nn's kernels take this call. The one for a single query ignores a mask.
+    fn suits_stock(&self) -> bool {
+        let Self { queries, keys, dim, v_dim, .. } = *self;
+        let suits_form = match queries {
+            1 => self.mask.is_none(),
+            _ => {
+                self.cap.is_none() && queries <= keys && (dim < 512 || self.q.dtype() != DType::F32)
+            }
+        };
+        let suits_heads = dim == v_dim && [32, 64, 72, 80, 96, 128, 256, 512].contains(&dim);
+        self.q.device().is_metal() && suits_form && suits_heads
     }
 
     /// The mask's strides over `[batch, heads, queries, keys]`.
@@ -143,16 +157,20 @@ impl Operator for Attention {
         CHECK.0
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         vec![&self.q, &self.k, &self.v]
+    }
+
+    fn constants(&self) -> Vec<&Tensor> {
+        self.mask.iter().collect()
     }
 
     fn output_shape(&self) -> Shape {
         (self.batch, self.heads, self.queries, self.v_dim).into()
     }
 
-    fn when_empty(&self) -> Option<f64> {
-        (self.q.elem_count() == 0 || self.v.elem_count() == 0).then_some(0.0)
+    fn working_memory(&self) -> usize {
+        self.cpu_memory()
     }
 
     fn compose(&self) -> Result<Tensor> {
@@ -194,24 +212,23 @@ impl Operator for Attention {
             .to_dtype(self.q.dtype())
     }
 
-    fn stock(&self) -> Option<Tensor> {
+    fn stock(&self) -> Result<Option<Tensor>> {
+        if !self.suits_stock() {
+            return Ok(None);
+        }
         let scores = (self.batch, self.heads, self.queries, self.keys);
-        let mask = self
-            .mask
-            .as_ref()
-            .map(|mask| mask.to_dtype(self.q.dtype())?.broadcast_as(scores))
-            .transpose()
-            .ok()?;
-        let cap = self.cap.unwrap_or(1.0) as f32;
+        let mask =
+            self.mask.as_ref().map(|mask| mask.to_dtype(self.q.dtype())?.broadcast_as(scores));
+        let (scale, cap) = (self.scale as f32, self.cap.unwrap_or(1.0) as f32);
         candle_nn::ops::sdpa(
             &self.q,
             &self.k,
             &self.v,
-            mask.as_ref(),
+            mask.transpose()?.as_ref(),
             self.causal,
-            self.scale as f32,
+            scale,
             cap,
         )
-        .ok()
+        .map(Some)
     }
 }

@@ -1,9 +1,9 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
 use super::{ChannelNorm, Sets};
-use crate::base::{Fibers, compute_dtype};
+use crate::base::{Fibers, Operand, compute_dtype};
 use crate::cuda::{Any, FiberPlan, Gpu, Module, args, module};
-use crate::op::{CudaKernel, Gradients, cuda_gradients};
+use crate::op::{CudaKernel, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("channel_norm");
 
@@ -46,7 +46,7 @@ impl ChannelNorm {
         }
     }
 
-    fn parameter(&self, which: usize) -> Option<&Tensor> {
+    fn parameter(&self, which: usize) -> Option<&Operand> {
         self.affine.as_ref().map(|affine| &affine[which])
     }
 }
@@ -71,8 +71,8 @@ impl CudaKernel for ChannelNorm {
         {
             let (x, weight, bias) = (
                 gpu.input(&self.x)?,
-                gpu.optional(self.parameter(0))?,
-                gpu.optional(self.parameter(1))?,
+                gpu.optional(self.parameter(0).and_then(Operand::values))?,
+                gpu.optional(self.parameter(1).and_then(Operand::values))?,
             );
             let mut partials = gpu.buffer_if(self.frozen().is_none(), DType::F64, 3 * count)?;
             if let Some(partials) = &mut partials {
@@ -108,11 +108,14 @@ impl CudaKernel for ChannelNorm {
         Ok((Storage::Cuda(y), standards))
     }
 
-    fn backward(&self, gpu: &Gpu, standards: &CudaStorage, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, gpu: &Gpu, standards: &CudaStorage, grad: &Tensor) -> Result<Storages> {
         let (dtype, wide, Partials { plan, count, sets }) =
             (self.x.dtype(), compute_dtype(self.x.dtype()), self.partials(gpu));
-        let (x, dy, weight) =
-            (gpu.input(&self.x)?, gpu.input(grad)?, gpu.optional(self.parameter(0))?);
+        let (x, dy, weight) = (
+            gpu.input(&self.x)?,
+            gpu.input(grad)?,
+            gpu.optional(self.parameter(0).and_then(Operand::values))?,
+        );
         let [mut dx, mut dw, mut db] = [
             gpu.gradient_of(&self.x)?,
             gpu.gradient_of(self.parameter(0))?,

@@ -15,7 +15,9 @@ mod cuda;
 
 use candle_core::{Result, Storage, Tensor, Var};
 
-use crate::base::{Check, Fibers, replay, require};
+use crate::base::{Check, Fibers, Operand, modes, note_change, require};
+use crate::cpu::Walk;
+use crate::cpu::pool::BYTES_PER_JOB;
 use crate::op::{self, Operator};
 use crate::primitives::{copy_of, untracked, widened};
 
@@ -36,9 +38,9 @@ enum Sets {
 
 struct ChannelNorm {
     name: &'static str,
-    x: Tensor,
+    x: Operand,
     /// Weight and bias.
-    affine: Option<[Tensor; 2]>,
+    affine: Option<[Operand; 2]>,
     sets: Sets,
     eps: f64,
 }
@@ -106,8 +108,8 @@ impl ChannelNorm {
                 x.dims()
             );
         }
-        let affine = affine.map(|parameters| parameters.map(Tensor::clone));
-        op::apply(Self { name: check.0, x: x.clone(), affine, sets, eps })
+        let affine = affine.map(|parameters| parameters.map(Operand::new));
+        op::apply(Self { name: check.0, x: Operand::new(x), affine, sets, eps })
     }
 
     /// N, C and S as `outer`, `len` and `inner`.
@@ -146,9 +148,11 @@ impl ChannelNorm {
 impl Running {
     /// Called last in a forward pass, so that a failed pass changes nothing.
     fn replace(&self, mean: Storage, variance: Storage) -> Result<()> {
-        if replay::is_replaying() {
+        if modes::current().replaying {
             return Ok(());
         }
+        note_change(&self.mean);
+        note_change(&self.variance);
         if self.centred {
             self.mean.set(&untracked(mean, self.mean.shape()))?;
         }
@@ -161,8 +165,30 @@ impl Operator for ChannelNorm {
         self.name
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         std::iter::once(&self.x).chain(self.affine.iter().flatten()).collect()
+    }
+
+    fn save(&mut self, _: &Tensor) {
+        if let Some([_, bias]) = &mut self.affine {
+            bias.forget();
+        }
+    }
+
+    fn working_memory(&self) -> usize {
+        let Fibers { outer: samples, len: channels, inner: plane } = self.extent();
+        // Moments, standardizers, parameters and sums are a few f64 each, and are gathered from the jobs.
+        match self.sets {
+            Sets::Groups(_) => {
+                96 * self.set_count() + 64 * channels * if self.is_recorded() { samples } else { 1 }
+            }
+            Sets::Channels(_) if plane >= cpu::MIN_PLANE => BYTES_PER_JOB * channels,
+            Sets::Channels(_) => {
+                let walk = Walk::new(Fibers::rows(samples, channels * plane)).summing_columns();
+                let per_column = (2 * walk.job_count::<f32>() + 12) * self.x.wide_size();
+                (128 + plane * per_column) * channels + 3 * walk.copy_memory(self.x.dtype())
+            }
+        }
     }
 
     fn compose(&self) -> Result<Tensor> {

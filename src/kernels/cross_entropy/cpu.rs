@@ -1,11 +1,12 @@
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{Result, Storage};
 
 use super::{CrossEntropy, Reduction, Target};
+use crate::base::Operand;
 use crate::cpu::{
     Input, Output, Real, Strip, Vector, Walk, map, stage, storage_from, sum, values, vectorized,
 };
 use crate::kernels::softmax::cpu::Normalizers;
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 use crate::primitives::SKIPPED;
 
 pub(crate) struct Saved<A> {
@@ -72,7 +73,7 @@ impl CrossEntropy {
     }
 
     /// Whether q can be nonzero in more than one class of a row.
-    fn is_dense(&self) -> bool {
+    pub(super) fn is_dense(&self) -> bool {
         self.target.soft().is_some() || self.options.smoothing > 0.0
     }
 }
@@ -85,7 +86,10 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
             (Walk::new(self.fibers()), self.smoothing(), self.is_dense());
         let rows = self.rows::<A>(walk.step::<A>())?;
         let w = &rows.weights;
-        let inputs = [&Input::new(&self.logits)?, &Input::optional(self.target.soft())?];
+        let inputs = [
+            &Input::new(&self.logits)?,
+            &Input::optional(self.target.soft().and_then(Operand::values))?,
+        ];
         let jobs = walk.run::<A, Partial<A>, 2, 0>(inputs, [], |block, [], job| {
             vectorized!(|simd| for (strip, [x, t]) in block.strips() {
                 let max = strip.max(simd, x);
@@ -142,7 +146,7 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
         Ok((output, Saved { normalizers, masses, rows, scale }))
     }
 
-    fn backward(&self, saved: &Saved<A>, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, saved: &Saved<A>, grad: &Upstream) -> Result<Storages> {
         let Saved { normalizers, masses, rows, scale } = saved;
         let ((sharp, uniform), w) = (self.smoothing(), &rows.weights);
         let upstream = values::<A>(grad)?;
@@ -153,8 +157,11 @@ impl<A: Real> CpuKernel<A> for CrossEntropy {
             .collect();
         let mut dx = Output::gradient_of(&self.logits)?;
         let mut dt = Output::optional_gradient_of(self.target.soft(), &self.logits)?;
-        let wants_dt = self.target.soft().is_some_and(Tensor::track_op);
-        let inputs = [&Input::new(&self.logits)?, &Input::optional(self.target.soft())?];
+        let wants_dt = self.target.soft().is_some_and(Operand::is_wanted);
+        let inputs = [
+            &Input::new(&self.logits)?,
+            &Input::optional(self.target.soft().and_then(Operand::values))?,
+        ];
         Walk::new(self.fibers()).run(inputs, [&mut dx, &mut dt], |block, [dx, dt], _: &mut ()| {
             vectorized!(|simd| for (strip, [x, soft]) in block.strips() {
                 let (max, total) =

@@ -1,9 +1,9 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::{CrossEntropy, Reduction, Target};
-use crate::base::compute_dtype;
+use crate::base::{Operand, compute_dtype};
 use crate::cuda::{Any, Args, Gpu, Input, Module, Parameter, args, module};
-use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
+use crate::op::{CudaKernel, Operator, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("cross_entropy");
 
@@ -24,7 +24,7 @@ impl CrossEntropy {
     ) -> Result<[Option<Input<'a>>; 3]> {
         Ok([
             Some(gpu.input(&self.logits)?),
-            gpu.optional(self.target.soft())?,
+            gpu.optional(self.target.soft().and_then(Operand::values))?,
             gpu.optional(weights)?,
         ])
     }
@@ -58,7 +58,7 @@ impl CudaKernel for CrossEntropy {
             .map(|weight| weight.to_dtype(compute_dtype(dtype)))
             .transpose()?;
         let mut rows =
-            gpu.buffer_if(self.is_tracked(), compute_dtype(dtype), 4 * fibers.count())?;
+            gpu.buffer_if(self.is_recorded(), compute_dtype(dtype), 4 * fibers.count())?;
         let (plan, reduces, operands) = (
             gpu.fibers(fibers, dtype),
             reduction != Reduction::None,
@@ -82,7 +82,7 @@ impl CudaKernel for CrossEntropy {
         Ok((Storage::Cuda(loss), Saved { classes, weights, rows, scale: Some(scale) }))
     }
 
-    fn backward(&self, gpu: &Gpu, saved: &Saved, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, gpu: &Gpu, saved: &Saved, grad: &Tensor) -> Result<Storages> {
         let (dtype, operands, upstream) =
             (self.logits.dtype(), self.operands(gpu, saved.weights.as_ref())?, gpu.input(grad)?);
         let [mut dx, mut dt] =

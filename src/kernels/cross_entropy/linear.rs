@@ -9,17 +9,17 @@ use std::sync::Mutex;
 use candle_core::{DType, Result, Shape, Storage, Tensor};
 
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
-use crate::base::{compute_dtype, lock, require};
+use crate::base::{Operand, compute_dtype, lock, require};
 use crate::cpu::even_part;
 use crate::kernels::linear::{linear, product_dims};
-use crate::op::{self, Backward, Kernels, Operator};
-use crate::primitives::matmul::{add_product, as_rows, product, summing_row};
-use crate::primitives::{SKIPPED, copy_of, leaf, untracked, update, widened};
+use crate::op::{self, Gradient, Gradients, Kernels, Operator, Phase, Upstream, run_kernel};
+use crate::primitives::matmul::{as_rows, product, product_over, summing_row};
+use crate::primitives::{SKIPPED, converted, copy_of, require_room, untracked, update, widened};
 
 struct LinearCrossEntropy {
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Option<Tensor>,
+    hidden: Operand,
+    weight: Operand,
+    bias: Option<Operand>,
     target: Target,
     options: Options,
 }
@@ -47,9 +47,9 @@ pub(crate) fn linear_cross_entropy(
         return super::cross_entropy(&linear(hidden, weight, bias)?, target, dim, options);
     }
     op::apply(LinearCrossEntropy {
-        hidden: hidden.clone(),
-        weight: weight.clone(),
-        bias: bias.cloned(),
+        hidden: Operand::new(hidden),
+        weight: Operand::new(weight),
+        bias: bias.map(Operand::new),
         target: checked,
         options: options.clone(),
     })
@@ -60,7 +60,7 @@ impl Operator for LinearCrossEntropy {
         "linear_cross_entropy"
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         [&self.hidden, &self.weight]
             .into_iter()
             .chain(&self.bias)
@@ -68,16 +68,25 @@ impl Operator for LinearCrossEntropy {
             .collect()
     }
 
+    fn constants(&self) -> Vec<&Tensor> {
+        self.options.weight.iter().collect()
+    }
+
     fn output_shape(&self) -> Shape {
         self.options.reduction.output_shape(&self.hidden.dims()[..self.hidden.rank() - 1])
     }
 
+    fn working_memory(&self) -> usize {
+        // Each row's class and loss. The ops on each chunk ask for themselves.
+        32 * self.row_count()
+    }
+
     fn compose(&self) -> Result<Tensor> {
-        let bias = self.bias.as_ref().map(widened).transpose()?;
+        let bias = self.bias.as_deref().map(widened).transpose()?;
         let logits = linear(&widened(&self.hidden)?, &widened(&self.weight)?, bias.as_ref())?;
         let loss = CrossEntropy {
             dim: logits.rank() - 1,
-            logits,
+            logits: Operand::new(&logits),
             target: self.target.clone(),
             options: self.options.clone(),
         };
@@ -85,39 +94,51 @@ impl Operator for LinearCrossEntropy {
     }
 }
 
+struct Saved {
+    /// The factor of the reduction is the product of these: one for the gradient of the logits, and
+    /// one for the finished gradients.
+    early: Tensor,
+    late: Tensor,
+    /// What forward has computed, for the first backward.
+    ready: Mutex<Option<Vec<Option<Tensor>>>>,
+}
+
 impl Kernels for LinearCrossEntropy {
-    fn run(self) -> Result<(Storage, Backward)> {
-        let (wide, device) = (compute_dtype(self.hidden.dtype()), self.hidden.device().clone());
-        let (scale, one) = (self.scale()?, Tensor::ones((), wide, &device)?);
-        let reduces = self.options.reduction != Reduction::None;
+    type Saved = Saved;
+
+    fn forward(&self) -> Result<(Storage, Saved)> {
+        let (dtype, wide) = (self.hidden.dtype(), compute_dtype(self.hidden.dtype()));
+        let (scale, one) = (self.scale()?, Tensor::ones((), wide, self.hidden.device())?);
         // In f16 the gradient of the logits would underflow, so the mean's factor comes last.
-        let (early, late) =
-            if wide == self.hidden.dtype() { (scale.clone(), one) } else { (one, scale.clone()) };
-        let eager = reduces && self.is_tracked();
+        let (early, late) = if wide == dtype { (scale.clone(), one) } else { (one, scale.clone()) };
+        let eager = self.reduces() && self.is_recorded();
         let (losses, gradients) = self.by_chunks(eager.then_some(&early))?;
-        let loss = if reduces { (update::sum(&losses)? * scale)? } else { losses };
-        let output = copy_of(&loss.to_dtype(self.hidden.dtype())?)?;
+        let loss = if self.reduces() { (update::sum(&losses)? * scale)? } else { losses };
         let ready = Mutex::new(eager.then_some(gradients));
-        let backward = move |grad: &Tensor| {
-            let grad = widened(&grad.detach())?;
-            let ready = lock(&ready).take();
-            let gradients = ready.map_or_else(
-                || Ok(self.by_chunks(Some(if reduces { &early } else { &grad }))?.1),
-                Result::Ok,
-            )?;
-            let factor = reduces.then(|| &grad * &late).transpose()?;
-            let finish = |(gradient, input): (Option<Tensor>, &Tensor)| {
-                let Some(gradient) = gradient else { return Ok(None) };
-                factor.iter().try_for_each(|factor| update::scale(&gradient, factor))?;
-                gradient.to_dtype(input.dtype())?.reshape(input.shape()).map(Some)
-            };
-            gradients.into_iter().zip(self.inputs()).map(finish).collect()
+        Ok((copy_of(&converted(&loss, dtype)?)?, Saved { early, late, ready }))
+    }
+
+    fn backward(&self, Saved { early, late, ready }: &Saved, grad: &Upstream) -> Result<Gradients> {
+        let (grad, ready) = (widened(&grad.detach())?, lock(ready).take());
+        let gradients = match ready {
+            Some(gradients) => gradients,
+            None => self.by_chunks(Some(if self.reduces() { early } else { &grad }))?.1,
         };
-        Ok((output, Box::new(backward)))
+        let factor = self.reduces().then(|| &grad * late).transpose()?;
+        let finish = |(gradient, input): (Option<Tensor>, &Operand)| {
+            let Some(gradient) = gradient else { return Ok(None) };
+            factor.iter().try_for_each(|factor| update::scale(&gradient, factor))?;
+            Ok(Some(Gradient::Own(converted(&gradient, input.dtype())?.reshape(input.shape())?)))
+        };
+        gradients.into_iter().zip(self.inputs()).map(finish).collect()
     }
 }
 
 impl LinearCrossEntropy {
+    fn reduces(&self) -> bool {
+        self.options.reduction != Reduction::None
+    }
+
     fn row_count(&self) -> usize {
         self.hidden.elem_count() / self.weight.dims()[1]
     }
@@ -132,7 +153,8 @@ impl LinearCrossEntropy {
             (Target::Soft(_), _) => constant(self.row_count()),
             (Target::Classes(classes), Some(weights)) if reduction == Reduction::Mean => {
                 let (classes, kept) = classes.resolve_to_tensors()?;
-                let weights = weights.to_dtype(wide)?.contiguous()?.index_select(&classes, 0)?;
+                let weights =
+                    weights.detach().to_dtype(wide)?.contiguous()?.index_select(&classes, 0)?;
                 let total = update::sum(&kept.where_cond(&weights, &weights.zeros_like()?)?)?;
                 total.eq(0.0)?.where_cond(&total, &total.recip()?)
             }
@@ -143,7 +165,7 @@ impl LinearCrossEntropy {
     }
 
     /// The loss of each row. Given the gradient of those, or one for all of them, also the gradients
-    /// of the tracked inputs. All are in the compute type.
+    /// that are wanted. All are in the compute type.
     fn by_chunks(&self, upstream: Option<&Tensor>) -> Result<(Tensor, Vec<Option<Tensor>>)> {
         let (rows, (classes, features), wide) =
             (self.row_count(), self.weight.dims2()?, compute_dtype(self.hidden.dtype()));
@@ -151,14 +173,14 @@ impl LinearCrossEntropy {
         let operand_dtype: DType =
             if self.hidden.device().is_cpu() { wide } else { self.hidden.dtype() };
         let (hidden, weight) = (
-            as_rows(&self.hidden)?.to_dtype(operand_dtype)?,
-            self.weight.detach().to_dtype(operand_dtype)?,
+            converted(&as_rows(&self.hidden)?, operand_dtype)?,
+            converted(&self.weight.detach(), operand_dtype)?,
         );
         let bias = self.bias.as_ref().map(|bias| widened(&bias.detach())).transpose()?;
-        let soft = self.target.soft().map(as_rows).transpose()?;
+        let soft = self.target.soft().map(|soft| as_rows(soft)).transpose()?;
         let upstream = upstream.map(|grad| grad.flatten_all()?.broadcast_as(rows)).transpose()?;
         let wanted =
-            |input: Option<&Tensor>| upstream.is_some() && input.is_some_and(Tensor::track_op);
+            |input: Option<&Operand>| upstream.is_some() && input.is_some_and(Operand::is_wanted);
         let options = Options { reduction: Reduction::None, ..self.options.clone() };
         let (mut losses, mut dh, mut dt, mut dw, mut db) =
             (Vec::new(), Vec::new(), Vec::new(), None, None);
@@ -166,30 +188,27 @@ impl LinearCrossEntropy {
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
             let h = hidden.narrow(0, start, len)?;
-            let logits = leaf(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
+            let logits = untracked(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
+            let logits = Operand::wanted_if(upstream.is_some(), logits);
             let target = match (&self.target, &soft) {
                 (Target::Classes(all), _) => Target::Classes(all.narrow(start, len)?),
                 (Target::Soft(all), soft) => {
                     let part = widened(&soft.as_ref().unwrap_or(all).narrow(0, start, len)?)?;
-                    Target::Soft(if wanted(Some(all)) {
-                        leaf(copy_of(&part)?, part.shape())
-                    } else {
-                        part
-                    })
+                    Target::Soft(Operand::wanted_if(wanted(Some(all)), part))
                 }
             };
-            let (loss, backward) =
-                CrossEntropy { logits, target, dim: 1, options: options.clone() }.run()?;
+            let op = CrossEntropy { logits, target, dim: 1, options: options.clone() };
+            let (loss, saved) = run_kernel(Phase::Forward, &op, || op.forward())?;
             losses.push(untracked(loss, len));
             let Some(upstream) = &upstream else { continue };
-            let mut gradients = backward(&upstream.narrow(0, start, len)?)?.into_iter().flatten();
-            drop(backward);
-            let Some(dlogits) =
-                gradients.next().map(|dlogits| dlogits.to_dtype(operand_dtype)).transpose()?
-            else {
-                continue;
-            };
-            dt.extend(gradients);
+            let grad = Upstream::new(Gradient::Shared(upstream.narrow(0, start, len)?))?;
+            let mut gradients = run_kernel(Phase::Backward, &op, || op.backward(&saved, &grad))?
+                .into_iter()
+                .flatten();
+            drop((op, saved));
+            let Some(dlogits) = gradients.next() else { continue };
+            let dlogits = converted(&dlogits.into_tensor()?, operand_dtype)?;
+            dt.extend(gradients.next().map(Gradient::into_tensor).transpose()?);
             if wanted(Some(&self.hidden)) {
                 dh.push(untracked(product(&dlogits, &weight, None, wide)?, (len, features)));
             }
@@ -200,18 +219,22 @@ impl LinearCrossEntropy {
                 accumulate(&mut db, &summing_row(&dlogits)?, &dlogits)?;
             }
         }
-        let joined =
-            |parts: Vec<Tensor>| (!parts.is_empty()).then(|| Tensor::cat(&parts, 0)).transpose();
         let mut gradients = vec![joined(dh)?, dw];
         gradients.extend(self.bias.is_some().then_some(db));
         gradients.push(joined(dt)?);
-        Ok((Tensor::cat(&losses, 0)?, gradients))
+        Ok((joined(losses)?.expect("there are rows"), gradients))
     }
+}
+
+fn joined(parts: Vec<Tensor>) -> Result<Option<Tensor>> {
+    let Some(first) = parts.first() else { return Ok(None) };
+    require_room(parts.iter().map(Tensor::elem_count).sum(), first.dtype(), first.device())?;
+    Tensor::cat(&parts, 0).map(Some)
 }
 
 fn accumulate(total: &mut Option<Tensor>, a: &Tensor, b: &Tensor) -> Result<()> {
     match total {
-        Some(total) => add_product(total, a, b)?,
+        Some(total) => product_over(total, a, b, true)?,
         None => {
             *total = Some(untracked(
                 product(a, b, None, compute_dtype(a.dtype()))?,

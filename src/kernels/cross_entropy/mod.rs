@@ -17,7 +17,8 @@ pub(crate) mod linear;
 use candle_core::{DType, Result, Shape, Tensor};
 
 use super::softmax::compose_log_softmax;
-use crate::base::{Check, Fibers, Reduction, compute_dtype, require};
+use crate::base::{Check, Fibers, Operand, Reduction, compute_dtype, require};
+use crate::cpu::Walk;
 use crate::op::{self, Operator};
 use crate::primitives::{Indices, widened};
 
@@ -34,7 +35,7 @@ pub(crate) struct Options {
 #[derive(Clone)]
 enum Target {
     Classes(Indices),
-    Soft(Tensor),
+    Soft(Operand),
 }
 
 impl Target {
@@ -68,13 +69,13 @@ impl Target {
         );
         if soft {
             CHECK.operand("target", target, like)?;
-            return Ok(Self::Soft(target.clone()));
+            return Ok(Self::Soft(Operand::new(target)));
         }
         let ignored = [Some(options.ignore_index), Some(u32::MAX.into())];
         Indices::new(CHECK, "target", target, dims[dim], ignored).map(Self::Classes)
     }
 
-    fn soft(&self) -> Option<&Tensor> {
+    fn soft(&self) -> Option<&Operand> {
         match self {
             Self::Soft(target) => Some(target),
             Self::Classes(_) => None,
@@ -87,7 +88,7 @@ fn row_dims(dims: &[usize], class_dim: usize) -> Vec<usize> {
 }
 
 struct CrossEntropy {
-    logits: Tensor,
+    logits: Operand,
     target: Target,
     dim: usize,
     options: Options,
@@ -101,7 +102,7 @@ pub(crate) fn cross_entropy(
 ) -> Result<Tensor> {
     CHECK.float("logits", logits)?;
     let target = Target::new(target, logits, logits.dims(), dim, options)?;
-    op::apply(CrossEntropy { logits: logits.clone(), target, dim, options: options.clone() })
+    op::apply(CrossEntropy { logits: Operand::new(logits), target, dim, options: options.clone() })
 }
 
 impl CrossEntropy {
@@ -120,12 +121,26 @@ impl Operator for CrossEntropy {
         CHECK.0
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         std::iter::once(&self.logits).chain(self.target.soft()).collect()
+    }
+
+    fn constants(&self) -> Vec<&Tensor> {
+        self.options.weight.iter().collect()
     }
 
     fn output_shape(&self) -> Shape {
         self.options.reduction.output_shape(&row_dims(self.logits.dims(), self.dim))
+    }
+
+    fn working_memory(&self) -> usize {
+        let (fibers, walk, size) =
+            (self.fibers(), Walk::new(self.fibers()), self.logits.wide_size());
+        let has_weights = self.is_dense() || self.options.weight.is_some();
+        let weights =
+            if has_weights { (3 * walk.step::<f32>() + 2) * fibers.len * size } else { 0 };
+        let copies = 4 * walk.copy_memory(self.logits.dtype());
+        (24 + 12 * size) * fibers.count() + weights + copies
     }
 
     fn compose(&self) -> Result<Tensor> {

@@ -1,11 +1,13 @@
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 
 use super::Lookup;
+use crate::base::compute_dtype;
 use crate::cpu::{
     BLOCK, Input, JOB, Output, Reader, Real, fits_cache, pool, update, vectorized, wide,
 };
-use crate::op::{CpuKernel, Gradients, pass};
-use crate::primitives::{SKIPPED, StorageMut, in_place};
+use crate::op::{self, Phase, Sparse};
+use crate::primitives::update::add_into;
+use crate::primitives::{SKIPPED, in_place, untracked};
 
 /// Fetches rows a little before their use, since their order is one that no hardware can guess.
 #[derive(Clone, Copy)]
@@ -88,28 +90,10 @@ impl Lookup {
         total
     }
 
-    /// Adds to the rows in use, which spares a tied table a second gradient of its own size.
-    fn add_into<A: Real>(&self, gradient: &mut [A], uses: &Uses, dy: &Input) {
-        let jobs = gradient.chunks_mut(self.rows_per_job() * self.width).collect();
-        pool::run(uses.positions.len() * self.width, jobs, &|job, rows: &mut [A]| {
-            let (mut dy, mut total) = (dy.reader::<A>(), Vec::new());
-            for (id, row) in (job * self.rows_per_job()..).zip(rows.chunks_mut(self.width)) {
-                if let positions @ [_, ..] = uses.of(id, &dy) {
-                    let sums = self.sum_rows(&mut dy, positions, &mut total);
-                    row.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
-                }
-            }
-        });
-    }
-}
-
-impl<A: Real> CpuKernel<A> for Lookup {
-    type Saved = Vec<i64>;
-
-    fn forward(&self) -> Result<(Storage, Vec<i64>)> {
+    pub(super) fn look_up<A: Real>(&self, ids: &[i64]) -> Result<Storage> {
         let (width, rows_per_job, ahead) = (self.width, self.rows_per_job(), Lookahead::new(self));
-        let mut output = Output::new(self.table.dtype(), self.ids.tensor.elem_count() * width)?;
-        let (ids, table) = (self.ids.resolve_on_host()?, Input::new(&self.table)?);
+        let (mut output, table) =
+            (Output::new(self.table.dtype(), ids.len() * width)?, Input::new(&self.table)?);
         pool::run(ids.len() * width, output.split::<A>(rows_per_job * width), &|job, mut rows| {
             let mut table = table.reader();
             for (at, &id) in ids.iter().enumerate().skip(job * rows_per_job).take(rows_per_job) {
@@ -124,36 +108,74 @@ impl<A: Real> CpuKernel<A> for Lookup {
                 }
             }
         });
-        Ok((output.finish(), ids))
+        Ok(output.finish())
+    }
+}
+
+/// The gradient of the table: each row is the sum of the rows of `dy` that used it.
+pub(super) struct RowSums {
+    op: Lookup,
+    uses: Uses,
+    dy: Tensor,
+}
+
+impl RowSums {
+    pub fn new(op: &Lookup, ids: &[i64], dy: &Tensor) -> Self {
+        Self { op: op.clone(), uses: Uses::new(op, ids), dy: dy.clone() }
     }
 
-    fn backward(&self, ids: &Vec<i64>, grad: &Tensor) -> Result<Gradients> {
-        let (width, rows_per_job, dy) = (self.width, self.rows_per_job(), Input::new(grad)?);
-        if let Some(total) =
-            pass::collected(grad, &self.table).filter(|total| total.dtype() == A::DTYPE)
-        {
-            in_place(&total, |storage| match storage {
-                StorageMut::Cpu(storage) => {
-                    self.add_into::<A>(wide(storage), &Uses::new(self, ids), &dy);
-                    Ok(())
-                }
-                #[cfg(feature = "cuda")]
-                StorageMut::Cuda(_) => unreachable!("a gradient is on its variable's device"),
-            })?;
-            return Ok(vec![None]);
-        }
-        let (mut gradient, uses) = (Output::like(&self.table)?, Uses::new(self, ids));
-        let work = self.table.elem_count() + grad.elem_count();
+    fn write<A: Real>(&self) -> Result<Storage> {
+        let (op, width, rows_per_job) = (&self.op, self.op.width, self.op.rows_per_job());
+        let (mut gradient, dy) = (Output::gradient_of(&op.table)?, Input::new(&self.dy)?);
+        let work = op.table.elem_count() + self.dy.elem_count();
         pool::run(work, gradient.split::<A>(rows_per_job * width), &|job, mut rows| {
             let (mut dy, mut total) = (dy.reader::<A>(), Vec::new());
-            for id in (job * rows_per_job..self.ids.bound).take(rows_per_job) {
-                match uses.of(id, &dy) {
+            for id in (job * rows_per_job..op.ids.bound).take(rows_per_job) {
+                match self.uses.of(id, &dy) {
                     [] => rows.append_zeros(width),
                     [only] => rows.append_from(&mut dy, only * width, width),
-                    several => rows.append(self.sum_rows(&mut dy, several, &mut total)),
+                    several => rows.append(op.sum_rows(&mut dy, several, &mut total)),
                 }
             }
         });
-        Ok(vec![Some(gradient.finish())])
+        Ok(gradient.finish())
+    }
+
+    /// Adds to the rows in use, which spares a tied table a second gradient of its own size.
+    fn add_to_rows<A: Real>(&self, gradient: &mut [A]) -> Result<()> {
+        let (op, dy) = (&self.op, Input::new(&self.dy)?);
+        let jobs = gradient.chunks_mut(op.rows_per_job() * op.width).collect();
+        pool::run(self.dy.elem_count(), jobs, &|job, rows: &mut [A]| {
+            let (mut dy, mut total) = (dy.reader::<A>(), Vec::new());
+            for (id, row) in (job * op.rows_per_job()..).zip(rows.chunks_mut(op.width)) {
+                if let positions @ [_, ..] = self.uses.of(id, &dy) {
+                    let sums = op.sum_rows(&mut dy, positions, &mut total);
+                    row.iter_mut().zip(sums).for_each(|(total, &sum)| *total += sum);
+                }
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Sparse for RowSums {
+    fn dense(&self) -> Result<Tensor> {
+        let storage = op::run_kernel(Phase::Backward, &self.op, || match self.dy.dtype() {
+            DType::F64 => self.write::<f64>(),
+            _ => self.write::<f32>(),
+        });
+        Ok(untracked(storage?, self.op.table.shape()))
+    }
+
+    fn add_into(&self, total: &Tensor) -> Result<()> {
+        if total.dtype() != compute_dtype(total.dtype()) {
+            return add_into(total, &self.dense()?);
+        }
+        op::run_kernel(Phase::Backward, &self.op, || {
+            in_place(total, |storage| match storage.on_cpu() {
+                CpuStorage::F64(gradient) => self.add_to_rows(gradient),
+                gradient => self.add_to_rows::<f32>(wide(gradient)),
+            })
+        })
     }
 }

@@ -2,39 +2,39 @@ use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::Lookup;
 use crate::cuda::{Gpu, Module, args, module, pack_len};
-use crate::op::{CudaKernel, Gradients, cuda_gradients};
 use crate::primitives::{SKIPPED, sort_by_index};
 
 static KERNELS: Module = module!("embedding");
 
-impl CudaKernel for Lookup {
-    /// The resolved ids.
-    type Saved = CudaStorage;
-
-    fn forward(&self, gpu: &Gpu) -> Result<(Storage, CudaStorage)> {
+impl Lookup {
+    pub(super) fn launch_lookup(&self, gpu: &Gpu, ids: &CudaStorage) -> Result<Storage> {
         let (dtype, len) = (self.table.dtype(), self.ids.tensor.elem_count() * self.width);
-        let (mut y, ids, table) =
-            (gpu.buffer(dtype, len)?, self.ids.resolve_on_gpu(gpu)?, gpu.input(&self.table)?);
+        let (mut y, table) = (gpu.buffer(dtype, len)?, gpu.input(&self.table)?);
         let span = gpu.span(len, pack_len(dtype)).in_rows_of(self.width);
         gpu.over_span(
             KERNELS.kernel("embedding_forward", dtype),
             span,
-            args![gpu; &table, &ids, self.width, &mut y],
+            args![gpu; &table, ids, self.width, &mut y],
         )?;
-        Ok((Storage::Cuda(y), ids))
+        Ok(Storage::Cuda(y))
     }
 
-    fn backward(&self, gpu: &Gpu, ids: &CudaStorage, grad: &Tensor) -> Result<Gradients> {
+    pub(super) fn launch_sums(
+        &self,
+        gpu: &Gpu,
+        ids: &CudaStorage,
+        grad: &Tensor,
+    ) -> Result<Storage> {
         let (dtype, count, dy, mut gradient) = (
             self.table.dtype(),
             self.ids.tensor.elem_count(),
             gpu.input(grad)?,
-            gpu.like(&self.table)?,
+            gpu.buffer(self.table.dtype(), self.table.elem_count())?,
         );
         let [keys, starts] = sort_by_index(gpu, ids, count, self.ids.bound)?;
         let span = gpu.span(self.table.elem_count(), pack_len(dtype)).in_rows_of(self.width);
         let args = args![gpu; &dy, &keys, &starts, count, self.width, self.padding.map_or(SKIPPED, |row| row as i64), &mut gradient];
         gpu.over_span(KERNELS.kernel("embedding_backward", dtype), span, args)?;
-        Ok(cuda_gradients([Some(gradient)]))
+        Ok(Storage::Cuda(gradient))
     }
 }

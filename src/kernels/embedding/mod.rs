@@ -5,16 +5,18 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::{DType, Result, Shape, Storage, Tensor};
 
-use crate::base::{Check, require};
-use crate::op::{self, Operator};
+use crate::base::{Check, Operand, require};
+use crate::cpu::pool;
+use crate::op::{self, Gradient, Gradients, Kernels, Operator, Upstream};
 use crate::primitives::{Indices, widened};
 
 const CHECK: Check = Check("embedding");
 
+#[derive(Clone)]
 struct Lookup {
-    table: Tensor,
+    table: Operand,
     ids: Indices,
     width: usize,
     /// The row that gets no gradient.
@@ -50,7 +52,7 @@ pub(crate) fn lookup(
         // No kernel will run to check them.
         ids.resolve_on_host()?;
     }
-    op::apply(Lookup { table: table.clone(), ids, width, padding })
+    op::apply(Lookup { table: Operand::new(table), ids, width, padding })
 }
 
 impl Operator for Lookup {
@@ -58,16 +60,25 @@ impl Operator for Lookup {
         CHECK.0
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         vec![&self.table]
+    }
+
+    fn save(&mut self, _: &Tensor) {
+        self.table.forget();
     }
 
     fn output_shape(&self) -> Shape {
         [self.ids.tensor.dims(), &[self.width]].concat().into()
     }
 
-    fn when_empty(&self) -> Option<f64> {
-        (self.table.elem_count() == 0 || self.ids.tensor.elem_count() == 0).then_some(0.0)
+    fn working_memory(&self) -> usize {
+        let rows = self.ids.bound.max(self.ids.tensor.elem_count());
+        let sums =
+            2 * pool::threads_for(rows, rows * self.width) * self.width * self.table.wide_size();
+        let uses =
+            if self.is_recorded() { self.ids.tensor.elem_count() + self.ids.bound } else { 0 };
+        8 * (self.ids.tensor.elem_count() + uses) + sums
     }
 
     fn compose(&self) -> Result<Tensor> {
@@ -82,9 +93,50 @@ impl Operator for Lookup {
         rows.reshape(self.output_shape())?.to_dtype(self.table.dtype())
     }
 
-    fn stock(&self) -> Option<Tensor> {
+    fn stock(&self) -> Result<Option<Tensor>> {
         use candle_nn::Module;
-        self.ids.resolve_on_host().ok()?;
-        candle_nn::Embedding::new(self.table.clone(), self.width).forward(&self.ids.tensor).ok()
+        if self.ids.tensor.dtype() == DType::I32 {
+            return Ok(None);
+        }
+        self.ids.resolve_on_host()?;
+        let layer = candle_nn::Embedding::new(self.table.contiguous()?, self.width);
+        layer.forward(&self.ids.tensor.contiguous()?).map(Some)
+    }
+}
+
+/// The ids, each in range or skipped.
+enum Resolved {
+    Cpu(Vec<i64>),
+    #[cfg(feature = "cuda")]
+    Cuda(crate::cuda::Gpu, candle_core::CudaStorage),
+}
+
+impl Kernels for Lookup {
+    type Saved = Resolved;
+
+    fn forward(&self) -> Result<(Storage, Resolved)> {
+        #[cfg(feature = "cuda")]
+        if let candle_core::Device::Cuda(device) = self.table.device() {
+            let gpu = crate::cuda::Gpu::new(device)?;
+            let ids = self.ids.resolve_on_gpu(&gpu)?;
+            return Ok((self.launch_lookup(&gpu, &ids)?, Resolved::Cuda(gpu, ids)));
+        }
+        let ids = self.ids.resolve_on_host()?;
+        let rows = match self.table.dtype() {
+            DType::F64 => self.look_up::<f64>(&ids)?,
+            _ => self.look_up::<f32>(&ids)?,
+        };
+        Ok((rows, Resolved::Cpu(ids)))
+    }
+
+    fn backward(&self, ids: &Resolved, grad: &Upstream) -> Result<Gradients> {
+        let gradient = match ids {
+            Resolved::Cpu(ids) => Gradient::Sparse(Box::new(cpu::RowSums::new(self, ids, grad))),
+            #[cfg(feature = "cuda")]
+            Resolved::Cuda(gpu, ids) => {
+                Gradient::new(self.launch_sums(gpu, ids, grad)?, self.table.shape())
+            }
+        };
+        Ok(vec![Some(gradient)])
     }
 }

@@ -6,7 +6,7 @@ use crate::cpu::{
     BLOCK, Input, Output, Real, Simd, Stored, Vector, Walk, map, storage_from, sum, update, values,
     vectorized, with_stored,
 };
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 /// The loss of prediction `p` and target `t`, and its derivatives by each. Whatever a caller does
 /// not use of the three is optimised away.
@@ -91,7 +91,7 @@ impl<A: Real> CpuKernel<A> for PointwiseLoss {
         Ok((with_terms!(self.loss())?, ()))
     }
 
-    fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, _: &(), grad: &Upstream) -> Result<Storages> {
         with_terms!(self.gradients(grad))
     }
 }
@@ -156,10 +156,7 @@ impl PointwiseLoss {
         })
     }
 
-    fn gradients<A: Real, T: Stored<Real = A>, F: Terms>(
-        &self,
-        grad: &Tensor,
-    ) -> Result<Gradients> {
+    fn gradients<A: Real, T: Stored<Real = A>, F: Terms>(&self, grad: &Tensor) -> Result<Storages> {
         let (weights, row_len) = (self.weights::<A>()?, self.row_len());
         let elementwise = self.reduction == Reduction::None && row_len == 1;
         let upstream = if elementwise { Vec::new() } else { values::<A>(grad)? };

@@ -3,7 +3,7 @@ use candle_core::{Result, Storage, Tensor};
 use super::{PointwiseLoss, Reduction};
 use crate::base::Fibers;
 use crate::cuda::{Any, Args, Gpu, Input, Module, args, module, pack_len};
-use crate::op::{CudaKernel, Gradients, cuda_gradients};
+use crate::op::{CudaKernel, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("pointwise_loss");
 
@@ -48,7 +48,7 @@ impl CudaKernel for PointwiseLoss {
         Ok((Storage::Cuda(losses), ()))
     }
 
-    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Storages> {
         let (dtype, operands, upstream) =
             (self.prediction.dtype(), self.operands(gpu)?, gpu.input(grad)?);
         let [mut dp, mut dt] = [gpu.gradient_of(&self.prediction)?, gpu.gradient_of(&self.target)?];

@@ -15,9 +15,10 @@ mod cuda;
 
 use candle_core::{D, Result, Shape, Tensor};
 
-use crate::base::{Check, Reduction, compute_dtype, require};
+use crate::base::{Check, Operand, Reduction, compute_dtype, require};
+use crate::cpu::pool;
 use crate::op::{self, Operator};
-use crate::primitives::widened;
+use crate::primitives::{converted, widened};
 
 const MIN_PROBABILITY: f64 = 1e-7;
 
@@ -33,8 +34,8 @@ pub(crate) enum Formula {
 struct PointwiseLoss {
     name: &'static str,
     formula: Formula,
-    prediction: Tensor,
-    target: Tensor,
+    prediction: Operand,
+    target: Operand,
     /// Has the trailing dimensions of the prediction, so it repeats along the flat elements.
     pos_weight: Option<Tensor>,
     reduction: Reduction,
@@ -58,7 +59,7 @@ pub(crate) fn pointwise_loss(
     check.operand("target", target, prediction)?;
     check.shape("target", target, prediction.dims())?;
     let pos_weight = pos_weight.map(|weight| repeating(check, weight, prediction)).transpose()?;
-    let (prediction, target) = (prediction.clone(), target.clone());
+    let (prediction, target) = (Operand::new(prediction), Operand::new(target));
     op::apply(PointwiseLoss { name: check.0, formula, prediction, target, pos_weight, reduction })
 }
 
@@ -74,7 +75,9 @@ fn repeating(check: Check, weight: &Tensor, prediction: &Tensor) -> Result<Tenso
     );
     let dims = &weight.dims()[weight.dims().iter().take_while(|&&dim| dim == 1).count()..];
     let trailing = &prediction.dims()[prediction.rank() - dims.len()..];
-    weight.to_dtype(compute_dtype(prediction.dtype()))?.reshape(dims)?.broadcast_as(trailing)
+    converted(&weight.detach(), compute_dtype(prediction.dtype()))?
+        .reshape(dims)?
+        .broadcast_as(trailing)
 }
 
 impl PointwiseLoss {
@@ -107,18 +110,37 @@ impl Operator for PointwiseLoss {
         self.name
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         vec![&self.prediction, &self.target]
+    }
+
+    fn constants(&self) -> Vec<&Tensor> {
+        self.pos_weight.iter().collect()
     }
 
     fn output_shape(&self) -> Shape {
         self.reduction.output_shape(self.term_dims())
     }
 
-    fn when_empty(&self) -> Option<f64> {
+    fn empty_value(&self) -> f64 {
         // As in PyTorch, a mean over no elements is NaN. The class losses give 0 for no rows.
         let undefined = self.reduction == Reduction::Mean && self.formula != Formula::Categorical;
-        (self.prediction.elem_count() == 0).then_some(if undefined { f64::NAN } else { 0.0 })
+        if undefined { f64::NAN } else { 0.0 }
+    }
+
+    fn working_memory(&self) -> usize {
+        let (row_len, size) = (self.row_len(), self.prediction.wide_size());
+        let weights = 4 * (self.pos_weight.as_ref().map_or(0, Tensor::elem_count) + row_len) * size;
+        let by_row = self.reduction == Reduction::None && row_len > 1;
+        let rows = if by_row {
+            32 * self.term_count()
+                + 6 * pool::threads_for(self.term_count(), self.prediction.elem_count())
+                    * row_len
+                    * size
+        } else {
+            0
+        };
+        weights + rows
     }
 
     fn compose(&self) -> Result<Tensor> {

@@ -3,7 +3,7 @@ use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 use super::{Axis, Score, Selection};
 use crate::base::compute_dtype;
 use crate::cuda::{Any, Args, Gpu, Module, args, module, pack_len};
-use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
+use crate::op::{CudaKernel, Operator, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("pooling");
 
@@ -30,7 +30,7 @@ impl CudaKernel for Selection {
         let (mut y, by_sum) = (gpu.buffer(dtype, len)?, self.score == Score::LowChannelSum);
         let winner_dtype = if self.has_byte_winners() { DType::U8 } else { DType::U32 };
         let mut winners =
-            gpu.buffer_if(self.is_tracked() || by_sum, winner_dtype, len / self.sharing())?;
+            gpu.buffer_if(self.is_recorded() || by_sum, winner_dtype, len / self.sharing())?;
         if by_sum {
             let (wide, positions) = (compute_dtype(dtype), self.batch * self.input_plane());
             let (mut scores, span) = (
@@ -74,14 +74,14 @@ impl CudaKernel for Selection {
         Ok((Storage::Cuda(y), winners))
     }
 
-    fn backward(&self, gpu: &Gpu, winners: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
-        let (dy, mut dx) = (gpu.input(grad)?, gpu.like(&self.x)?);
-        let args = self.windows(gpu).with(Any(winners.as_ref())).with(&dy).with(&mut dx);
+    fn backward(&self, gpu: &Gpu, winners: &Self::Saved, grad: &Tensor) -> Result<Storages> {
+        let (dy, mut dx) = (gpu.input(grad)?, gpu.gradient_of(&self.x)?);
+        let args = self.windows(gpu).with(Any(winners.as_ref())).with(&dy).with(dx.as_mut());
         gpu.over_span(
             KERNELS.kernel("pool_backward", self.x.dtype()),
             gpu.span(self.x.elem_count(), RUN_SHARE),
             args,
         )?;
-        Ok(cuda_gradients([Some(dx)]))
+        Ok(cuda_gradients([dx]))
     }
 }

@@ -8,7 +8,8 @@ mod cuda;
 
 use candle_core::{Device, Result, Shape, Tensor};
 
-use crate::base::{Axis, Check, Window, require};
+use crate::base::{Axis, Check, Operand, Window, require};
+use crate::cpu::pool;
 use crate::op::{self, Operator};
 use crate::primitives::{to_host, widened};
 
@@ -24,7 +25,7 @@ pub(crate) enum Score {
 
 struct Selection {
     name: &'static str,
-    x: Tensor,
+    x: Operand,
     score: Score,
     batch: usize,
     channels: usize,
@@ -51,7 +52,15 @@ pub(crate) fn select(x: &Tensor, window: Window, score: Score) -> Result<Tensor>
     let (batch, channels, height, width) = x.dims4()?;
     let [rows, columns] = window.axes(check, height, width)?;
     check.size("the output", &[batch, channels, rows.outputs, columns.outputs])?;
-    op::apply(Selection { name: check.0, x: x.clone(), score, batch, channels, rows, columns })
+    op::apply(Selection {
+        name: check.0,
+        x: Operand::new(x),
+        score,
+        batch,
+        channels,
+        rows,
+        columns,
+    })
 }
 
 impl Selection {
@@ -78,12 +87,30 @@ impl Operator for Selection {
         self.name
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         vec![&self.x]
+    }
+
+    fn save(&mut self, _: &Tensor) {
+        self.x.forget();
     }
 
     fn output_shape(&self) -> Shape {
         (self.batch, self.channels, self.rows.outputs, self.columns.outputs).into()
+    }
+
+    fn working_memory(&self) -> usize {
+        let (rows, columns, planes) =
+            (self.rows, self.columns, self.batch * self.channels / self.sharing());
+        let winners = planes * self.output_plane() * if self.has_byte_winners() { 1 } else { 4 };
+        let tables = 16 * (rows.outputs + columns.outputs)
+            + 8 * rows.kernel * columns.kernel
+            + 96 * columns.kernel;
+        // A thread holds a few copies of up to four planes.
+        let copies = (3 * self.sharing().min(4) + 2) * self.input_plane().max(self.output_plane());
+        winners
+            + tables
+            + pool::threads_for(planes, 4 * self.x.elem_count()) * copies * self.x.wide_size()
     }
 
     /// The winners are found on the host. Candle cannot backpropagate through this as a `gather`.

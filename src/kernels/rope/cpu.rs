@@ -6,7 +6,7 @@ use crate::cpu::{
     Input, Output, Real, SHORT_SUM, Stored, Walk, gradient_from, map, pool, update, values,
     vectorized, with_stored,
 };
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 impl<A: Real> CpuKernel<A> for Rope {
     type Saved = ();
@@ -15,9 +15,9 @@ impl<A: Real> CpuKernel<A> for Rope {
         Ok((with_stored!(self.x.dtype(), self.turn::<A, _>(&self.x, 1.0))?, ()))
     }
 
-    fn backward(&self, _: &(), grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, _: &(), grad: &Upstream) -> Result<Storages> {
         let turn_back = || with_stored!(grad.dtype(), self.turn::<A, _>(grad, -1.0));
-        let dx = self.x.track_op().then(turn_back).transpose()?;
+        let dx = self.x.is_wanted().then(turn_back).transpose()?;
         let sums = if self.trains_tables() { self.table_gradients::<A>(grad)? } else { Vec::new() };
         let table = |table, which: usize| {
             gradient_from(table, || sums.iter().map(|pair| pair[which]).collect())

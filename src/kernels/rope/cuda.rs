@@ -2,7 +2,7 @@ use candle_core::{CudaStorage, Result, Storage, Tensor};
 
 use super::{Form, Rope};
 use crate::cuda::{Any, Gpu, Module, Parameter, args, module, pack_len};
-use crate::op::{CudaKernel, Gradients, cuda_gradients};
+use crate::op::{CudaKernel, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("rope");
 
@@ -13,8 +13,8 @@ impl CudaKernel for Rope {
         Ok((Storage::Cuda(self.launch_turn(gpu, &self.x, 1.0)?), ()))
     }
 
-    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Gradients> {
-        let dx = self.x.track_op().then(|| self.launch_turn(gpu, grad, -1.0)).transpose()?;
+    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Storages> {
+        let dx = self.x.is_wanted().then(|| self.launch_turn(gpu, grad, -1.0)).transpose()?;
         let [mut dcos, mut dsin] = [gpu.gradient_of(&self.cos)?, gpu.gradient_of(&self.sin)?];
         if self.trains_tables() {
             let (x, dy) = (gpu.input(&self.x)?, gpu.input(grad)?);

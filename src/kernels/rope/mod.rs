@@ -11,7 +11,8 @@ mod cuda;
 
 use candle_core::{D, Result, Tensor};
 
-use crate::base::{Check, require};
+use crate::base::{Check, Operand, require};
+use crate::cpu::pool;
 use crate::op::{self, Operator};
 use crate::primitives::widened;
 
@@ -28,10 +29,10 @@ pub(crate) enum Form {
 struct Rope {
     name: &'static str,
     form: Form,
-    x: Tensor,
+    x: Operand,
     /// Both tables have the same shape: `[time, dim / 2]` or `[batch, time, dim / 2]`.
-    cos: Tensor,
-    sin: Tensor,
+    cos: Operand,
+    sin: Operand,
     batch: usize,
     heads: usize,
     time: usize,
@@ -73,8 +74,8 @@ pub(crate) fn rope(form: Form, x: &Tensor, cos: &Tensor, sin: &Tensor) -> Result
             if x.elem_count() == 0 { table.clone() } else { table.narrow(D::Minus2, 0, time)? };
         if per_sample && table.rank() == 2 { table.broadcast_left(batch) } else { Ok(table) }
     };
-    let (cos, sin) = (table("cos", cos)?, table("sin", sin)?);
-    op::apply(Rope { name: check.0, form, x: x.clone(), cos, sin, batch, heads, time, dim })
+    let (cos, sin) = (Operand::new(&table("cos", cos)?), Operand::new(&table("sin", sin)?));
+    op::apply(Rope { name: check.0, form, x: Operand::new(x), cos, sin, batch, heads, time, dim })
 }
 
 impl Rope {
@@ -84,7 +85,7 @@ impl Rope {
     }
 
     fn trains_tables(&self) -> bool {
-        self.cos.track_op() || self.sin.track_op()
+        self.cos.is_wanted() || self.sin.is_wanted()
     }
 }
 
@@ -93,8 +94,24 @@ impl Operator for Rope {
         self.name
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         vec![&self.x, &self.cos, &self.sin]
+    }
+
+    fn save(&mut self, _: &Tensor) {
+        self.x.save_if(self.trains_tables());
+        self.cos.save_if(self.x.is_wanted());
+        self.sin.save_if(self.x.is_wanted());
+    }
+
+    fn working_memory(&self) -> usize {
+        let (rows, size) = (self.batch * self.heads * self.time, self.x.wide_size());
+        let tables =
+            self.cos.elem_count() * size * if self.form == Form::Interleaved { 10 } else { 3 };
+        let heads = 8 * pool::threads_for(rows, self.x.elem_count()) * self.dim * size;
+        // Each row of a table lists the rows that use it, and gets two sums in f64 for each pair.
+        let sums = 16 * rows + self.cos.elem_count() * (48 + 512 / self.dim);
+        tables + heads + if self.trains_tables() { sums } else { 0 }
     }
 
     fn compose(&self) -> Result<Tensor> {
@@ -116,17 +133,12 @@ impl Operator for Rope {
         y.reshape(self.x.shape())?.to_dtype(self.x.dtype())
     }
 
-    fn stock(&self) -> Option<Tensor> {
+    fn stock(&self) -> Result<Option<Tensor>> {
         let kernel = match self.form {
             Form::Halves => candle_nn::rotary_emb::rope,
             Form::Interleaved => candle_nn::rotary_emb::rope_i,
             Form::TimeMajor => candle_nn::rotary_emb::rope_thd,
         };
-        kernel(
-            &self.x.contiguous().ok()?,
-            &self.cos.contiguous().ok()?,
-            &self.sin.contiguous().ok()?,
-        )
-        .ok()
+        kernel(&self.x.contiguous()?, &self.cos.contiguous()?, &self.sin.contiguous()?).map(Some)
     }
 }

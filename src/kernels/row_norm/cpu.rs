@@ -1,4 +1,4 @@
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{Result, Storage};
 
 use super::RowNorm;
 use crate::cpu::{
@@ -6,7 +6,7 @@ use crate::cpu::{
     vectorized, with_stored,
 };
 use crate::kernels::moments::{Moments, Standardizer};
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 impl<A: Real> CpuKernel<A> for RowNorm {
     type Saved = Vec<Standardizer>;
@@ -15,7 +15,7 @@ impl<A: Real> CpuKernel<A> for RowNorm {
         with_stored!(self.x.dtype(), self.normalize::<A, _>())
     }
 
-    fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, saved: &Self::Saved, grad: &Upstream) -> Result<Storages> {
         with_stored!(self.x.dtype(), self.gradients::<A, _>(saved, grad))
     }
 }
@@ -24,7 +24,7 @@ impl RowNorm {
     fn normalize<A: Real, T: Stored<Real = A>>(&self) -> Result<(Storage, Vec<Standardizer>)> {
         let rows = self.rows();
         let w = values::<A>(&self.weight)?;
-        let b = self.bias.as_ref().map_or_else(|| Ok(vec![A::default(); rows.len]), values)?;
+        let b = self.bias.as_deref().map_or_else(|| Ok(vec![A::default(); rows.len]), values)?;
         let mut y = Output::like(&self.x)?;
         let jobs = Walk::new(rows).run::<T, Vec<_>, 1, 1>(
             [&Input::new(&self.x)?],
@@ -49,14 +49,14 @@ impl RowNorm {
     fn gradients<A: Real, T: Stored<Real = A>>(
         &self,
         saved: &[Standardizer],
-        grad: &Tensor,
-    ) -> Result<Gradients> {
+        grad: &Upstream,
+    ) -> Result<Storages> {
         let (rows, trains) = (self.rows(), self.trains_parameters());
         let per_element = 1.0 / rows.len as f64;
         let w = values::<A>(&self.weight)?;
-        let mut dx = Output::gradient_of(&self.x)?;
-        let inputs = [&Input::new(&self.x)?, &Input::new(grad)?];
         let walk = if trains { Walk::new(rows).summing_columns() } else { Walk::new(rows) };
+        let (dy, mut dx) = grad.with_room_for::<T>(&self.x, &walk)?;
+        let inputs = [&Input::new(&self.x)?, &dy];
         let jobs = walk.run::<T, [Vec<A>; 2], 2, 1>(inputs, [&mut dx], |block, [dx], [dw, db]| {
             if trains {
                 dw.resize(rows.len, A::default());

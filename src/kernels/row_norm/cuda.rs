@@ -3,7 +3,7 @@ use candle_core::{CudaStorage, Result, Storage, Tensor};
 use super::RowNorm;
 use crate::base::compute_dtype;
 use crate::cuda::{Gpu, Module, Parameter, args, module};
-use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
+use crate::op::{CudaKernel, Operator, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("row_norm");
 
@@ -14,17 +14,17 @@ impl CudaKernel for RowNorm {
     fn forward(&self, gpu: &Gpu) -> Result<(Storage, Self::Saved)> {
         let (rows, dtype) = (self.rows(), self.x.dtype());
         let (x, w, b) =
-            (gpu.input(&self.x)?, gpu.input(&self.weight)?, gpu.optional(self.bias.as_ref())?);
+            (gpu.input(&self.x)?, gpu.input(&self.weight)?, gpu.optional(self.bias.as_deref())?);
         let (mut y, mut saved) = (
             gpu.like(&self.x)?,
-            gpu.buffer_if(self.is_tracked(), compute_dtype(dtype), 4 * rows.outer)?,
+            gpu.buffer_if(self.is_recorded(), compute_dtype(dtype), 4 * rows.outer)?,
         );
         let args = args![gpu; &x, Parameter(&w), Parameter(b.as_ref()), &mut y, saved.as_mut(), self.centred, self.eps];
         gpu.over_fibers(KERNELS.kernel("row_norm_forward", dtype), gpu.fibers(rows, dtype), args)?;
         Ok((Storage::Cuda(y), saved))
     }
 
-    fn backward(&self, gpu: &Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, gpu: &Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Storages> {
         let (rows, dtype, wide) = (self.rows(), self.x.dtype(), compute_dtype(self.x.dtype()));
         let plan = gpu.fibers(rows, dtype);
         let plan = if self.trains_parameters() { plan.summing_columns(gpu) } else { plan };

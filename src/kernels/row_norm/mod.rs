@@ -13,15 +13,17 @@ mod cuda;
 
 use candle_core::{Result, Tensor};
 
-use crate::base::{Check, Fibers, require};
+use crate::base::{Check, Fibers, Operand, require};
+use crate::cpu::Walk;
+use crate::kernels::moments::Standardizer;
 use crate::op::{self, Operator};
 use crate::primitives::widened;
 
 struct RowNorm {
     name: &'static str,
-    x: Tensor,
-    weight: Tensor,
-    bias: Option<Tensor>,
+    x: Operand,
+    weight: Operand,
+    bias: Option<Operand>,
     centred: bool,
     eps: f64,
 }
@@ -51,9 +53,9 @@ pub(crate) fn row_norm(
     check.nonnegative("eps", eps)?;
     op::apply(RowNorm {
         name: check.0,
-        x: x.clone(),
-        weight: weight.clone(),
-        bias: bias.cloned(),
+        x: Operand::new(x),
+        weight: Operand::new(weight),
+        bias: bias.map(Operand::new),
         centred,
         eps,
     })
@@ -65,7 +67,7 @@ impl RowNorm {
     }
 
     fn trains_parameters(&self) -> bool {
-        self.inputs()[1..].iter().any(|parameter| parameter.track_op())
+        self.inputs()[1..].iter().any(|parameter| parameter.is_wanted())
     }
 }
 
@@ -74,8 +76,20 @@ impl Operator for RowNorm {
         self.name
     }
 
-    fn inputs(&self) -> Vec<&Tensor> {
+    fn inputs(&self) -> Vec<&Operand> {
         [&self.x, &self.weight].into_iter().chain(&self.bias).collect()
+    }
+
+    fn save(&mut self, _: &Tensor) {
+        self.bias.iter_mut().for_each(Operand::forget);
+    }
+
+    fn working_memory(&self) -> usize {
+        let (rows, walk) = (self.rows(), Walk::new(self.rows()).summing_columns());
+        let partial_sums =
+            if self.trains_parameters() { 2 * walk.job_count::<f32>() + 4 } else { 0 };
+        let columns = (partial_sums + 3) * rows.len * self.x.wide_size();
+        3 * rows.outer * size_of::<Standardizer>() + columns + 3 * walk.copy_memory(self.x.dtype())
     }
 
     fn compose(&self) -> Result<Tensor> {
@@ -92,14 +106,16 @@ impl Operator for RowNorm {
         y.to_dtype(self.x.dtype())
     }
 
-    fn stock(&self) -> Option<Tensor> {
-        let (x, weight) = (self.x.contiguous().ok()?, self.weight.contiguous().ok()?);
-        match (&self.bias, self.centred) {
-            (Some(bias), true) => {
-                candle_nn::ops::layer_norm(&x, &weight, bias, self.eps as f32).ok()
+    fn stock(&self) -> Result<Option<Tensor>> {
+        if self.weight.rank() > 1 || self.centred != self.bias.is_some() {
+            return Ok(None);
+        }
+        let (x, weight, eps) = (self.x.contiguous()?, self.weight.contiguous()?, self.eps as f32);
+        match &self.bias {
+            Some(bias) => {
+                candle_nn::ops::layer_norm(&x, &weight, &bias.contiguous()?, eps).map(Some)
             }
-            (None, false) => candle_nn::ops::rms_norm(&x, &weight, self.eps as f32).ok(),
-            _ => None,
+            None => candle_nn::ops::rms_norm(&x, &weight, eps).map(Some),
         }
     }
 }

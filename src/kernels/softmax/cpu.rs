@@ -4,7 +4,7 @@ use super::Softmax;
 use crate::cpu::{
     Input, Output, Real, Stored, Walk, finish, map, stage, sum, vectorized, with_stored,
 };
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 /// Each fiber's max and Σ exp(x - max).
 #[derive(Default)]
@@ -32,9 +32,15 @@ impl<A: Real> CpuKernel<A> for Softmax {
         with_stored!(walk.strip_dtype(self.x.dtype()), self.normalize::<A, _>(walk))
     }
 
-    fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, saved: &Self::Saved, grad: &Upstream) -> Result<Storages> {
         let walk = Walk::new(self.fibers());
-        with_stored!(walk.strip_dtype(self.x.dtype()), self.gradient::<A, _>(walk, saved, grad))
+        match &self.y {
+            Some(y) => self.gradient_from_output::<A>(walk, y, grad),
+            None => with_stored!(
+                walk.strip_dtype(self.x.dtype()),
+                self.gradient::<A, _>(walk, saved, grad)
+            ),
+        }
     }
 }
 
@@ -43,7 +49,8 @@ impl Softmax {
         &self,
         walk: Walk,
     ) -> Result<(Storage, Normalizers<A>)> {
-        let (x, mut y) = (Input::new(&self.x)?, Output::like(&self.x)?);
+        let (x, mut y, remakes_p) =
+            (Input::new(&self.x)?, Output::like(&self.x)?, self.remakes_p());
         let jobs = walk.run::<T, Normalizers<A>, 1, 1>([&x], [&mut y], |block, [y], saved| {
             vectorized!(|simd| for (strip, [x]) in block.strips() {
                 let max = strip.max(simd, x);
@@ -64,21 +71,40 @@ impl Softmax {
                     finish!(simd, |e| [e * scale]);
                     total
                 };
-                strip.push(max, &mut saved.max);
-                strip.push(total, &mut saved.sum);
+                if remakes_p {
+                    strip.push(max, &mut saved.max);
+                    strip.push(total, &mut saved.sum);
+                }
             })
         });
         Ok((y.finish(), jobs.into_iter().collect()))
+    }
+
+    fn gradient_from_output<A: Real>(
+        &self,
+        walk: Walk,
+        y: &Tensor,
+        grad: &Upstream,
+    ) -> Result<Storages> {
+        let (dy, mut dx) = grad.with_room_for::<A>(&self.x, &walk)?;
+        let inputs = [&Input::new(y)?, &dy];
+        walk.run::<A, (), 2, 1>(inputs, [&mut dx], |block, [dx], _| {
+            vectorized!(|simd| for (strip, [p, dy]) in block.strips() {
+                let mean = strip.sum(sum!(simd, |p, dy| [p * dy])[0]);
+                map!(simd, [dx], |p, dy| [p * (dy - mean)]);
+            })
+        });
+        Ok(vec![Some(dx.finish())])
     }
 
     fn gradient<A: Real, T: Stored<Real = A>>(
         &self,
         walk: Walk,
         saved: &Normalizers<A>,
-        grad: &Tensor,
-    ) -> Result<Gradients> {
-        let mut dx = Output::like(&self.x)?;
-        let inputs = [&Input::new(&self.x)?, &Input::new(grad)?];
+        grad: &Upstream,
+    ) -> Result<Storages> {
+        let (dy, mut dx) = grad.with_room_for::<T>(&self.x, &walk)?;
+        let inputs = [&Input::new(&self.x)?, &dy];
         walk.run::<T, (), 2, 1>(inputs, [&mut dx], |block, [dx], _| {
             vectorized!(|simd| for (strip, [x, dy]) in block.strips() {
                 let (max, scale) =

@@ -3,7 +3,7 @@ use candle_core::{CudaStorage, Result, Storage, Tensor};
 use super::Softmax;
 use crate::base::compute_dtype;
 use crate::cuda::{Gpu, Module, args, module};
-use crate::op::{CudaKernel, Gradients, Operator, cuda_gradients};
+use crate::op::{CudaKernel, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("softmax");
 
@@ -15,17 +15,17 @@ impl CudaKernel for Softmax {
         let (fibers, dtype, x) = (self.fibers(), self.x.dtype(), gpu.input(&self.x)?);
         let (mut y, mut saved) = (
             gpu.like(&self.x)?,
-            gpu.buffer_if(self.is_tracked(), compute_dtype(dtype), 2 * fibers.count())?,
+            gpu.buffer_if(self.remakes_p(), compute_dtype(dtype), 2 * fibers.count())?,
         );
         let args = args![gpu; &x, &mut y, saved.as_mut(), self.log];
         gpu.over_fibers(KERNELS.kernel("softmax_forward", dtype), gpu.fibers(fibers, dtype), args)?;
         Ok((Storage::Cuda(y), saved))
     }
 
-    fn backward(&self, gpu: &Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
-        let (dtype, x, dy, mut dx) =
-            (self.x.dtype(), gpu.input(&self.x)?, gpu.input(grad)?, gpu.like(&self.x)?);
-        let args = args![gpu; &x, &dy, saved.as_ref(), &mut dx, self.log];
+    fn backward(&self, gpu: &Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Storages> {
+        let x_or_y = gpu.input(self.y.as_ref().unwrap_or_else(|| &self.x))?;
+        let (dtype, dy, mut dx) = (grad.dtype(), gpu.input(grad)?, gpu.like(grad)?);
+        let args = args![gpu; &x_or_y, &dy, saved.as_ref(), &mut dx, self.log];
         gpu.over_fibers(
             KERNELS.kernel("softmax_backward", dtype),
             gpu.fibers(self.fibers(), dtype),

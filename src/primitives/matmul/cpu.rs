@@ -13,9 +13,14 @@ pub(super) fn product<A: Real>(
     storage_of(dtype, with_matrices(a, b, |lhs, rhs| lhs.times(rhs, bias.as_deref()))?)
 }
 
-pub(super) fn add_product<A: Real>(total: &mut CpuStorage, a: &Tensor, b: &Tensor) -> Result<()> {
+pub(super) fn product_over<A: Real>(
+    total: &mut CpuStorage,
+    a: &Tensor,
+    b: &Tensor,
+    adds: bool,
+) -> Result<()> {
     with_matrices::<A, _>(a, b, |lhs, rhs| {
-        lhs.add_times(rhs, wide::<A>(total));
+        lhs.times_over(rhs, wide::<A>(total), adds);
         Ok(())
     })
 }

@@ -19,8 +19,13 @@ pub(super) fn product(
     Ok(Storage::Cuda(c))
 }
 
-pub(super) fn add_product(total: &mut CudaStorage, a: &Tensor, b: &Tensor) -> Result<()> {
-    multiply(&Gpu::new(&total.device)?, a, b, total, true)
+pub(super) fn product_over(
+    total: &mut CudaStorage,
+    a: &Tensor,
+    b: &Tensor,
+    adds: bool,
+) -> Result<()> {
+    multiply(&Gpu::new(&total.device)?, a, b, total, adds)
 }
 
 fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) -> Result<()> {

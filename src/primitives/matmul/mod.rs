@@ -6,7 +6,7 @@ mod cuda;
 
 use candle_core::{DType, Result, Storage, Tensor};
 
-use super::{StorageMut, copy_of, in_place, untracked};
+use super::{StorageMut, copy_of, filled, in_place, untracked};
 
 /// `a · b + bias`, where `dtype` is that of the operands or their compute type, and so is the bias.
 pub(crate) fn product(
@@ -25,21 +25,22 @@ pub(crate) fn product(
     }
 }
 
-/// Adds `a · b` to `total`, which is of the compute type.
-pub(crate) fn add_product(total: &Tensor, a: &Tensor, b: &Tensor) -> Result<()> {
+/// Writes `a · b` over the start of `total`, which is of the compute type, or `adds` it there.
+pub(crate) fn product_over(total: &Tensor, a: &Tensor, b: &Tensor, adds: bool) -> Result<()> {
     in_place(total, |storage| match storage {
         #[cfg(feature = "cuda")]
-        StorageMut::Cuda(storage) => cuda::add_product(storage, a, b),
+        StorageMut::Cuda(storage) => cuda::product_over(storage, a, b, adds),
         StorageMut::Cpu(storage) if total.dtype() == DType::F64 => {
-            cpu::add_product::<f64>(storage, a, b)
+            cpu::product_over::<f64>(storage, a, b, adds)
         }
-        StorageMut::Cpu(storage) => cpu::add_product::<f32>(storage, a, b),
+        StorageMut::Cpu(storage) => cpu::product_over::<f32>(storage, a, b, adds),
     })
 }
 
 /// The row of ones whose product with `matrix` is its column sums.
 pub(crate) fn summing_row(matrix: &Tensor) -> Result<Tensor> {
-    Tensor::ones((1, matrix.dim(0)?), matrix.dtype(), matrix.device())
+    let rows = matrix.dim(0)?;
+    Ok(untracked(filled(1.0, rows, matrix.dtype(), matrix.device())?, (1, rows)))
 }
 
 /// `tensor` without its graph, as a matrix with the same last dimension.

@@ -2,7 +2,8 @@ use candle_core::{CpuStorage, Result, Storage, Tensor};
 
 use super::AdamStep;
 use crate::cpu::{
-    Input, Output, Real, Walk, map, modify, storage_from, sum, update, values, vectorized,
+    Input, Output, Real, Stored, Walk, map, modify, storage_from, sum, update, values, vectorized,
+    with_stored,
 };
 
 pub(super) fn total<A: Real>(x: &Tensor, squares: bool) -> Result<Storage> {
@@ -39,6 +40,19 @@ pub(super) fn scale<A: Real>(x: &mut CpuStorage, len: usize, factor: &Tensor) ->
     modify(len, x, [], &Input::absent(), |x: &mut [A], [], _| {
         x.iter_mut().for_each(|x| *x *= factor)
     })
+}
+
+pub(super) fn add<A: Real>(a: &Tensor, b: &Tensor) -> Result<Storage> {
+    with_stored!(a.dtype(), self::add_as::<A, _>(a, b))
+}
+
+fn add_as<A: Real, T: Stored<Real = A>>(a: &Tensor, b: &Tensor) -> Result<Storage> {
+    let (inputs, mut sum) = ([&Input::new(a)?, &Input::new(b)?], Output::like(a)?);
+    Walk::elements(a.elem_count()).run::<T, (), 2, 1>(inputs, [&mut sum], |block, [sum], _| {
+        let [a, b] = block.inputs;
+        vectorized!(|simd| map!(simd, [sum], |a, b| [a + b]))
+    });
+    Ok(sum.finish())
 }
 
 pub(super) fn add_into<A: Real>(total: &mut CpuStorage, addend: &Tensor) -> Result<()> {

@@ -46,6 +46,12 @@ pub(super) fn scale(x: &mut CudaStorage, len: usize, factor: &Tensor) -> Result<
     scale_and_add(x, len, [None, Some(factor), None], 1.0)
 }
 
+pub(super) fn add(gpu: &Gpu, a: &Tensor, b: &Tensor) -> Result<Storage> {
+    let mut sum = gpu.like(a)?;
+    scale_and_add(&mut sum, a.elem_count(), [Some(a), None, Some(b)], 1.0)?;
+    Ok(Storage::Cuda(sum))
+}
+
 pub(super) fn add_into(total: &mut CudaStorage, addend: &Tensor) -> Result<()> {
     scale_and_add(total, addend.elem_count(), [None, None, Some(addend)], 1.0)
 }

@@ -4,11 +4,11 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Storage, Tensor, Var};
 use candle_nn::ParamsAdamW;
 
-use super::{StorageMut, copy_of, in_place, shares_storage, untracked, widened};
-use crate::base::{compute_dtype, has_kernels};
+use super::{StorageMut, copy_of, in_place, untracked, widened};
+use crate::base::{compute_dtype, has_kernels, note_change, storage_address};
 
 /// Calls a CPU kernel in the compute type of `tensor`.
 macro_rules! on_cpu {
@@ -65,15 +65,17 @@ pub(crate) fn scale(x: &Tensor, factor: &Tensor) -> Result<()> {
     })
 }
 
-/// Adds `addend` to `total`. They have the same shape and dtype, and separate storages.
+/// `a + b`, for tensors of one shape and dtype that are not empty, on a device that has kernels.
+pub(crate) fn add(a: &Tensor, b: &Tensor) -> Result<Storage> {
+    match a.device() {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => cuda::add(&crate::cuda::Gpu::new(device)?, a, b),
+        _ => on_cpu!(a, add(a, b)),
+    }
+}
+
+/// Adds `addend` to `total`. They are as for [`add`], and have separate storages.
 pub(crate) fn add_into(total: &Tensor, addend: &Tensor) -> Result<()> {
-    if total.elem_count() == 0 {
-        return Ok(());
-    }
-    if !has_kernels(total.device()) {
-        let sum = (total + addend)?.flatten_all()?;
-        return total.flatten_all()?.slice_set(&sum, 0, 0);
-    }
     in_place(total, |storage| match storage {
         StorageMut::Cpu(storage) => on_cpu!(total, add_into(storage, addend)),
         #[cfg(feature = "cuda")]
@@ -83,7 +85,7 @@ pub(crate) fn add_into(total: &Tensor, addend: &Tensor) -> Result<()> {
 
 /// `gradient` in a form that a kernel can read, without a copy, while it changes `var`.
 pub(crate) fn readable_beside(gradient: &Tensor, var: &Var) -> Result<Tensor> {
-    match gradient.is_contiguous() && !shares_storage(gradient, var) {
+    match gradient.is_contiguous() && storage_address(gradient) != storage_address(var) {
         true => Ok(gradient.detach()),
         false => Ok(untracked(copy_of(gradient)?, gradient.shape())),
     }
@@ -141,6 +143,7 @@ pub(crate) fn adamw(
     if var.elem_count() == 0 {
         return Ok(());
     }
+    note_change(var);
     if !has_kernels(var.device()) {
         return step.compose(var, moments, gradient);
     }

@@ -1,9 +1,11 @@
 //! A function for each op, which makes a row from shapes and options.
 
+mod glue;
 mod layers;
 mod losses;
 mod norms;
 
+pub use glue::*;
 pub use layers::*;
 pub use losses::*;
 pub use norms::*;

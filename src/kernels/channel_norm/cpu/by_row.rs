@@ -98,7 +98,7 @@ pub(super) fn backward<A: Real, T: Stored<Real = A>>(
     let mut sums: Vec<_> = (call.channel_sums::<A, T>(&high, dy).into_iter().zip(saved))
         .map(|((dy, centred), standard)| Sums { dy, dy_centred: centred - dy * standard.mean_low })
         .collect();
-    if call.op.x.track_op() {
+    if call.op.x.is_wanted() {
         let correction = |c: usize| {
             let mut weighted = Sums::default();
             weighted.add(sums[c], call.weight[c]);

@@ -3,21 +3,22 @@
 mod by_row;
 mod by_set;
 
-use candle_core::{Result, Storage, Tensor, Var};
+use candle_core::{Result, Storage, Var};
 
 use super::{ChannelNorm, Running, Sets};
 use crate::cpu::{Input, Output, Real, gradient_from, storage_from, values, with_stored};
 use crate::kernels::moments::{Moments, Standardizer};
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 /// Planes shorter than this are too short to stream from memory, so BatchNorm goes by whole samples.
-const MIN_PLANE: usize = 128;
+pub(super) const MIN_PLANE: usize = 128;
 
 /// One call's inputs, ready for the kernels.
 struct Call<'a> {
     op: &'a ChannelNorm,
     x: Input<'a>,
     weight: Vec<f64>,
+    /// Empty in backward.
     bias: Vec<f64>,
     /// The running statistics, if they stand in for those of the input.
     frozen: Option<Vec<Moments>>,
@@ -41,7 +42,9 @@ impl<'a> Call<'a> {
     fn new(op: &'a ChannelNorm) -> Result<Self> {
         let channels = op.extent().len;
         let (weight, bias) = match &op.affine {
-            Some([weight, bias]) => (values(weight)?, values(bias)?),
+            Some([weight, bias]) => {
+                (values(weight)?, bias.values().map_or(Ok(Vec::new()), values)?)
+            }
             None => (vec![1.0; channels], vec![0.0; channels]),
         };
         let frozen = op.frozen().map(|running| -> Result<_> {
@@ -99,7 +102,7 @@ impl<A: Real> CpuKernel<A> for ChannelNorm {
         Ok((y.finish(), moments.iter().map(|set| set.standardizer::<A>(self.eps)).collect()))
     }
 
-    fn backward(&self, saved: &Self::Saved, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, saved: &Self::Saved, grad: &Upstream) -> Result<Storages> {
         let (mut dx, call, dy) =
             (Output::gradient_of(&self.x)?, Call::new(self)?, Input::new(grad)?);
         // For each channel, or each sample and channel: db, and dw as the centred sum times r.

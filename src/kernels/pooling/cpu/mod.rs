@@ -9,7 +9,7 @@ use route::{Router, Winner};
 
 use super::{Score, Selection};
 use crate::cpu::{BLOCK, Input, JOB, Output, Real, allocate, pool, update, vectorized};
-use crate::op::{CpuKernel, Gradients};
+use crate::op::{CpuKernel, Storages, Upstream};
 
 pub(crate) enum Winners {
     Bytes(Vec<u8>),
@@ -26,7 +26,7 @@ impl<A: Real> CpuKernel<A> for Selection {
         }
     }
 
-    fn backward(&self, saved: &Winners, grad: &Tensor) -> Result<Gradients> {
+    fn backward(&self, saved: &Winners, grad: &Upstream) -> Result<Storages> {
         match saved {
             Winners::Bytes(winners) => self.gradient::<A, u8>(winners, grad),
             Winners::Words(winners) => self.gradient::<A, u32>(winners, grad),
@@ -100,8 +100,9 @@ impl Selection {
         Ok((y.finish(), winners))
     }
 
-    fn gradient<A: Real, W: Winner>(&self, winners: &[W], grad: &Tensor) -> Result<Gradients> {
-        let (dy, mut dx, router) = (Input::new(grad)?, Output::like(&self.x)?, Router::new(self));
+    fn gradient<A: Real, W: Winner>(&self, winners: &[W], grad: &Tensor) -> Result<Storages> {
+        let (dy, mut dx, router) =
+            (Input::new(grad)?, Output::gradient_of(&self.x)?, Router::new(self));
         let (output_len, per_job, per_block) =
             (self.output_plane(), self.sets_per_job(), self.sets_per_block());
         let writers = dx.split::<A>(per_job * self.sharing() * self.input_plane()).into_iter();

@@ -1,69 +1,22 @@
-//! How much memory the CPU ops need, counted by the allocator. It is one test, since the count is
-//! global.
+//! What single ops need.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
-use candle_core::{DType, Device, Module, Result, Tensor, Var};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
 use candle_fused::{Embedding, Linear, Window, backward, checkpoint, ops};
 
-struct Counting;
+use crate::allocator::bytes;
+use crate::random;
 
-static LIVE: AtomicUsize = AtomicUsize::new(0);
-static PEAK: AtomicUsize = AtomicUsize::new(0);
-
-// SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        PEAK.fetch_max(LIVE.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
-
-/// The most bytes that `work` holds at once, and the bytes that its result still holds.
-fn bytes<T>(work: impl Fn() -> Result<T>) -> Result<(usize, usize)> {
-    let before = LIVE.load(Relaxed);
-    PEAK.store(before, Relaxed);
-    let _result = work()?;
-    Ok((PEAK.load(Relaxed) - before, LIVE.load(Relaxed).saturating_sub(before)))
-}
-
-fn random(dims: &[usize]) -> Result<Var> {
-    Var::rand(-1f32, 1.0, dims, &Device::Cpu)
-}
-
-#[test]
-fn ops_need_no_more_memory_than_they_promise() -> Result<()> {
-    // In a pool of known size, and after its threads have made the buffers that they keep for products.
-    rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
-        let square = random(&[512, 512])?;
-        Linear::new(square.detach(), None).forward(&square)?;
-        [
-            forward_linear,
-            attention,
-            pooling,
-            wide_window,
-            few_fibers,
-            checkpointing,
-            handing_over,
-            tied_table,
-        ]
-        .iter()
-        .try_for_each(|check| check())
-    })
-}
+pub const CHECKS: &[crate::Check] = &[
+    forward_linear,
+    attention,
+    pooling,
+    wide_window,
+    few_fibers,
+    checkpointing,
+    handing_over,
+    tied_table,
+];
 
 fn forward_linear() -> Result<()> {
     let (tokens, classes) = (4096, 128_000);

@@ -1,0 +1,34 @@
+// One draw of the random stream, as in src/base/random.rs.
+#pragma once
+#include "common.cuh"
+
+struct Draw {
+    u64 seed, number;
+
+    // The words at the positions from 4 * group on.
+    INLINE Values<unsigned, 4> words(u64 group) const {
+        unsigned a = group, b = group >> 32, c = number, d = number >> 32;
+        unsigned key_low = seed, key_high = seed >> 32;
+        UNROLL for (int round = 0; round < 10; round++) {
+            u64 from_a = u64(a) * 0xd2511f53u, from_c = u64(c) * 0xcd9e8d57u;
+            a = unsigned(from_c >> 32) ^ b ^ key_low, b = unsigned(from_c);
+            c = unsigned(from_a >> 32) ^ d ^ key_high, d = unsigned(from_a);
+            key_low += 0x9e3779b9u, key_high += 0xbb67ae85u;
+        }
+        return {a, b, c, d};
+    }
+
+    // The words at the N positions from `at` on, which is a multiple of N.
+    template <int N> INLINE Values<unsigned, N> words_at(i64 at) const {
+        Values<unsigned, N> all;
+        UNROLL for (int first = 0; first < N; first += 4) {
+            auto group = words((at + first) / 4);
+            UNROLL for (int i = 0; i < (N < 4 ? N : 4); i++) {
+                // Selects, since an index that is not constant would put the group in local memory.
+                int place = N < 4 ? (at + i) & 3 : i;
+                all[first + i] = place == 0 ? group[0] : place == 1 ? group[1] : place == 2 ? group[2] : group[3];
+            }
+        }
+        return all;
+    }
+};

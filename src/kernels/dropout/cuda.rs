@@ -1,0 +1,29 @@
+use candle_core::{CudaStorage, Result, Storage, Tensor};
+
+use super::Dropout;
+use crate::cuda::{Gpu, Module, args, module};
+use crate::op::{CudaKernel, Storages, cuda_gradients};
+
+static KERNELS: Module = module!("dropout");
+
+impl CudaKernel for Dropout {
+    type Saved = ();
+
+    fn forward(&self, gpu: &Gpu) -> Result<(Storage, ())> {
+        Ok((Storage::Cuda(self.launch(gpu, &self.x)?), ()))
+    }
+
+    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Storages> {
+        Ok(cuda_gradients([Some(self.launch(gpu, grad)?)]))
+    }
+}
+
+impl Dropout {
+    fn launch(&self, gpu: &Gpu, x: &Tensor) -> Result<CudaStorage> {
+        let (input, mut y) = (gpu.input(x)?, gpu.like(x)?);
+        let draw = [self.draw.seed, self.draw.draws].map(u64::cast_signed);
+        let args = args![gpu; &input, &mut y, draw, i64::from(self.threshold()), self.scale()];
+        gpu.over_elements(KERNELS.kernel("dropout", x.dtype()), x.elem_count(), args)?;
+        Ok(y)
+    }
+}

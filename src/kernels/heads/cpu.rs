@@ -1,0 +1,56 @@
+use candle_core::{Result, Storage, Tensor};
+
+use super::Exchange;
+use crate::cpu::{BLOCK, Input, JOB, Output, Real, Stored, map, pool, vectorized, with_stored};
+use crate::op::{CpuKernel, Storages, Upstream};
+
+impl<A: Real> CpuKernel<A> for Exchange {
+    type Saved = ();
+
+    fn forward(&self) -> Result<(Storage, ())> {
+        Ok((exchange::<A>(&self.x, self.axes)?, ()))
+    }
+
+    fn backward(&self, _: &(), grad: &Upstream) -> Result<Storages> {
+        Ok(vec![Some(exchange::<A>(grad, self.exchanged_axes())?)])
+    }
+}
+
+fn exchange<A: Real>(x: &Tensor, axes: [usize; 4]) -> Result<Storage> {
+    with_stored!(x.dtype(), self::exchange_as::<A, _>(x, axes))
+}
+
+/// A job takes a rectangle of the two middle axes, so that it reads and writes long runs.
+fn exchange_as<A: Real, T: Stored<Real = A>>(
+    x: &Tensor,
+    [batch, first, second, dim]: [usize; 4],
+) -> Result<Storage> {
+    let (input, mut y) = (Input::new(x)?, Output::like(x)?);
+    // A line of the output is the `first` rows that share b and j. If those are the longer side, a job
+    // takes part of every line of a sample, and otherwise some whole lines.
+    let by_parts = first > second && first * second * dim > JOB;
+    let (lines, rows) = if by_parts {
+        (second, JOB.div_ceil(second * dim))
+    } else {
+        (JOB.div_ceil(first * dim), first)
+    };
+    let writers = match by_parts {
+        true => y.split_columns::<T>(lines, first * dim, rows * dim),
+        false => y.split::<T>(lines * first * dim),
+    };
+    pool::run(x.elem_count(), writers, &|job, mut y| {
+        let (y, mut x, parts) = (&mut y, input.reader::<T>(), first.div_ceil(rows));
+        let (first_line, first_row) = (job / parts * lines, job % parts * rows);
+        vectorized!(|simd| for line in (first_line..batch * second).take(lines) {
+            let start = (line / second * first * second + line % second) * dim;
+            for row in (first_row..first).take(rows) {
+                let at = start + row * second * dim;
+                // What the next line reads.
+                x.prefetch(at + dim, dim.min(BLOCK));
+                let x = x.read(at, dim);
+                map!(simd, [y], |x| [x]);
+            }
+        })
+    });
+    Ok(y.finish())
+}

@@ -1,0 +1,31 @@
+//! How much memory the CPU path needs, counted by the allocator. It is one test, since the count is
+//! global.
+
+mod allocator;
+mod exhaustion;
+mod graphs;
+mod ops;
+#[path = "../table/mod.rs"]
+mod table;
+
+use candle_core::{Device, Module, Result, Var};
+use candle_fused::Linear;
+
+type Check = fn() -> Result<()>;
+
+fn random(dims: &[usize]) -> Result<Var> {
+    Var::rand(-1f32, 1.0, dims, &Device::Cpu)
+}
+
+#[test]
+fn the_crate_needs_no_more_memory_than_it_promises() -> Result<()> {
+    // In a pool of known size, and after its threads have made the buffers that they keep for products.
+    rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
+        let square = random(&[512, 512])?;
+        Linear::new(square.detach(), None).forward(&square)?;
+        [ops::CHECKS, graphs::CHECKS, exhaustion::CHECKS]
+            .concat()
+            .iter()
+            .try_for_each(|check| check())
+    })
+}
