@@ -30,7 +30,9 @@
 //! - Every tracked float input gets its gradient. Where none is offered, as for a class weight, a
 //!   tracked input is an error in forward.
 //! - Results are the same bit for bit from run to run, whatever the number of threads.
-//! - Inputs are never changed, apart from running statistics and the variables of an optimizer.
+//! - It holds only what its backward reads, and under [`no_grad`] it records nothing.
+//! - Inputs are never changed, apart from running statistics and the variables of an optimizer. A
+//!   backward that needs a value which has changed so is an error. `Var::set` cannot be seen.
 //! - Bad input is an error that names the op and the argument, and it changes nothing.
 //! - Where the docs are silent, the op does what PyTorch's does.
 

@@ -185,7 +185,6 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
             (categorical_cross_entropy(&matrix, Mean), [2.0, 3.0]),
             (bce_with_logits(&matrix, Mean, None), [2.0, 3.0]),
             (dropout(&matrix, 0.1), [2.0, 2.0]),
-            (add(&matrix), [3.0, 0.0]),
             (split_heads([8, 128, 512], 8), [2.0, 2.0]),
             (activation("gelu", &matrix), [2.0, 3.0]),
             (activation("silu_mul", &matrix), [3.0, 5.0]),

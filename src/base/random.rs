@@ -24,6 +24,9 @@ pub struct RngState {
 /// One seed gives the same masks on every device and with any number of threads. It does not reach
 /// Candle's own generator, which serves `Tensor::rand` and the initial values of layers.
 ///
+/// On a rayon worker, a task that runs while one of Candle's own ops waits uses the same stream. For
+/// masks that repeat, give each model a thread of its own.
+///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
 /// use candle_fused::{manual_seed, ops};

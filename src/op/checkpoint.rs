@@ -1,15 +1,14 @@
 //! Trades time for memory, by running a segment of the model again in backward.
 
-use std::collections::HashSet;
-
-use candle_core::{Device, Result, Tensor, TensorId};
+use candle_core::{DType, Device, Result, Tensor, TensorId, bail};
 
 use super::graph::{self, Mark};
 use super::isolated::isolated;
+use super::node::node;
 use super::{Gradient, Gradients, pass};
 use crate::base::modes::{self, Modes, ThreadState};
 use crate::base::{Check, Moment, random, require};
-use crate::primitives::{copy_of, fingerprint, leaf};
+use crate::primitives::{copy_of, filled, fingerprint, leaf};
 
 const CHECK: Check = Check("checkpoint");
 
@@ -24,7 +23,8 @@ const CHECK: Check = Check("checkpoint");
 /// comparison waits for the device.
 ///
 /// The segment may capture tracked tensors, but it is quicker to pass them in `inputs`: Candle's own
-/// ops above a captured tensor are backpropagated once more.
+/// ops above a captured tensor are backpropagated once more. Only the output leads back to the inputs: a
+/// backward that reaches another tensor which the segment made from them, and kept, fails.
 ///
 /// On a rayon worker the segment runs on threads of its own, while the worker blocks. So it should not
 /// send work back to that worker's pool.
@@ -58,7 +58,7 @@ struct Replay {
     inputs: Vec<Tensor>,
     /// The positions of the tracked inputs that the output depends on.
     used: Vec<usize>,
-    /// The variables that it depends on, and the tokens above any tensor that the segment captured.
+    /// The variables that it depends on, and the tokens that get a gradient through any tensor that the segment captured.
     captured: Vec<Tensor>,
     state: ThreadState,
     began: Moment,
@@ -69,18 +69,25 @@ struct Replay {
 fn record(segment: Segment, inputs: &[Tensor]) -> Result<Tensor> {
     let stream = random::stream_for(inputs.first().map_or(&Device::Cpu, Tensor::device));
     let state = ThreadState { modes: modes::current(), stream: Some(stream) };
-    let (began, mark, leaves) = (Moment::now(), Mark::now(), leaves_for(inputs)?);
-    let (output, stream) = isolated(state, inputs, || (segment(&leaves), random::rng_state()))?;
+    let (began, mark) = (Moment::now(), Mark::now());
+    let stand_ins = inputs.iter().map(stand_in_for).collect::<Result<Vec<_>>>()?;
+    let (stand_ins, anchors): (Vec<Tensor>, Vec<Option<TensorId>>) = stand_ins.into_iter().unzip();
+    // Without inputs there is no telling the device.
+    let may_use_cuda = cfg!(feature = "cuda")
+        && (inputs.is_empty() || inputs.iter().any(|input| input.device().is_cuda()));
+    let (output, stream) =
+        isolated(state, may_use_cuda, || (segment(&stand_ins), random::rng_state()))?;
     random::set_rng_state(stream);
     let output = output?;
     CHECK.float("the output of the segment", &output)?;
 
-    let mut captured =
-        pass::nodes_of(&output, |node| node.is_variable() || mark.follows_token(node))?;
-    let reached: HashSet<TensorId> = captured.iter().map(Tensor::id).collect();
-    let used: Vec<usize> =
-        (0..inputs.len()).filter(|&at| reached.contains(&leaves[at].id())).collect();
-    captured.retain(|node| leaves.iter().all(|leaf| leaf.id() != node.id()));
+    let nodes = pass::with_room_to_recurse(|| output.sorted_nodes());
+    let (reached, mut captured): (Vec<Tensor>, Vec<Tensor>) =
+        (nodes.iter().copied().filter(|node| node.is_variable()).cloned())
+            .partition(|variable| anchors.contains(&Some(variable.id())));
+    captured.extend(mark.older_tokens_in_use(&nodes));
+    let is_used = |&at: &usize| reached.iter().any(|anchor| Some(anchor.id()) == anchors[at]);
+    let used: Vec<usize> = (0..inputs.len()).filter(is_used).collect();
     let arguments: Vec<Tensor> =
         used.iter().map(|&at| &inputs[at]).chain(&captured).cloned().collect();
     if arguments.is_empty() {
@@ -104,20 +111,37 @@ fn record(segment: Segment, inputs: &[Tensor]) -> Result<Tensor> {
     })
 }
 
-/// The inputs, with a new variable in place of each tracked one, at which the segment's graph starts.
-fn leaves_for(inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-    let cut = |input: &Tensor| match input.track_op() && input.dtype().is_float() {
-        true => Ok(leaf(copy_of(input)?, input.shape())),
-        false => Ok(input.detach()),
-    };
-    inputs.iter().map(cut).collect()
+fn gets_gradient(input: &Tensor) -> bool {
+    input.track_op() && input.dtype().is_float()
+}
+
+/// What the first run takes for `input`. For a tracked one that is a copy, which hangs from a new scalar
+/// variable, its anchor: the output depends on the input if its graph has the anchor.
+fn stand_in_for(input: &Tensor) -> Result<(Tensor, Option<TensorId>)> {
+    if !gets_gradient(input) {
+        return Ok((input.detach(), None));
+    }
+    let anchor = leaf(filled(0.0, 1, DType::F32, input.device())?, ());
+    // No pass comes this way, unless the segment has let a tensor out.
+    let copy = node(CHECK.0, &[&anchor], (copy_of(input)?, input.shape().clone()), |_, _| {
+        bail!(
+            "{}: backward reached a tensor that the segment made and kept, such as a side loss or a cache, whose gradient cannot reach the inputs; expected only the output to be used, or such a tensor detached",
+            CHECK.0
+        )
+    })?;
+    Ok((copy, Some(anchor.id())))
+}
+
+/// What the second run takes for `input`: for a tracked one, a new variable that collects its gradient.
+fn leaf_for(input: &Tensor) -> Result<Tensor> {
+    Ok(if gets_gradient(input) { leaf(copy_of(input)?, input.shape()) } else { input.detach() })
 }
 
 impl Replay {
     fn backward(&self, grad: &Tensor) -> Result<Gradients> {
         self.began.require_unchanged(CHECK.0, self.inputs.iter().chain(&self.captured))?;
-        let leaves = leaves_for(&self.inputs)?;
-        let again = isolated(self.state, &leaves, || (self.segment)(&leaves))??;
+        let leaves = self.inputs.iter().map(leaf_for).collect::<Result<Vec<_>>>()?;
+        let again = isolated(self.state, grad.device().is_cuda(), || (self.segment)(&leaves))??;
         CHECK.shape("the output of the second run", &again, &self.dims)?;
         CHECK.float("the output of the second run", &again)?;
         require!(

@@ -10,7 +10,7 @@
 //!
 //! Candle still orders the visits, but the gradients between tokens travel as [parcels](parcel).
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
@@ -24,11 +24,8 @@ use crate::primitives::{filled, filled_like, untracked};
 
 /// What one of the crate's nodes is.
 enum Role {
-    /// With the number of tokens that were made before it.
-    Token(u64),
-    Output {
-        token: Tensor,
-    },
+    Token { made: Mark, last_linked: Mark },
+    Output { token: Tensor },
 }
 
 static ROLES: LazyLock<Mutex<HashMap<TensorId, Role>>> = LazyLock::new(Mutex::default);
@@ -87,7 +84,8 @@ fn attach_boxed(
             None => Ok(Vec::new()),
         }
     })?;
-    token_entry.fill(&token, Role::Token(TOKENS_MADE.fetch_add(1, Ordering::Relaxed)));
+    let made = Mark(TOKENS_MADE.fetch_add(1, Ordering::Relaxed));
+    token_entry.fill(&token, Role::Token { made, last_linked: made });
 
     let (held, to) = (Arc::clone(&output_entry), token.clone());
     let output = node(name, &[&token], result, move |_, grad| {
@@ -125,11 +123,16 @@ enum Edge {
 impl Edge {
     fn to(name: &'static str, inputs: &[Tensor]) -> Result<Self> {
         let [input] = inputs else { return Self::to_several(name, inputs) };
-        Ok(match lock(&ROLES).get(&input.id()) {
-            Some(Role::Output { token }) => Self::Direct(token.clone(), 1),
-            Some(Role::Token(_)) => Self::Direct(input.clone(), 1),
-            None => Self::Plain(input.clone()),
-        })
+        let mut roles = lock(&ROLES);
+        let end = match roles.get(&input.id()) {
+            Some(Role::Output { token }) => token.clone(),
+            Some(Role::Token { .. }) => input.clone(),
+            None => return Ok(Self::Plain(input.clone())),
+        };
+        if let Some(Role::Token { last_linked, .. }) = roles.get_mut(&end.id()) {
+            *last_linked = Mark::now();
+        }
+        Ok(Self::Direct(end, 1))
     }
 
     /// A node has at most three arguments, so further ones hang from a scalar that passes theirs on.
@@ -169,8 +172,8 @@ impl Edge {
     }
 }
 
-/// A point in the making of the graph.
-#[derive(Clone, Copy)]
+/// A point in the making of the graph: how many tokens there had been.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub(super) struct Mark(u64);
 
 impl Mark {
@@ -178,8 +181,27 @@ impl Mark {
         Self(TOKENS_MADE.load(Ordering::Relaxed))
     }
 
-    pub fn follows_token(self, node: &Tensor) -> bool {
-        matches!(lock(&ROLES).get(&node.id()), Some(Role::Token(made)) if *made < self.0)
+    /// The tokens among `nodes` that are older than this mark, and that may get a gradient from a newer
+    /// node: by a direct edge, or from one of Candle's ops through their output.
+    pub fn older_tokens_in_use(self, nodes: &[&Tensor]) -> Vec<Tensor> {
+        let roles = lock(&ROLES);
+        let (mut with_output, mut tokens) = (HashSet::new(), Vec::new());
+        // An output comes before its token.
+        for &node in nodes {
+            match roles.get(&node.id()) {
+                Some(Role::Output { token }) => {
+                    with_output.insert(token.id());
+                }
+                Some(Role::Token { made, last_linked })
+                    if *made < self
+                        && (*last_linked >= self || with_output.contains(&node.id())) =>
+                {
+                    tokens.push(node.clone())
+                }
+                _ => {}
+            }
+        }
+        tokens
     }
 }
 

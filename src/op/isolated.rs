@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_core::{Error, Result, Tensor};
+use candle_core::{Error, Result};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::base::lock;
@@ -22,17 +22,14 @@ thread_local! {
     static SERVES_A_SEGMENT: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `segment`, which takes `inputs`, in `state`.
+/// Runs `segment` in `state`. CUDA work must stay with this thread's stream, and never waits for rayon.
 pub(super) fn isolated<T: Send>(
     state: ThreadState,
-    inputs: &[Tensor],
+    may_use_cuda: bool,
     segment: impl FnOnce() -> T + Send,
 ) -> Result<T> {
     let shares_its_thread =
         rayon::current_thread_index().is_some() && rayon::current_num_threads() > 1;
-    // CUDA work must stay with this thread's stream, and never waits for rayon.
-    let may_use_cuda = cfg!(feature = "cuda")
-        && (inputs.is_empty() || inputs.iter().any(|input| input.device().is_cuda()));
     if !shares_its_thread || may_use_cuda || SERVES_A_SEGMENT.get() {
         return Ok(state.enter(segment));
     }

@@ -50,8 +50,8 @@ impl Drop for Enclosing {
 ///
 /// Candle adds each variable's gradient into a fresh tensor of zeros; here the crate's ops hand theirs
 /// over as they are. The result holds nothing for constants, and its gradients are untracked, so they
-/// do not keep the graph alive, unless `CANDLE_GRAD_DO_NOT_DETACH` asks for that. The stack grows to
-/// fit a deep graph. [`AdamW`](crate::AdamW)'s `backward_step` calls this already.
+/// do not keep the graph alive, unless `CANDLE_GRAD_DO_NOT_DETACH` asks for that. A graph with many of
+/// the crate's ops gets a larger stack. [`AdamW`](crate::AdamW)'s `backward_step` calls this already.
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
     let mut store = GradStore::default();
     for (variable, gradient) in from_loss(loss, false)? {
@@ -72,12 +72,12 @@ pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Collected>
         // Candle would launch kernels of no blocks, which CUDA refuses.
         let zeros =
             |variable: &Tensor| Ok((variable.id(), Gradient::Own(filled_like(0.0, variable)?)));
-        nodes_of(loss, Tensor::is_variable)?.iter().map(zeros).collect()
+        variables_of(loss).iter().map(zeros).collect()
     } else if graph::keeps_gradient_graphs() || !is_real(loss.dtype()) {
         let mut all = with_room_to_recurse(|| loss.backward())?;
         let found =
             |variable: &Tensor| Some((variable.id(), Gradient::Shared(all.remove(variable)?)));
-        Ok(nodes_of(loss, Tensor::is_variable)?.iter().filter_map(found).collect())
+        Ok(variables_of(loss).iter().filter_map(found).collect())
     } else {
         run(
             loss,
@@ -99,7 +99,7 @@ pub(super) fn run(output: &Tensor, upstream: Gradient, options: Options) -> Resu
     let mut gradients = CURRENT.take().gradients;
     // Candle's store also has the gradients of constants, and all of its own hold their graphs.
     if from_candle.get_ids().next().is_some() {
-        for variable in nodes_of(&root, Tensor::is_variable)? {
+        for variable in variables_of(&root) {
             let theirs =
                 from_candle.remove(&variable).map(|gradient| Gradient::Shared(gradient.detach()));
             let sum = Gradient::sum(gradients.remove(&variable.id()), theirs)?;
@@ -134,25 +134,21 @@ pub(super) fn collect(node: &Tensor, gradient: Gradient) -> Result<()> {
     Ok(())
 }
 
-/// The nodes that a pass from `output` would reach, and that pass the test.
-pub(super) fn nodes_of(output: &Tensor, test: impl Fn(&Tensor) -> bool) -> Result<Vec<Tensor>> {
-    let nodes = with_room_to_recurse(|| Ok(output.sorted_nodes()))?;
-    Ok(nodes.into_iter().filter(|node| test(node)).cloned().collect())
+/// The variables that a pass from `output` would reach.
+fn variables_of(output: &Tensor) -> Vec<Tensor> {
+    let nodes = with_room_to_recurse(|| output.sorted_nodes());
+    nodes.into_iter().filter(|node| node.is_variable()).cloned().collect()
 }
 
 /// Candle sorts a graph by recursion, with a frame of about 250 bytes for each node on a path. Its own
-/// nodes cannot be counted, so this allows for a million, and several more beside each of the crate's.
-fn with_room_to_recurse<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+/// nodes cannot be counted, so this allows for 250,000, and several more beside each of the crate's.
+pub(super) fn with_room_to_recurse<T>(work: impl FnOnce() -> T) -> T {
     #[cfg(any(target_arch = "x86_64", all(unix, target_arch = "aarch64")))]
     if let nodes @ 1024.. = graph::live_nodes() {
-        // Only the pages that are used take memory.
-        let stack =
-            corosensei::stack::DefaultStack::new((256 << 20) + 2048 * nodes).map_err(|error| {
-                candle_core::Error::msg(format!(
-                    "backward: cannot allocate a stack for {nodes} nodes: {error}"
-                ))
-            })?;
-        return corosensei::on_stack(stack, work);
+        // Only the pages that are used take memory. Without the room, the thread's stack may still do.
+        if let Ok(stack) = corosensei::stack::DefaultStack::new((64 << 20) + 2048 * nodes) {
+            return corosensei::on_stack(stack, work);
+        }
     }
     work()
 }

@@ -40,11 +40,6 @@ fn awkward_rows() -> Vec<Row> {
             bce_with_logits(&dims, Reduction::Mean, Some(&dims)),
             linear(&[height, 1], width, Some(&[width])),
             linear_cross_entropy(&[height, 1], width, true, everything),
-            sdpa(
-                [1, 1, height, 1],
-                [1, width, 1],
-                Attention { capped: true, ..Attention::default() },
-            ),
             dropout(&dims, 0.5),
             add(&dims),
             split_heads([1, height, width], 2),
@@ -53,6 +48,7 @@ fn awkward_rows() -> Vec<Row> {
     }
     rows.extend([
         softmax(&[LONG / 8, 20], 0, false),
+        sdpa([1, 1, 2, 1], [1, LONG, 1], Attention { capped: true, ..Attention::default() }),
         batch_norm(&[1, LONG / 64, 128], true, true),
         sdpa([LONG / 16, 1, 1, 1], [1, 1, 1], Attention::default()),
         sdpa([1, 2, 200, 2], [2, LONG / 32, 2], Attention { causal: true, ..Attention::default() }),

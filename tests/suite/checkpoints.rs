@@ -223,3 +223,26 @@ fn a_panic_in_a_segment_reaches_the_caller_and_ends_its_modes() -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(2).build()?.install(check);
     Ok(())
 }
+
+#[test]
+fn a_tensor_that_leaves_its_segment_by_another_way_is_an_error() -> Result<()> {
+    let (x, kept) = (tracked(random(0, &[3], F32)), Arc::new(std::sync::OnceLock::new()));
+    let cache = kept.clone();
+    let y = checkpoint(move |xs| &xs[0] * cache.get_or_init(|| ops::silu(&xs[0]).unwrap()), &[x])?;
+    for loss in [&y, kept.get().unwrap()] {
+        assert_error(loss.backward(), "a tensor that the segment made and kept");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_chain_of_captures_gives_each_checkpoint_a_few_nodes() -> Result<()> {
+    let (start, weight) = (tracked(random(0, &[1, 2], F64)), tracked(random(1, &[2, 2], F64)));
+    let block = |state: Tensor, _| {
+        let layer = Linear::new(weight.clone(), None);
+        checkpoint(move |_| layer.forward(&state)? + state.tanh()?, &[])
+    };
+    let last = (0..60).try_fold(start, block)?;
+    assert!(last.sorted_nodes().len() < 3 * 60);
+    Ok(())
+}
