@@ -31,12 +31,6 @@ pub(crate) const JOB: usize = 32 * 1024;
 /// Terms that may be added one after another in `f32` before their sum must join a wider total.
 pub(crate) const SHORT_SUM: usize = 16;
 
-/// The blocks of one job over `len` elements.
-fn blocks_of(job: usize, len: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
-    let starts = (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK);
-    starts.map(move |start| start..len.min(start + BLOCK))
-}
-
 /// The size of the fewest equal parts of `len` that are at most `most` long.
 pub(crate) fn even_part(len: usize, most: usize) -> usize {
     len.div_ceil(len.div_ceil(most))

@@ -76,7 +76,11 @@ fn attach_boxed(
     let held = Arc::clone(&token_entry);
     let token = scalar_above(name, inputs, move |token, count| {
         let _held = &held;
-        match parcel::receive(name, token, count)?.pop().flatten() {
+        let incoming = match pass::begin(PassId::of(count)) {
+            None => parcel::receive(name, token, count)?.pop().flatten(),
+            upstream => upstream,
+        };
+        match incoming {
             Some(gradient) if pass::stops_at(PassId::of(count), token) => {
                 pass::collect(token, gradient).map(|()| Vec::new())
             }
@@ -96,9 +100,19 @@ fn attach_boxed(
     Ok(output)
 }
 
+/// The scalar at which a pass from `output` starts, and takes its gradient from [`pass::begin`].
+pub(super) fn start_for(output: &Tensor) -> Result<Tensor> {
+    if let Some(Role::Output { token }) = lock(&ROLES).get(&output.id()) {
+        return Ok(token.clone());
+    }
+    scalar_above("backward", std::slice::from_ref(output), |_, grad| {
+        Ok(vec![pass::begin(PassId::of(grad))])
+    })
+}
+
 /// A scalar that depends on `inputs`. `visit` maps it and its gradient in Candle to their gradients;
 /// an input that it leaves out gets none.
-pub(super) fn scalar_above(
+fn scalar_above(
     name: &'static str,
     inputs: &[Tensor],
     visit: impl Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync + 'static,

@@ -5,14 +5,13 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
-use std::sync::Mutex;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 
 use super::parcel::PassId;
 use super::{Gradient, graph};
-use crate::base::{Check, is_real, lock, modes, require};
+use crate::base::{Check, is_real, modes, require};
 use crate::primitives::filled_like;
 
 /// Gradients, by the id of a variable or a token.
@@ -28,6 +27,8 @@ pub(super) struct Options {
 
 #[derive(Default)]
 struct Pass {
+    /// The first node that Candle visits takes the gradient, and sets the id.
+    upstream: Option<Gradient>,
     id: Option<PassId>,
     options: Options,
     gradients: Collected,
@@ -89,12 +90,9 @@ pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Collected>
 
 /// A pass that starts with the gradient `upstream` at `output`.
 pub(super) fn run(output: &Tensor, upstream: Gradient, options: Options) -> Result<Collected> {
-    let upstream = Mutex::new(Some(upstream));
-    let root = graph::scalar_above("backward", std::slice::from_ref(output), move |_, grad| {
-        CURRENT.with_borrow_mut(|pass| pass.id = Some(PassId::of(grad)));
-        Ok(vec![lock(&upstream).take()])
-    })?;
-    let _enclosing = Enclosing(CURRENT.replace(Pass { options, ..Pass::default() }));
+    let root = graph::start_for(output)?;
+    let _enclosing =
+        Enclosing(CURRENT.replace(Pass { upstream: Some(upstream), options, ..Pass::default() }));
     let mut from_candle = modes::hidden(|| with_room_to_recurse(|| root.backward()))?;
     let mut gradients = CURRENT.take().gradients;
     // Candle's store also has the gradients of constants, and all of its own hold their graphs.
@@ -107,6 +105,11 @@ pub(super) fn run(output: &Tensor, upstream: Gradient, options: Options) -> Resu
         }
     }
     Ok(gradients)
+}
+
+/// The gradient that [`run`] starts with, if this is the first visit of its pass.
+pub(super) fn begin(id: PassId) -> Option<Gradient> {
+    CURRENT.with_borrow_mut(|pass| pass.upstream.take().inspect(|_| pass.id = Some(id)))
 }
 
 /// Whether [`run`] started this pass, so that it may [`collect`].

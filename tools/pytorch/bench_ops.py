@@ -21,7 +21,17 @@ SIZES = ["usual", "small", "large", "wide", "narrow", "odd"]
 # For PyTorch's side: glibc then serves every size from its heap, and never hands memory back.
 KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # Backward need not read the inputs of these again.
-FORGETS_INPUTS = ("rope", "embedding", "max_pool", "closest", "min_channel", "dropout", "add", "split", "merge")
+FORGETS_INPUTS = (
+    "rope",
+    "embedding",
+    "max_pool",
+    "closest",
+    "min_channel",
+    "dropout",
+    "add",
+    "split",
+    "merge",
+)
 # By allocator and size. Everything else has one round.
 ROUNDS = {("keep", "usual"): 7, ("keep", "small"): 3}
 

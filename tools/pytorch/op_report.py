@@ -36,7 +36,9 @@ def _line(result: Result) -> str:
         result["op"],
         milliseconds("backward"),
         *("" if math.isnan(value) else f"{value:.2f}" for value in ratios),
-        "" if result["multiplies"] or result["op"].startswith("chain") else f"{ratio(result, 'copy', 'kernel'):.0%}",
+        ""
+        if result["multiplies"] or result["op"].startswith("chain")
+        else f"{ratio(result, 'copy', 'kernel'):.0%}",
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -88,6 +90,8 @@ def _chart(results: list[Result], path: Path) -> None:
     axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.grid(color="0.9")
-    axes.set_xlabel(f"speed of a whole forward and backward, {results[0]['dtype']}; right of the line is faster")
+    axes.set_xlabel(
+        f"speed of a whole forward and backward, {results[0]['dtype']}; right of the line is faster"
+    )
     axes.legend(loc="lower right")
     figure.savefig(path, metadata={"Date": None})

@@ -12,7 +12,7 @@ use super::scratch::to_cache_line;
 use crate::base::{compute_dtype, is_real};
 use crate::cpu::simd::intrinsics::prefetch;
 use crate::cpu::simd::{Half, Real, Stored};
-use crate::cpu::{JOB, blocks_of, pool};
+use crate::cpu::{BLOCK, JOB, pool};
 
 /// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
 pub(crate) struct Input<'a> {
@@ -116,8 +116,9 @@ impl<'a> Input<'a> {
         let mut copy = Output::new(dtype, len)?;
         pool::run(len, copy.split::<A>(JOB), &|job, mut copy| {
             let mut reader = self.reader();
-            blocks_of(job, len)
-                .for_each(|block| copy.append_from(&mut reader, block.start, block.len()));
+            for start in (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK) {
+                copy.append_from(&mut reader, start, BLOCK.min(len - start));
+            }
         });
         Ok(copy)
     }

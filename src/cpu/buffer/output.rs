@@ -3,6 +3,7 @@
 //! An [`Output`] is split once into [`Writer`]s that cannot overlap. A writer only appends, so
 //! counting what was appended proves that the whole buffer is initialised.
 
+use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicUsize;
 
 use candle_core::backend::BackendStorage;
@@ -13,7 +14,7 @@ use super::memory::allocate;
 use super::writer::{Region, Writer};
 use crate::base::Operand;
 use crate::cpu::simd::{Real, Stored};
-use crate::cpu::{BLOCK, JOB, blocks_of, pool};
+use crate::cpu::{JOB, pool};
 
 /// Evaluates `$body` with `$data` bound to the vector inside a float `CpuStorage`.
 macro_rules! with_floats {
@@ -43,18 +44,20 @@ pub(crate) fn storage_from(dtype: DType, values: impl IntoIterator<Item = f64>) 
 
 /// `len` times `value`, in a float dtype.
 pub(crate) fn filled(value: f64, len: usize, dtype: DType) -> Result<Storage> {
-    fn fill<A: Real>(value: f64, len: usize, dtype: DType) -> Result<Storage> {
-        let (mut output, block) =
-            (Output::new(dtype, len)?, vec![A::from_f64(value); BLOCK.min(len)]);
-        pool::run(len, output.split(JOB), &|job, mut writer| {
-            blocks_of(job, len).for_each(|range| writer.append(&block[..range.len()]));
-        });
-        Ok(output.finish())
+    fn fill<T: WithDType>(value: f64, len: usize) -> Result<Storage> {
+        let (value, mut values) = (T::from_f64(value), allocate(len)?);
+        let jobs = values.spare_capacity_mut()[..len].chunks_mut(JOB).collect();
+        pool::run(len, jobs, &|_, part: &mut [MaybeUninit<T>]| part.fill(MaybeUninit::new(value)));
+        // SAFETY: the jobs have written that many.
+        unsafe { values.set_len(len) };
+        Ok(Storage::Cpu(T::to_cpu_storage_owned(values)))
     }
     match dtype {
-        _ if len <= 1 => Ok(storage_from(dtype, std::iter::repeat_n(value, len))),
-        DType::F64 => fill::<f64>(value, len, dtype),
-        _ => fill::<f32>(value, len, dtype),
+        _ if len == 1 => Ok(storage_from(dtype, [value])),
+        DType::F16 => fill::<f16>(value, len),
+        DType::BF16 => fill::<bf16>(value, len),
+        DType::F32 => fill::<f32>(value, len),
+        _ => fill::<f64>(value, len),
     }
 }
 
