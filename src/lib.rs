@@ -59,7 +59,9 @@ extern crate self as candle_fused;
 // A local item shadows the item of the same name in this glob.
 pub use candle_nn::*;
 
-pub use layers::{batch_norm, embedding, group_norm, layer_norm, linear, ops, rotary_emb};
+pub use layers::{
+    activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, ops, rotary_emb,
+};
 
 pub use base::Window;
 pub use base::modes::no_grad;
@@ -69,7 +71,13 @@ pub use hooks::{
     BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
     ForwardHookedT, LayerStats, Recorder, Stats,
 };
+pub use kernels::conv::Convolution;
+pub use layers::activation::{PReLU, prelu};
 pub use layers::batch_norm::{BatchNorm, batch_norm};
+pub use layers::conv::{
+    Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, conv_transpose1d, conv_transpose1d_no_bias,
+    conv_transpose2d, conv_transpose2d_no_bias, conv1d, conv1d_no_bias, conv2d, conv2d_no_bias,
+};
 pub use layers::dropout::Dropout;
 pub use layers::embedding::{Embedding, embedding};
 pub use layers::group_norm::{GroupNorm, group_norm};

@@ -121,8 +121,8 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
             );
         }
     }
-    // The scores of attention are always aligned, and partial sums are added down their columns.
-    let unreachable = ["attention_softmax_scalar_f32", "sum_fibers_pack_f32"];
+    // The scores of attention are always aligned.
+    let unreachable = ["attention_softmax_scalar_f32"];
     let mut missed = kernels();
     missed.retain(|kernel| {
         (kernel.ends_with("_f32") || kernel.ends_with("_i64"))
@@ -187,6 +187,7 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
             (dropout(&matrix, 0.1), [2.0, 2.0]),
             (split_heads([8, 128, 512], 8), [2.0, 2.0]),
             (activation("gelu", &matrix), [2.0, 3.0]),
+            (prelu(&images, &[16]), [2.0, 3.0]),
             (activation("silu_mul", &matrix), [3.0, 5.0]),
             (activation("swiglu", &matrix), [1.5, 2.5]),
             (pool(POOLS[0], images, square([2, 2, 0, 1]), false), [1.25 + byte / 4.0; 2]),

@@ -21,7 +21,7 @@ const BATCH: usize = 32;
 /// Trains a small convolutional network on 8 x 8 handwritten digits.
 #[derive(Parser)]
 struct Options {
-    /// Which value of each window is passed on.
+    /// What each window passes on.
     #[arg(long, value_enum, default_value = "max")]
     pool: Pool,
     #[arg(long, value_enum, default_value = "batch")]
@@ -37,12 +37,14 @@ struct Options {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum Pool {
-    /// The largest.
+    /// The largest value.
     Max,
     /// The closest to 1.
     Closest,
     /// Those at the position with the smallest sum over channels.
     MinEnergy,
+    /// The mean.
+    Average,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -80,6 +82,7 @@ fn network(options: &Options, vb: VarBuilder) -> Result<Vec<(String, Layer)>> {
             Pool::Max => Box::new(MaxPool2d::new(window)),
             Pool::Closest => Box::new(ClosestToTargetPool2d::new(window, 1.0)),
             Pool::MinEnergy => Box::new(MinChannelEnergyConv2d::new(window)),
+            Pool::Average => Box::new(move |x: &Tensor| ops::avg_pool2d(x, window)),
         };
         let stage_layers: [(_, Layer); 4] = [
             ("conv", Box::new(conv)),

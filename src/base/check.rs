@@ -113,6 +113,23 @@ impl Check {
         Ok(())
     }
 
+    /// An input of rank 3 or 4, with one or two axes after the batch and the channels.
+    pub fn batch_of_planes(self, input: &Tensor, rank: usize) -> Result<()> {
+        require!(
+            self,
+            input.rank() == rank,
+            "input has shape {:?}, expected [batch, channels, {}]",
+            input.dims(),
+            if rank == 3 { "length" } else { "height, width" }
+        );
+        Ok(())
+    }
+
+    pub fn finite(self, name: &str, value: f64) -> Result<()> {
+        require!(self, value.is_finite(), "{name} is {value}, expected a finite number");
+        Ok(())
+    }
+
     pub fn nonnegative(self, name: &str, value: f64) -> Result<()> {
         require!(
             self,

@@ -1,4 +1,4 @@
-//! The geometry of pooling windows.
+//! The geometry of sliding windows.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ const MAX_AREA: usize = 1 << 23;
 
 /// The windows of a pooling layer. Each setting is a `usize`, or a `(height, width)` pair.
 ///
-/// The output size is that of PyTorch's `max_pool2d`. In each window the first position in
+/// The output size is that of PyTorch's `max_pool2d`. Where a layer selects, the first position in
 /// row-major order wins a tie, a NaN beats every number, and padding never wins. The gradient goes
 /// to the winner, and adds up where windows overlap.
 ///
@@ -122,6 +122,21 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
+    /// A window of one position, at each of `size`.
+    pub fn pointwise(size: usize) -> Self {
+        Self { size, outputs: size, kernel: 1, stride: 1, padding: 0, dilation: 1 }
+    }
+
+    pub fn is_pointwise(self) -> bool {
+        (self.kernel, self.stride, self.padding, self.outputs) == (1, 1, 0, self.size)
+    }
+
+    /// The fields of the `Axis` in axis.cuh.
+    #[cfg(feature = "cuda")]
+    pub fn fields(self) -> [usize; 6] {
+        [self.size, self.outputs, self.kernel, self.stride, self.padding, self.dilation]
+    }
+
     /// The input position of a window's `tap`. In the padding before the input, it wraps around.
     #[inline(always)]
     pub fn position(self, output: usize, tap: usize) -> usize {

@@ -5,6 +5,7 @@
 //! take a [`Stored`] type, and then convert bf16 in their registers.
 
 mod buffer;
+mod long_sum;
 #[allow(unsafe_code)]
 mod matmul;
 pub(crate) mod pool;
@@ -13,10 +14,11 @@ mod walk;
 
 pub use buffer::keep_freed_memory;
 pub(crate) use buffer::{
-    Input, Output, Reader, WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from, modify,
-    require_room, storage_from, storage_of, values, wide,
+    Input, Output, Reader, Scratch, WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from,
+    modify, require_room, storage_from, storage_of, to_cache_line, values, wide,
 };
-pub(crate) use matmul::Matrix;
+pub(crate) use long_sum::LongSum;
+pub(crate) use matmul::{Matrix, PRODUCTS_PER_ELEMENT, Patches, RUN, Rows, Sheets};
 pub(crate) use simd::{Mask, Real, Simd, Stored, Vector, vectorized, with_stored};
 pub(crate) use walk::sweep::{self, finish, map, stage, sum, update};
 pub(crate) use walk::{Strip, Walk, add_partials};

@@ -45,6 +45,11 @@ impl Matrices {
         Self { shape: [self.shape[0], count], ..self }
     }
 
+    /// All but the first columns of each matrix.
+    pub fn skip_columns(self, count: usize) -> Self {
+        Self { offset: self.offset + count, shape: [self.shape[0], self.shape[1] - count], ..self }
+    }
+
     pub fn t(self) -> Self {
         Self { transposed: !self.transposed, ..self }
     }

@@ -37,6 +37,10 @@ impl Gpu {
         Ok(storage)
     }
 
+    pub fn upload(&self, integers: &[i64]) -> Result<CudaStorage> {
+        self.device.storage_from_slice(integers)
+    }
+
     pub fn like(&self, tensor: &Tensor) -> Result<CudaStorage> {
         self.buffer(tensor.dtype(), tensor.elem_count())
     }

@@ -1,9 +1,10 @@
 //! The second stage of sums that span several blocks.
 
+use candle_core::backend::BackendStorage;
 use candle_core::{CudaStorage, DType, Result};
 
-use super::{Any, Gpu, Module, args, module};
-use crate::base::Fibers;
+use super::{Any, Gpu, Input, Module, args, module};
+use crate::base::{Fibers, compute_dtype};
 
 static SUMS: Module = module!("sums");
 
@@ -26,6 +27,24 @@ impl Gpu {
         let args = args![self; totals, blocks, factor.is_none(), factor.unwrap_or(0.0), Any(&mut result), &mut used];
         self.over_span(SUMS.kernel("finish_totals", DType::F64), self.span(1, 1), args)?;
         Ok([result, used])
+    }
+
+    /// Writes the sum of each channel of `[outer, len, inner]`, which has `len` channels, to `sums`.
+    pub fn sum_channels(
+        &self,
+        tensor: &Input,
+        Fibers { outer, len, inner }: Fibers,
+        sums: &mut CudaStorage,
+    ) -> Result<()> {
+        let dtype = tensor.data().0.dtype();
+        let mut planes = self.buffer(compute_dtype(dtype), outer * len)?;
+        let plan = self.fibers(Fibers::rows(outer * len, inner), dtype);
+        self.over_fibers(
+            SUMS.kernel("sum_fibers", dtype),
+            plan,
+            args![self; tensor, Any(&mut planes)],
+        )?;
+        self.sum_rows(&planes, compute_dtype(dtype), [outer, len], sums)
     }
 
     /// Adds the rows of `partials`, which is of the compute type `wide`, in a fixed order.

@@ -13,7 +13,7 @@ use crate::kernels::channel_norm::{self, Running};
 /// With a half input, parameters and statistics may be of the same type or f32.
 ///
 /// The layer dereferences to a candle-nn layer with the same variables, so it fits functions such
-/// as [`Conv2d::absorb_bn`](candle_nn::Conv2d::absorb_bn).
+/// as [`Conv2d::absorb_bn`](crate::Conv2d::absorb_bn).
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     stock: candle_nn::BatchNorm,
@@ -118,18 +118,28 @@ impl BatchNorm {
     pub fn forward_train(&self, x: &Tensor) -> Result<Tensor> {
         self.forward_t(x, true)
     }
-}
 
-impl ModuleT for BatchNorm {
-    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+    /// `forward_t` followed by a ReLU, as one op. It saves a pass over the output in each direction.
+    pub fn forward_relu_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.normalize(x, train, true)
+    }
+
+    fn normalize(&self, x: &Tensor, train: bool, rectifies: bool) -> Result<Tensor> {
         let running = Running {
             mean: Var::from_tensor(self.running_mean())?,
             variance: Var::from_tensor(self.running_var())?,
             momentum: self.momentum(),
             training: train,
             centred: self.remove_mean,
+            rectifies,
         };
         channel_norm::batch_norm(x, self.weight_and_bias().map(Into::into), running, self.eps())
+    }
+}
+
+impl ModuleT for BatchNorm {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.normalize(x, train, false)
     }
 }
 

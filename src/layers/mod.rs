@@ -1,6 +1,8 @@
 //! The public layers and functions. `lib.rs` puts each at candle-nn's path.
 
+pub mod activation;
 pub mod batch_norm;
+pub mod conv;
 pub(crate) mod dropout;
 pub mod embedding;
 pub mod group_norm;
@@ -9,3 +11,4 @@ pub mod linear;
 pub mod ops;
 pub(crate) mod pooling;
 pub mod rotary_emb;
+mod stock;

@@ -1,7 +1,8 @@
 //! Functions on tensors: the fused ones of this crate, and the rest of candle-nn's.
 
 use candle_core::shape::Dim;
-use candle_core::{D, Result, Tensor};
+use candle_core::{D, Result, Tensor, bail};
+use candle_nn::Activation;
 pub use candle_nn::ops::*;
 
 pub use super::dropout::{Dropout, dropout};
@@ -9,6 +10,7 @@ use crate::base::Window;
 use crate::kernels;
 use crate::kernels::activation::{self, Function};
 use crate::kernels::pooling::{self, Score};
+use crate::kernels::resample;
 
 /// `exp(x) / sum(exp(x))` along `dim`. A fiber that is all minus infinity gives NaN, as in PyTorch.
 pub fn softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
@@ -65,6 +67,60 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
     activation::swiglu(xs)
 }
 
+/// What `activation.forward(xs)` computes, as one op with PyTorch's gradient.
+pub fn activate(xs: &Tensor, activation: Activation) -> Result<Tensor> {
+    match Function::of(activation) {
+        Some((function, [name, _])) => activation::activate(name, function, xs, None),
+        None => swiglu(xs),
+    }
+}
+
+/// [`activate`]`(gate, activation) * up`, for tensors of the same shape and any activation but `Swiglu`.
+pub fn activate_mul(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
+    match Function::of(activation) {
+        Some((function, [_, name])) => activation::activate(name, function, gate, Some(up)),
+        None => {
+            bail!("activate_mul: activation is Swiglu, expected an elementwise one such as Silu")
+        }
+    }
+}
+
+/// `1 / (1 + exp(-x))`
+pub fn sigmoid(xs: &Tensor) -> Result<Tensor> {
+    activate(xs, Activation::Sigmoid)
+}
+
+/// `(x + 3) / 6`, clamped to between 0 and 1.
+pub fn hard_sigmoid(xs: &Tensor) -> Result<Tensor> {
+    activate(xs, Activation::HardSigmoid)
+}
+
+/// `x * tanh(ln(1 + exp(x)))`
+pub fn mish(xs: &Tensor) -> Result<Tensor> {
+    activate(xs, Activation::Mish)
+}
+
+/// `x` where that is positive, and otherwise `x * negative_slope`.
+pub fn leaky_relu(xs: &Tensor, negative_slope: f64) -> Result<Tensor> {
+    activate(xs, Activation::LeakyRelu(negative_slope))
+}
+
+/// `gamma * x` where `x` is positive, and otherwise `gamma * alpha * (exp(x) - 1)`.
+pub fn selu(xs: &Tensor, alpha: f32, gamma: f32) -> Result<Tensor> {
+    activation::activate(
+        "selu",
+        Function::Elu { alpha: alpha.into(), scale: gamma.into() },
+        xs,
+        None,
+    )
+}
+
+/// [`selu`]`(gate, alpha, gamma) * up`, for tensors of the same shape.
+pub fn selu_mul(gate: &Tensor, up: &Tensor, alpha: f32, gamma: f32) -> Result<Tensor> {
+    let function = Function::Elu { alpha: alpha.into(), scale: gamma.into() };
+    activation::activate("selu_mul", function, gate, Some(up))
+}
+
 /// `a + b` for tensors of the same shape, such as a residual connection.
 ///
 /// Unlike Candle's `+`, it keeps neither input alive, and its backward copies nothing.
@@ -119,4 +175,37 @@ pub fn closest_to_target_pool2d(xs: &Tensor, window: Window, target: f64) -> Res
 /// What [`MinChannelEnergyConv2d`](crate::MinChannelEnergyConv2d) computes.
 pub fn min_channel_energy_conv2d(xs: &Tensor, window: Window) -> Result<Tensor> {
     pooling::select(xs, window, Score::LowChannelSum)
+}
+
+/// The mean of each window, per channel of `[B, C, H, W]`. Padding counts as zeros, as by default in
+/// PyTorch; what a last window in ceil mode has beyond the padding does not count.
+pub fn avg_pool2d(xs: &Tensor, window: Window) -> Result<Tensor> {
+    resample::average(xs, window)
+}
+
+/// Averages `[B, C, H, W]` down to `[B, C, height, width]`. Output i of n covers the inputs from
+/// `floor(i H / n)` up to `ceil((i + 1) H / n)`.
+pub fn adaptive_avg_pool2d(xs: &Tensor, height: usize, width: usize) -> Result<Tensor> {
+    resample::adaptive_average(xs, [height, width])
+}
+
+/// Resizes `[B, C, L]` to any length. Output i copies input `floor(i L / len)`.
+pub fn upsample_nearest1d(xs: &Tensor, len: usize) -> Result<Tensor> {
+    resample::nearest(xs, &[len])
+}
+
+/// Resizes `[B, C, H, W]` to any size, along each axis as [`upsample_nearest1d`] does.
+pub fn upsample_nearest2d(xs: &Tensor, height: usize, width: usize) -> Result<Tensor> {
+    resample::nearest(xs, &[height, width])
+}
+
+/// Resizes `[B, C, H, W]` to any size, as PyTorch's `interpolate` in the mode `bilinear`. The centres of
+/// the corner pixels stay in place with `align_corners`, and their outer edges without it.
+pub fn upsample_bilinear2d(
+    xs: &Tensor,
+    height: usize,
+    width: usize,
+    align_corners: bool,
+) -> Result<Tensor> {
+    resample::bilinear(xs, [height, width], align_corners)
 }

@@ -70,3 +70,36 @@ impl BinaryCrossEntropyWithLogits {
         Self { pos_weight: Some(pos_weight), ..self }
     }
 }
+
+/// `e² / 2` for an error `e = prediction - target` of at most `delta`, and `delta (|e| - delta / 2)` for
+/// a larger one. A mean over no elements is NaN.
+#[derive(Clone, Debug)]
+pub struct Huber {
+    delta: f64,
+    reduction: Reduction,
+}
+
+impl Huber {
+    /// The loss with [`Reduction::Mean`].
+    pub fn new(delta: f64) -> Self {
+        Self { delta, reduction: Reduction::Mean }
+    }
+
+    /// Sets how the terms are combined.
+    #[must_use]
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+}
+
+impl Loss for Huber {
+    fn forward(&self, prediction: &Tensor, target: &Tensor) -> Result<Tensor> {
+        pointwise_loss(
+            Formula::Huber { delta: self.delta },
+            prediction,
+            target,
+            None,
+            self.reduction,
+        )
+    }
+}

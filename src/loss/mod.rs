@@ -17,12 +17,11 @@ mod elementwise;
 mod registry;
 
 use candle_core::{Result, Tensor};
-pub use candle_nn::loss::*;
 
 pub use crate::base::Reduction;
 pub use classes::CrossEntropy;
 pub use elementwise::{
-    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, Mse,
+    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, Huber, Mse,
 };
 pub use registry::{get, names};
 
@@ -51,4 +50,15 @@ pub fn cross_entropy(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
 /// [`BinaryCrossEntropyWithLogits`] with its defaults.
 pub fn binary_cross_entropy_with_logit(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
     BinaryCrossEntropyWithLogits::new().forward(inp, target)
+}
+
+/// The mean of [`Huber`].
+pub fn huber(inp: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
+    Huber::new(delta).forward(inp, target)
+}
+
+/// The mean of `-inp[.., target]`, for log-probabilities with the classes last. As in
+/// [`cross_entropy`], targets of -100 or the largest u32 are ignored, and no rows give 0.
+pub fn nll(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    crate::kernels::cross_entropy::nll::nll(inp, target)
 }

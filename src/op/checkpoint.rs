@@ -58,7 +58,8 @@ struct Replay {
     inputs: Vec<Tensor>,
     /// The positions of the tracked inputs that the output depends on.
     used: Vec<usize>,
-    /// The variables that it depends on, and the tokens that get a gradient through any tensor that the segment captured.
+    /// The variables that it depends on, and the tokens that get a gradient through any tensor that the
+    /// segment captured.
     captured: Vec<Tensor>,
     state: ThreadState,
     began: Moment,

@@ -117,7 +117,7 @@ fn metal_takes_the_stock_kernel_only_where_it_fits_and_reports_its_errors() -> R
 
 #[test]
 fn random_calls_agree_with_the_f64_composition_or_are_errors() {
-    let (count, refused) = (if device().is_cpu() { 4000 } else { 1000 }, Cell::new(0));
+    let (count, refused) = (if device().is_cpu() { 6000 } else { 1200 }, Cell::new(0));
     let random = std::cell::RefCell::new(Random(1));
     for_each((0..count).map(|_| random_row(&mut random.borrow_mut())), |row| {
         let dtype = random.borrow_mut().pick(&DTYPES);
@@ -134,7 +134,7 @@ fn random_calls_agree_with_the_f64_composition_or_are_errors() {
             as_if_on_metal(|| row.exact_results(&tensors))?,
         );
         // Candle's derivative of erf has a constant of eight digits.
-        let tolerance = if row.op == "gelu_erf" { 1e-7 } else { 1e-11f64 }
+        let tolerance = if row.op.starts_with("gelu_erf") { 1e-7 } else { 1e-11f64 }
             .max(rounding(dtype) * if dtype == DType::F32 { 1000.0 } else { 8.0 });
         for (which, (actual, exact)) in results.iter().zip(exact).enumerate() {
             // The inputs are of order 1, and a gradient may cancel to far less.

@@ -42,11 +42,17 @@ fn awkward_rows() -> Vec<Row> {
             linear_cross_entropy(&[height, 1], width, true, everything),
             dropout(&dims, 0.5),
             add(&dims),
+            prelu(&dims, &[width]),
+            nll(&dims, false),
+            resize(RESIZINGS[2], [1, 1, height, width], (height + 1, width - 1)),
+            conv(&[1, 1, height, width], 1, Conv::new(2, 1, 0)),
             split_heads([1, height, width], 2),
         ]);
         rows.extend(POOLS.map(|op| pool(op, [1, 1, height, width], square([2, 1, 1, 1]), false)));
     }
     rows.extend([
+        conv(&[1, LONG / 4, 2], 1, Conv::new(2, 1, 0)),
+        conv(&[1, 1, 1], 1, Conv::new(LONG / 64, LONG / 64, 0).transposed(0)),
         softmax(&[LONG / 8, 20], 0, false),
         sdpa([1, 1, 2, 1], [1, LONG, 1], Attention { capped: true, ..Attention::default() }),
         batch_norm(&[1, LONG / 64, 128], true, true),

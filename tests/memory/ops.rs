@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
-use candle_fused::{Embedding, Linear, Window, backward, checkpoint, ops};
+use candle_fused::{Convolution, Embedding, Linear, Window, backward, checkpoint, ops};
 
 use crate::allocator::bytes;
 use crate::random;
@@ -11,6 +11,7 @@ pub const CHECKS: &[crate::Check] = &[
     forward_linear,
     attention,
     pooling,
+    convolution,
     wide_window,
     few_fibers,
     checkpointing,
@@ -39,6 +40,22 @@ fn attention() -> Result<()> {
     };
     let (short, long) = (peak(2048)?, peak(8192)?);
     assert!(long < 5 * short && long < 8192 * 8192 * 4 / 16, "{short} and {long} bytes");
+    Ok(())
+}
+
+/// Beyond the output, its gradient and the input's, a larger batch takes next to nothing more.
+fn convolution() -> Result<()> {
+    for groups in [1, 16] {
+        let (weight, settings) =
+            (random(&[16, 16 / groups, 5, 5])?, Convolution::new().padding(2).groups(groups));
+        let working = |batch| {
+            let x = random(&[batch, 16, 48, 48])?;
+            let (peak, _) = bytes(|| backward(&settings.conv2d(&x, &weight, None)?))?;
+            Ok::<_, candle_core::Error>(peak - 3 * 4 * x.elem_count())
+        };
+        let (few, many) = (working(128)?, working(512)?);
+        assert!(many < few + (2 << 20) && many < 8 << 20, "{few} and {many} bytes");
+    }
     Ok(())
 }
 

@@ -90,6 +90,46 @@ macro_rules! program {
                     loss::cross_entropy(x, &ids)?,
                     loss::binary_cross_entropy_with_logit(x, &x.abs()?)?,
                 ];
+                // candle-nn's `ConvTranspose1d` is wrong for more than one sample.
+                let (line, plain) = (x.t()?.unsqueeze(0)?.contiguous()?, vb.pp("conv_no_bias"));
+                let prelu: $nn::activation::PReLU =
+                    is_layer::<$nn::PReLU>($nn::prelu(Some(4), vb.pp("prelu"))?);
+                let conv: $nn::conv::Conv1d = is_layer::<$nn::Conv1d>($nn::conv1d(
+                    4,
+                    2,
+                    1,
+                    Default::default(),
+                    vb.pp("conv1d"),
+                )?);
+                results.extend([
+                    $nn::PReLU::new(prelu.weight().clone(), prelu.is_scalar()).forward(&image)?,
+                    $nn::activation::prelu(None, vb.pp("scalar"))?.forward(x)?,
+                    $nn::Conv1d::new(conv.weight().clone(), conv.bias().cloned(), *conv.config())
+                        .forward(&line)?,
+                    $nn::Conv1d::new(
+                        conv.weight().clone(),
+                        Some(ones.narrow(0, 0, 1)?),
+                        *conv.config(),
+                    )
+                    .forward(&line)?,
+                    $nn::conv1d_no_bias(4, 2, 1, Default::default(), plain.pp(0))?
+                        .forward(&line)?,
+                    $nn::conv2d_no_bias(4, 2, 2, Default::default(), plain.pp(1))?
+                        .forward(&image)?,
+                    $nn::conv_transpose1d(4, 2, 3, Default::default(), vb.pp("conv_t1"))?
+                        .forward(&line)?,
+                    $nn::conv_transpose1d_no_bias(4, 2, 3, Default::default(), plain.pp(2))?
+                        .forward(&line)?,
+                    $nn::conv_transpose2d(4, 2, 3, Default::default(), vb.pp("conv_t2"))?
+                        .forward(&image)?,
+                    $nn::conv_transpose2d_no_bias(4, 2, 3, Default::default(), plain.pp(3))?
+                        .forward(&image)?,
+                    ops::hard_sigmoid(&ops::sigmoid(x)?)?,
+                    ops::mish(&ops::leaky_relu(x, 0.1f64)?)?,
+                    ops::selu(x, 1.5f32, 1.25f32)?,
+                    loss::nll(x, &ids)?,
+                    loss::huber(x, &x.exp()?, 1.25f64)?,
+                ]);
                 for rope in [rotary_emb::rope, rotary_emb::rope_i, rotary_emb::rope_thd] {
                     results.push(rope(&x.reshape((1, 2, 2, 2))?, &angles.cos()?, &angles.sin()?)?);
                 }
@@ -183,6 +223,33 @@ fn a_program_has_the_same_keys_initial_values_and_results() -> Result<()> {
             actual.dims() == expected.dims() && error(&values(actual), &values(&expected)) < 1e-4,
             "result {which}"
         );
+    }
+    Ok(())
+}
+
+#[test]
+fn a_replaced_layer_stands_in_for_candle_nns() -> Result<()> {
+    let (weight, x) = (random(0, &[2, 3, 1, 1], F32), random(1, &[1, 3, 2, 2], F32));
+    let stock = candle_nn::Conv2d::new(weight.clone(), None, Default::default());
+    let ours = candle_fused::Conv2d::from(stock.clone());
+    let (borrowed, owned): (&candle_nn::Conv2d, candle_nn::Conv2d) = (&ours, ours.clone().into());
+    assert!(borrowed.weight().id() == weight.id() && owned.weight().id() == weight.id());
+    assert!(error(&values(&x.apply(&ours)?), &values(&x.apply(&stock)?)) < 1e-6);
+    Ok(())
+}
+
+#[test]
+fn every_activation_variant_has_candle_nns_values() -> Result<()> {
+    use candle_fused::Activation::*;
+    let x = (random(0, &[3, 20], F32) * 7.0)?;
+    #[rustfmt::skip]
+    let variants = [
+        Gelu, NewGelu, Relu, Relu2, Relu6, Silu, Sigmoid, HardSigmoid, Swiglu, Swish, Mish, HardSwish,
+        Elu(0.5), LeakyRelu(0.1), GeluPytorchTanh,
+    ];
+    for variant in variants {
+        let ours = candle_fused::ops::activate(&x, variant)?;
+        assert!(error(&values(&ours), &values(&x.apply(&variant)?)) < 1e-6, "{variant:?}");
     }
     Ok(())
 }

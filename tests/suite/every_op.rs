@@ -167,8 +167,8 @@ fn an_empty_batch_gives_empty_outputs_and_zero_gradients() {
         )?;
         let output = (row.call)(&leaves)?;
         if full.rank() == 0 {
-            let is_elementwise_mean =
-                ["mse", "binary_cross_entropy", "bce_with_logits"].contains(&row.op.as_str());
+            let is_elementwise_mean = ["mse", "huber", "binary_cross_entropy", "bce_with_logits"]
+                .contains(&row.op.as_str());
             let value = output.to_scalar::<f32>()?;
             ensure!(
                 if is_elementwise_mean { value.is_nan() } else { value == 0.0 },

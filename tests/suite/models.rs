@@ -40,13 +40,8 @@ fn a_resnet_stem_matches_pytorch_over_three_steps() -> Result<()> {
     vars.set_one("conv.weight", &fixture["conv.weight"])?;
     let mut optimizer = SGD::new(vars.all_vars(), 0.1)?;
     for step in 0..3 {
-        let output = fixture["images"]
-            .get(step)?
-            .copy()?
-            .apply(&conv)?
-            .apply_t(&norm, true)?
-            .relu()?
-            .apply(&pool)?;
+        let features = fixture["images"].get(step)?.apply(&conv)?;
+        let output = norm.forward_relu_t(&features, true)?.apply(&pool)?;
         let grads = loss::mse(&output, &fixture["targets"].get(step)?)?.backward()?;
         for (name, var) in vars.data().lock().unwrap().iter() {
             let actual = if name.contains("running") { var } else { grads.get(var).unwrap() };

@@ -23,6 +23,11 @@ paths! {
         activation, attention, batch_norm, conv, cpu_flash_attention, embedding, encoding, func,
         group_norm, init, kv_cache, layer_norm, linear, loss, moe, ops, optim, rnn, rotary_emb,
         sampling, sequential, var_builder, var_map, varlen_attention, batch_norm::BatchNormConfig,
+        activation::Activation, activation::PReLU, activation::prelu, conv::Conv1dConfig, conv::Conv1d,
+        conv::ConvTranspose1dConfig, conv::ConvTranspose1d, conv::Conv2dConfig, conv::Conv2d,
+        conv::ConvTranspose2dConfig, conv::ConvTranspose2d, conv::conv1d, conv::conv1d_no_bias,
+        conv::conv_transpose1d, conv::conv_transpose1d_no_bias, conv::conv2d, conv::conv2d_no_bias,
+        conv::conv_transpose2d, conv::conv_transpose2d_no_bias,
         batch_norm::BatchNorm, batch_norm::batch_norm, embedding::Embedding, embedding::embedding,
         group_norm::GroupNorm, group_norm::group_norm, layer_norm::LayerNormConfig,
         layer_norm::LayerNorm, layer_norm::layer_norm, layer_norm::layer_norm_no_bias,
@@ -36,6 +41,12 @@ paths! {
         optim::SGD, optim::ParamsAdamW, optim::AdamW, rotary_emb::rope_i, rotary_emb::rope_i_slow,
         rotary_emb::rope, rotary_emb::rope_slow, rotary_emb::rope_thd;
     methods:
+        activation::PReLU::new, activation::PReLU::weight, activation::PReLU::is_scalar,
+        conv::Conv1d::new, conv::Conv1d::config, conv::Conv1d::weight, conv::Conv1d::bias,
+        conv::Conv2d::new, conv::Conv2d::config, conv::Conv2d::weight, conv::Conv2d::bias,
+        conv::Conv2d::absorb_bn, conv::ConvTranspose1d::new, conv::ConvTranspose1d::config,
+        conv::ConvTranspose1d::weight, conv::ConvTranspose1d::bias, conv::ConvTranspose2d::new,
+        conv::ConvTranspose2d::config, conv::ConvTranspose2d::weight, conv::ConvTranspose2d::bias,
         batch_norm::BatchNorm::new, batch_norm::BatchNorm::new_no_bias,
         batch_norm::BatchNorm::new_with_momentum, batch_norm::BatchNorm::new_no_bias_with_momentum,
         batch_norm::BatchNorm::running_mean, batch_norm::BatchNorm::running_var,
@@ -54,9 +65,11 @@ paths! {
 }
 
 /// The root, and the modules that the crate has its own form of. The others are re-exported whole.
-const MODULES: [&str; 10] = [
+const MODULES: [&str; 12] = [
     "lib",
+    "activation",
     "batch_norm",
+    "conv",
     "embedding",
     "group_norm",
     "layer_norm",

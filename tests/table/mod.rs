@@ -71,7 +71,7 @@ pub struct Row {
     pub slow: Option<Call>,
     /// Whether the op multiplies matrices, whose last bits depend on their strides.
     pub multiplies: bool,
-    /// Whether the gradient is meant to equal finite differences. At ties there are none to equal.
+    /// Whether the gradient is meant to equal finite differences. Ties and kinks have none.
     pub has_slopes: bool,
 }
 
@@ -107,7 +107,7 @@ impl Row {
         self.inputs[0].values = values;
         Self {
             op: format!("{}, {label}", self.op),
-            has_slopes: !matches!(values, Values::Ties),
+            has_slopes: !matches!(values, Values::Ties | Values::Kinks),
             ..self
         }
     }

@@ -21,6 +21,16 @@ impl Random {
         self.dims(4).try_into().unwrap()
     }
 
+    fn images(&mut self) -> [usize; 4] {
+        [1 + self.below(2), 1 + self.below(3), 1 + self.below(9), self.size()]
+    }
+
+    /// A kernel, stride, padding and dilation.
+    fn window(&mut self) -> [(usize, usize); 4] {
+        [(1, 4), (1, 4), (0, 3), (1, 2)]
+            .map(|(least, span)| (least + self.below(span), least + self.below(span)))
+    }
+
     /// A shape that broadcasts to `dims`.
     fn within(&mut self, dims: &[usize]) -> Vec<usize> {
         dims[self.below(dims.len())..]
@@ -28,6 +38,25 @@ impl Random {
             .map(|&dim| if self.flip() { dim } else { 1 })
             .collect()
     }
+}
+
+fn random_conv(random: &mut Random) -> Row {
+    let [kernel, stride, padding, _] = random.window();
+    let dilation = (random.pick(&[1, 1, 2, 3]), random.pick(&[1, 1, 2, 4, 6]));
+    let groups = random.pick(&[1, 1, 1, 2, 3, 9, 17]);
+    let [inputs, outputs] = [(); 2].map(|()| match groups {
+        1 => random.size().min(33),
+        _ => groups * (1 + random.below(3)),
+    });
+    let output_padding =
+        random.flip().then(|| (random.below(stride.0), random.below(stride.1 + 1)));
+    let (batch, plane) = (1 + random.below(3), [1 + random.below(6), random.size().min(17)]);
+    let dims = [&[batch, inputs], &plane[random.below(3) / 2..]].concat();
+    conv(
+        &dims,
+        outputs,
+        Conv { kernel, stride, padding, dilation, groups, output_padding, bias: random.flip() },
+    )
 }
 
 pub fn random_row(random: &mut Random) -> Row {
@@ -44,11 +73,11 @@ pub fn random_row(random: &mut Random) -> Row {
         smoothed: random.flip(),
         weighted: random.flip(),
     };
-    match random.below(22) {
+    match random.below(33) {
         0 => layer_norm(&dims, 1 + dim, random.flip()),
         1 => rms_norm(&dims, 1 + dim),
         2 => group_norm(&dims, 1 + random.below(3)),
-        3 => batch_norm(&dims, random.flip(), random.flip()),
+        3 => batch_norm_with(&dims, random.flip(), random.flip(), random.flip()),
         4 => softmax(&dims, dim, random.flip()),
         5 => embedding(
             [random.size(), random.size()],
@@ -61,7 +90,7 @@ pub fn random_row(random: &mut Random) -> Row {
             rope(random.pick(&ROPES), [batch, heads, time, 2 * pairs], &table[random.below(2)..])
         }
         7 => activation(random.pick(&ACTIVATIONS), &dims[dim..]),
-        8 => [mse, binary_cross_entropy, categorical_cross_entropy][random.below(3)](
+        8 => [mse, huber, binary_cross_entropy, categorical_cross_entropy][random.below(4)](
             &dims[dim..],
             reduction,
         ),
@@ -93,15 +122,13 @@ pub fn random_row(random: &mut Random) -> Row {
         16 => dropout(&dims[dim..], random.pick(&[0.1, 0.5, 1.0])),
         17 => split_heads(random.dims(3).try_into().unwrap(), random.below(4)),
         18 => merge_heads(random.four()),
-        _ => {
-            let settings = [(1, 4), (1, 4), (0, 3), (1, 2)]
-                .map(|(least, span)| (least + random.below(span), least + random.below(span)));
-            pool(
-                random.pick(&POOLS),
-                [1 + random.below(2), 1 + random.below(3), 1 + random.below(9), random.size()],
-                settings,
-                random.flip(),
-            )
-        }
+        19 => activation(&format!("{}_mul", random.pick(&ACTIVATIONS[1..])), &dims[dim..]),
+        20 => prelu(&dims, random.pick(&[&[1], &dims[1..2], &dims[..]])),
+        21 => nll(&dims[dim..], random.flip()),
+        22 => avg_pool(random.images(), random.window(), random.flip()),
+        23 => resize(random.pick(&RESIZINGS), random.images(), (random.below(12), random.size())),
+        24 => nearest1d(random.dims(3).try_into().unwrap(), random.size()),
+        25..=29 => random_conv(random),
+        _ => pool(random.pick(&POOLS), random.images(), random.window(), random.flip()),
     }
 }

@@ -14,10 +14,21 @@ const MATRICES: [[usize; 2]; 6] =
 const REDUCTIONS: [Reduction; 3] = [Mean, Sum, Reduction::None];
 
 pub fn rows() -> Vec<Row> {
-    [norms(), softmaxes(), lookups(), losses(), pools(), products(), glue()]
-        .into_iter()
-        .flatten()
-        .collect()
+    [
+        norms(),
+        softmaxes(),
+        lookups(),
+        activations(),
+        losses(),
+        pools(),
+        resamplings(),
+        convolutions(),
+        products(),
+        glue(),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
 }
 
 fn norms() -> Vec<Row> {
@@ -34,6 +45,11 @@ fn norms() -> Vec<Row> {
         batch_norm(&[3, 2, 2, 3], true, true),
         batch_norm(&[5, 3], true, false),
         batch_norm(&[3, 2, 4], false, true),
+        batch_norm_with(&[3, 2, 2, 3], true, true, true),
+        batch_norm_with(&[3, 2, 4], false, false, true),
+        batch_norm_with(&[3, 9, 20, 12], true, true, true),
+        batch_norm_with(&[2, 2, 2203], false, true, true),
+        batch_norm_with(&[300, 21], true, true, true),
         batch_norm(&[600, 5], true, true).on("mean 1e3", Values::Between(998.0, 1002.0)),
     ];
     rows.extend(
@@ -83,10 +99,95 @@ fn lookups() -> Vec<Row> {
             rope(op, ragged, &[2, time(ragged) + 1, 11]),
         ]);
     }
+    rows
+}
+
+fn activations() -> Vec<Row> {
+    let mut rows = vec![
+        prelu(&[2, 3, 4], &[3]),
+        prelu(&[5], &[1]),
+        prelu(&[2, 3], &[2, 3]),
+        prelu(&[2, 3, 3], &[3]).on("kinks", Values::Kinks),
+        prelu(&[5, 30, 28, 28], &[30]),
+        prelu(&[3, 7, 9, 111], &[7]),
+        prelu(&[700, 150], &[150]),
+        prelu(&[90, 11, 7], &[11]),
+        prelu(&[33, 1001], &[1]),
+        prelu(&[33, 1000], &[1]),
+    ];
     for op in ACTIVATIONS {
-        rows.extend([&[3, 10][..], &[101, 1024], &[7, 302]].map(|dims| activation(op, dims)));
+        rows.extend([&[3, 10][..], &[7, 302]].map(|dims| activation(op, dims)));
+        rows.push(activation(op, &[2, 10]).on("kinks", Values::Kinks));
+    }
+    for op in &ACTIVATIONS[1..] {
+        rows.extend([&[3, 10][..], &[7, 302]].map(|dims| activation(&format!("{op}_mul"), dims)));
+    }
+    let large = ["swiglu", "silu", "gelu", "gelu_erf", "mish", "relu", "silu_mul", "gelu_mul"];
+    rows.extend(large.map(|op| activation(op, &[101, 1024])));
+    rows
+}
+
+fn resamplings() -> Vec<Row> {
+    let square = |settings: [usize; 4]| settings.map(|value| (value, value));
+    let mut rows = vec![
+        avg_pool([1, 2, 5, 7], square([2, 2, 0, 1]), false),
+        avg_pool([2, 2, 5, 4], square([3, 2, 1, 1]), true),
+        avg_pool([1, 2, 6, 7], [(2, 3), (1, 2), (1, 0), (2, 1)], false),
+        avg_pool([3, 20, 30, 41], square([3, 2, 1, 1]), false),
+        avg_pool([1, 3, 40, 39], [(35, 18), (2, 1), (3, 9), (1, 1)], true),
+        nearest1d([2, 2, 5], 12),
+        nearest1d([3, 7, 900], 2000),
+    ];
+    for op in RESIZINGS {
+        rows.extend([
+            resize(op, [1, 2, 3, 4], (6, 8)),
+            resize(op, [2, 2, 7, 5], (3, 8)),
+            resize(op, [1, 2, 4, 3], (1, 1)),
+            resize(op, [2, 9, 23, 30], (50, 61)),
+            resize(op, [1, 2, 70, 300], (2, 5)),
+            resize(op, [1, 2, 2, 250], (256, 3)),
+            resize(op, [1, 2, 250, 2], (3, 256)),
+        ]);
     }
     rows
+}
+
+fn convolutions() -> Vec<Row> {
+    let uneven = Conv {
+        kernel: (2, 3),
+        stride: (3, 2),
+        padding: (0, 2),
+        dilation: (2, 1),
+        ..Conv::new(1, 1, 0)
+    };
+    let unbiased = |conv| Conv { bias: false, ..conv };
+    vec![
+        conv(&[2, 3, 10], 4, Conv::new(3, 1, 0)),
+        conv(&[2, 3, 10], 2, Conv::new(3, 5, 1)),
+        conv(&[2, 4, 9], 6, unbiased(Conv::new(2, 2, 3).dilated(3).groups(2))),
+        conv(&[2, 2, 8, 9], 3, Conv::new(3, 2, 1)),
+        conv(&[1, 4, 5, 4], 2, uneven.groups(2)),
+        conv(&[2, 3, 4, 5], 6, Conv::new(3, 1, 1).groups(3)),
+        conv(&[2, 3, 5], 2, Conv::new(3, 2, 1).transposed(1)),
+        conv(&[2, 4, 3], 6, unbiased(Conv::new(2, 4, 0).dilated(2).groups(2).transposed(3))),
+        conv(&[2, 2, 3, 4], 3, Conv::new(4, 2, 1).transposed(0)),
+        conv(&[1, 4, 3, 4], 2, Conv { output_padding: Some((2, 1)), ..uneven.groups(2) }),
+        // Several bands, blocks, chunks and parts, with every width of tile.
+        conv(&[2, 20, 17, 21], 37, Conv::new(3, 1, 1)),
+        conv(&[7, 75, 4, 4], 150, Conv::new(3, 2, 1)),
+        conv(&[2, 300, 6, 5], 24, Conv::new(1, 1, 0)),
+        conv(&[2, 9, 15, 14], 10, unbiased(Conv::new(1, 2, 0))),
+        conv(&[1, 3, 33, 36], 8, Conv::new(13, 2, 6)),
+        conv(&[1, 4, 12, 12], 18, Conv::new(3, 1, 9).dilated(9).groups(2)),
+        conv(&[2, 2, 21_000], 3, Conv::new(3, 1, 700).dilated(700)),
+        conv(&[2, 18, 9, 11], 20, Conv::new(4, 2, 1).transposed(1)),
+        conv(&[2, 12, 300], 18, Conv::new(7, 3, 2).groups(2).transposed(2)),
+        // A group in each lane.
+        conv(&[2, 19, 24, 23], 19, Conv::new(5, 1, 2).groups(19)),
+        conv(&[1, 3, 50, 60], 6, Conv::new(3, 1, 1).groups(3)),
+        conv(&[3, 40, 9, 9], 60, Conv::new(3, 2, 1).groups(20)),
+        conv(&[2, 18, 8, 9], 18, Conv::new(4, 2, 1).groups(18).transposed(0)),
+    ]
 }
 
 fn losses() -> Vec<Row> {
@@ -99,6 +200,7 @@ fn losses() -> Vec<Row> {
         let dims = if reduction == Sum && dims[0] > 100 { &[11, 1000] } else { dims };
         rows.extend([
             mse(dims, reduction),
+            huber(dims, reduction),
             binary_cross_entropy(dims, reduction),
             categorical_cross_entropy(dims, reduction),
             bce_with_logits(dims, reduction, None),
@@ -110,6 +212,12 @@ fn losses() -> Vec<Row> {
     rows.extend([
         bce_with_logits(&[2, 3, 4], Mean, Some(&[3, 1])),
         bce_with_logits(&[500, 13], Reduction::None, Some(&[13])),
+    ]);
+    rows.extend([
+        nll(&[4, 5], false),
+        nll(&[2, 3, 4], true),
+        nll(&[700, 152], true),
+        nll(&[3, 9001], false),
     ]);
     let plain = Classes::default();
     let everything = Classes { ignores: true, smoothed: true, weighted: true, ..plain };

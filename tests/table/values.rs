@@ -34,6 +34,8 @@ pub enum Values {
     Sixteenths,
     /// A few whole numbers, minus infinity, and a NaN at every 53rd place.
     Ties,
+    /// Where activations have kinks, and where their exponentials overflow.
+    Kinks,
     /// An attention mask: a third of it is minus infinity, and so is the whole of its second row.
     Mask,
     /// Indices below the bound.
@@ -61,6 +63,7 @@ impl Values {
             }
             Self::Ties if position % 53 == 7 => f64::NAN,
             Self::Ties => random.pick(&[f64::NEG_INFINITY, -1.0, 0.0, 0.0, 1.0, 1.0, 2.0]),
+            Self::Kinks => [-200.0, -95.0, -3.0, 0.0, 3.0, 6.0, 12.0, 95.0, 200.0][position % 9],
             Self::Mask if position / dims.last().unwrap_or(&1) == 1 || random.below(3) == 0 => {
                 f64::NEG_INFINITY
             }

@@ -31,6 +31,10 @@ FORGETS_INPUTS = (
     "add",
     "split",
     "merge",
+    "avg_pool",
+    "adaptive",
+    "upsample",
+    "nll",
 )
 # By allocator and size. Everything else has one round.
 ROUNDS = {("keep", "usual"): 7, ("keep", "small"): 3}

@@ -36,6 +36,17 @@ def swiglu(x: Tensor) -> Tensor:
     return F.silu(gate) * up
 
 
+def hard_sigmoid(x: Tensor) -> Tensor:
+    """PyTorch's own backward has 1/6 in single precision, even in f64."""
+    return F.relu6(x + 3) / 6 if x.dtype == torch.float64 else F.hardsigmoid(x)
+
+
+def dilated_avg_pool2d(x: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair) -> Tensor:
+    channels = x.shape[1]
+    sums = F.conv2d(x, x.new_ones(channels, 1, *kernel), None, stride, padding, dilation, channels)
+    return sums / (kernel[0] * kernel[1])
+
+
 def chain(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     for _ in range(4):
         x = F.softmax(F.silu(F.layer_norm(x, w.shape, w, b)), -1)

@@ -16,5 +16,5 @@ pub(crate) use input::{Input, Reader, copy_of, values};
 pub use memory::keep_freed_memory;
 pub(crate) use memory::{WORTH_ASKING, allocate, require_room};
 pub(crate) use output::{Output, filled, gradient_from, storage_from, storage_of};
-pub(super) use scratch::Scratch;
+pub(crate) use scratch::{Scratch, to_cache_line};
 pub(crate) use writer::Writer;

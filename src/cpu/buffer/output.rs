@@ -136,15 +136,32 @@ impl Output {
         columns: usize,
         width: usize,
     ) -> Vec<Writer<'_, A>> {
-        assert!(self.len.is_multiple_of(rows * columns));
+        let widths = (0..columns).step_by(width).map(|first| width.min(columns - first));
+        self.split_grid(&[rows], &widths.collect::<Vec<_>>())
+    }
+
+    /// Sees the buffer as matrices whose rows are cut into `heights` and whose columns into `widths`,
+    /// and gives each part a writer, in row-major order.
+    pub fn split_grid<A: Stored>(
+        &mut self,
+        heights: &[usize],
+        widths: &[usize],
+    ) -> Vec<Writer<'_, A>> {
+        let columns: usize = widths.iter().sum();
+        assert!(self.len.is_multiple_of(heights.iter().sum::<usize>() * columns));
+        assert!(!heights.contains(&0));
         *self.written.get_mut() = 0;
         let base =
             self.storage.as_mut().map(|data| with_floats!(data, |data| data.as_mut_ptr().cast()));
-        let mut writers = Vec::new();
-        for matrix in (0..self.len).step_by((rows * columns).max(1)) {
-            for column in (0..columns).step_by(width) {
-                let width = width.min(columns - column);
-                let (first, shape) = (matrix + column, [rows, width, columns]);
+        let (mut writers, mut corner) = (Vec::new(), 0);
+        for &rows in heights.iter().cycle() {
+            if corner == self.len {
+                break;
+            }
+            let mut first = corner;
+            corner += rows * columns;
+            for &width in widths {
+                let shape = [rows, width, columns];
                 // SAFETY: these regions lie side by side within the storage, which they borrow.
                 let region = base.map(|base| unsafe {
                     Region::new(
@@ -156,6 +173,7 @@ impl Output {
                     )
                 });
                 writers.push(Writer::new(region));
+                first += width;
             }
         }
         writers

@@ -14,7 +14,7 @@ thread_local! {
 }
 
 /// How many values after `first` a cache line starts, but at most a vector's worth.
-pub(super) fn to_cache_line<T: Stored>(first: *const T) -> usize {
+pub(crate) fn to_cache_line<T: Stored>(first: *const T) -> usize {
     first.align_offset(64).min(T::LANES)
 }
 

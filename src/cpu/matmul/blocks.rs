@@ -20,7 +20,7 @@ const BAND: usize = 8;
 const SLIVER_LEN: usize = TILE_ROWS * DEPTH + 16;
 
 /// Whether one register holds a whole vector, so that a tile can be four vectors wide and not one.
-const fn has_wide_tiles<S: Simd>() -> bool {
+pub(super) const fn has_wide_tiles<S: Simd>() -> bool {
     size_of::<S::f32s>() == 64
 }
 

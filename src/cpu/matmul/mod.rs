@@ -5,10 +5,12 @@
 
 mod blocks;
 mod panels;
+mod patches;
 mod tile;
 
 use candle_core::Result;
-use panels::Rows;
+pub(crate) use panels::Rows;
+pub(crate) use patches::{Patches, RUN, Sheets};
 use tile::{Destination, Grid, TILE_ROWS};
 
 use super::buffer::allocate;
@@ -24,7 +26,7 @@ pub(crate) struct Matrix<'a, A> {
 }
 
 /// Multiply-adds that take about as long as one element of a memory-bound kernel.
-const PRODUCTS_PER_ELEMENT: usize = 16;
+pub(crate) const PRODUCTS_PER_ELEMENT: usize = 16;
 /// More rows gain little from sharing a copy of the right operand, and let a slow thread hold up
 /// the rest.
 const MAX_JOB_ROWS: usize = 1024;
@@ -253,7 +255,7 @@ mod tests {
     use crate::cpu::simd::on_every_level;
 
     /// Small whole numbers, so that every sum is exact in any order.
-    fn numbers<A: Real>(len: usize, seed: usize) -> Vec<A> {
+    pub(super) fn numbers<A: Real>(len: usize, seed: usize) -> Vec<A> {
         (0..len).map(|at| A::from_f64(((at + seed) * 7919 % 8191 % 7) as f64 - 3.0)).collect()
     }
 

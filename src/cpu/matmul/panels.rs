@@ -2,12 +2,13 @@
 
 use fearless_simd::SimdBase;
 
+use super::blocks::has_wide_tiles;
 use crate::cpu::simd::intrinsics::prefetch;
 use crate::cpu::simd::{Real, Simd, Vector, vectorized};
 
 /// Rows of `len` values that start `stride` apart.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a, A> {
+pub(crate) struct Rows<'a, A> {
     pub data: &'a [A],
     pub count: usize,
     pub len: usize,
@@ -55,6 +56,57 @@ impl<'a, A: Real> Rows<'a, A> {
         }
     }
 
+    /// Writes each column to a row of `to`. Those start `pitch` apart, and may be written up to a
+    /// multiple of the lanes. The rows here must be whole vectors long.
+    pub fn transpose(self, to: &mut [A], pitch: usize) {
+        assert!(self.count <= pitch && pitch.is_multiple_of(A::LANES));
+        assert!(self.len.is_multiple_of(A::LANES));
+        if !vectorized!(|simd| self.transpose_wide(simd, to, pitch)) {
+            self.transpose_into(to, pitch, 0)
+        }
+    }
+
+    /// Transposes squares of whole vectors, unless those would not fit the registers.
+    #[inline(always)]
+    #[expect(
+        clippy::needless_range_loop,
+        reason = "closures would not inherit the target features"
+    )]
+    fn transpose_wide<S: Simd>(self, simd: S, to: &mut [A], pitch: usize) -> bool {
+        if const { !has_wide_tiles::<S>() } {
+            return false;
+        }
+        let half = A::LANES / 2;
+        for first in (0..self.count).step_by(A::LANES) {
+            for column in (0..self.len).step_by(A::LANES) {
+                let mut square = [Vector::<S, A>::splat(simd, 0.0); 16];
+                for at in 0..A::LANES {
+                    let row = (first + at).min(self.count - 1);
+                    square[at] = Vector::load_whole(simd, &self.data[row * self.stride + column..]);
+                }
+                macro_rules! shuffle {
+                    () => {
+                        let before = square;
+                        for at in 0..half {
+                            [square[2 * at], square[2 * at + 1]] =
+                                before[at].interleave(before[at + half]);
+                        }
+                    };
+                }
+                shuffle!();
+                shuffle!();
+                shuffle!();
+                if !A::IS_DOUBLE {
+                    shuffle!();
+                }
+                for at in 0..A::LANES {
+                    square[at].store(&mut to[(column + at) * pitch + first..]);
+                }
+            }
+        }
+        true
+    }
+
     /// What [`cut_into`](Self::cut_into) would write for the transpose of these rows.
     pub fn transpose_into(self, to: &mut [A], width: usize, panel_len: usize) {
         vectorized!(|simd| self.transpose_squares(simd, to, width, panel_len))
@@ -69,8 +121,13 @@ impl<'a, A: Real> Rows<'a, A> {
     fn transpose_squares<S: Simd>(self, simd: S, to: &mut [A], width: usize, panel_len: usize) {
         type Short<S, A> = <<A as Real>::Register<S> as SimdBase<S>>::Block;
         let (side, zero) = (A::LANES / 4, Short::<S, A>::splat(simd, A::default()));
+        let (mut panel, mut in_panel) = (0, 0);
         for first in (0..self.count).step_by(side) {
-            let to = &mut to[first / width * panel_len + first % width..];
+            if in_panel == width {
+                (panel, in_panel) = (panel + panel_len, 0);
+            }
+            let to = &mut to[panel + in_panel..];
+            in_panel += side;
             // The last row stands in for missing ones, whose products nobody stores.
             let mut rows = [&self.data[..0]; 4];
             for at in 0..side {
@@ -112,7 +169,7 @@ impl<'a, A: Real> Rows<'a, A> {
 
     /// The cache lines of the rows, to be prefetched in so many steps.
     #[inline(always)]
-    pub fn lines(self, steps: usize) -> Lines {
+    pub(super) fn lines(self, steps: usize) -> Lines {
         let row = self.data.as_ptr().cast::<u8>();
         let per_row = (row.addr() % 64 + self.len * size_of::<A>()).div_ceil(64);
         let (stride, left) = (self.stride * size_of::<A>(), per_row * self.count);
@@ -143,5 +200,29 @@ impl Lines {
                 (self.in_row, self.row) = (0, self.row.wrapping_add(self.stride));
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn assert_transposes<A: Real>() {
+        let (count, len, stride, pitch) = (37, 2 * A::LANES, 35, 48);
+        let data: Vec<A> = (0..count * stride).map(|at| A::from_f64(at as f64)).collect();
+        let rows = Rows { data: &data, count, len, stride };
+        let [mut best, mut narrow] = [(); 2].map(|()| vec![A::default(); len * pitch]);
+        rows.transpose(&mut best, pitch);
+        rows.transpose_into(&mut narrow, pitch, 0);
+        for (row, column) in (0..count * len).map(|at| (at / len, at % len)) {
+            let (at, expected) = (column * pitch + row, rows.row(row)[column]);
+            assert!(best[at] == expected && narrow[at] == expected, "{row}, {column}");
+        }
+    }
+
+    #[test]
+    fn both_kinds_of_square_transpose() {
+        assert_transposes::<f32>();
+        assert_transposes::<f64>();
     }
 }

@@ -97,11 +97,15 @@ impl<S: Simd, A: Real> Vector<S, A> {
             self.exp_underflows().select(0.0, series.mul_add(r, 1.0) * power)
         }
 
+        /// eˣ - 1 for x ≤ 0, within 3 ε.
+        pub fn exp_m1_nonpositive(self) -> Self {
+            let [power, r, series] = self.exp_parts();
+            self.exp_underflows().select(-1.0, (series * r).mul_add(power, power - 1.0))
+        }
+
         /// tanh x, within 4 ε.
         pub fn tanh(self) -> Self {
-            let exponent = self.abs() * -2.0;
-            let [power, r, series] = exponent.exp_parts();
-            let exp_m1 = exponent.exp_underflows().select(-1.0, (series * r).mul_add(power, power - 1.0));
+            let exp_m1 = (self.abs() * -2.0).exp_m1_nonpositive();
             let ratio = exp_m1 / (exp_m1 + 2.0);
             self.lt(0.0).select(ratio, -ratio)
         }
@@ -189,6 +193,9 @@ mod tests {
         let check = |range, actual, expected| assert_within::<S, A>(simd, range, actual, expected);
         let lowest = if A::IS_DOUBLE { -708.0 } else { -87.0 };
         check((lowest, 0.0, 2.0), Vector::exp_nonpositive, f64::exp);
+        for from in [-1e-9, -2.0, -800.0] {
+            check((from, 0.0, 3.0), Vector::exp_m1_nonpositive, f64::exp_m1);
+        }
         for (from, to) in [(1e-7, 1e-3), (0.25, 4.0), (1.0, 1e9)] {
             check((from, to, 3.0), Vector::ln, f64::ln);
         }

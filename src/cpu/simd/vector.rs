@@ -110,6 +110,12 @@ impl<S: Simd, A: Real> Vector<S, A> {
         /// `self * value`, but zero where `self` is zero, even if `value` is infinite or NaN.
         pub fn weigh(self, value: Self) -> Self { self.eq(0.0).select(0.0, self * value) }
 
+        /// The lanes of both in turn.
+        pub fn interleave(self, other: Self) -> [Self; 2] {
+            let (low, high) = self.0.interleave(other.0);
+            [Self(low), Self(high)]
+        }
+
         /// Exchanges lanes 0 and 1, 2 and 3, and so on.
         pub fn swap_pairs(self) -> Self {
             let (even, odd) = self.0.deinterleave(self.0);

@@ -122,6 +122,23 @@ struct Any {
     }
 };
 
+// Terms that may be added one after another before their sum must join a wider total.
+constexpr int SHORT_SUM = 16;
+
+// Keeps a sum of very many terms within a few roundings. A short one needs no f64.
+template <class A> struct LongSum {
+    A run = 0;
+    double total = 0;
+    int terms = 0;
+
+    INLINE void add(A term) {
+        if (terms > 0 && terms % SHORT_SUM == 0) total += run, run = 0, terms = SHORT_SUM;
+        run += term, terms++;
+    }
+
+    INLINE A value() const { return terms > SHORT_SUM ? A(total + run) : run; }
+};
+
 struct Sum {
     template <class A> INLINE A operator()(A a, A b) const { return a + b; }
 };
@@ -172,6 +189,7 @@ struct Team {
     }
 };
 
+INLINE Team warp() { return {0, 5}; }
 INLINE Team whole_block() { return {0, 31 - __clz(blockDim.x)}; }
 
 // The first stage of a sum over the grid. `finish_totals` is the second.

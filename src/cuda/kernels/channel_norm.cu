@@ -40,8 +40,28 @@ struct Sets {
     }
 };
 
-// The merges give each set a warp, so their span counts 32 for each.
-INLINE Team warp() { return {0, 5}; }
+// y of one plane, before any ReLU. Backward must get the same bits as forward.
+template <class A> struct Affine {
+    Standardizer<A> standard;
+    A gain, bias;
+
+    INLINE A operator()(A x) const { return fma(standard.centre(x), gain, bias); }
+};
+
+template <class A> struct Layer {
+    const Standardizer<A>* standards;
+    // In backward the bias is null, unless a ReLU is fused.
+    Any weight, bias;
+    i64 rectifies;
+
+    INLINE Affine<A> at(i64 set, i64 channel) const {
+        auto standard = standards[set];
+        return {standard, standard.scale * weight.get_or(channel, A(1)), bias.get_or(channel, A(0))};
+    }
+
+    // `value`, or 0 where a fused ReLU cuts off `y`.
+    INLINE A unless_cut(A y, A value) const { return rectifies && y <= 0 ? 0 : value; }
+};
 
 template <class T> struct channel_moments {
     const T* xs;
@@ -60,6 +80,7 @@ template <class T> struct channel_moments {
 };
 FIBER_KERNELS(channel_moments)
 
+// The merges give each set a warp, so their span counts 32 for each.
 template <class A> struct merge_moments {
     Sets sets;
     // Null if the running statistics stand in for those of the input.
@@ -98,20 +119,14 @@ template <class T> struct channel_norm_forward {
     using A = Wide<T>;
     Sets sets;
     const T* xs;
-    const Standardizer<A>* standards;
-    Any weight, bias;
+    Layer<A> layer;
     T* ys;
 
-    struct Coefficients { Standardizer<A> standard; A gain, bias; };
-
     INLINE void run(Span span) const {
-        auto lookup = [&](i64 set, i64 channel) {
-            auto standard = standards[set];
-            return Coefficients{standard, standard.scale * weight.get_or(channel, A(1)), bias.get_or(channel, A(0))};
-        };
+        auto lookup = [&](i64 set, i64 channel) { return layer.at(set, channel); };
         span.each_pack<PACK<T>>([&](i64 at, auto n) {
             auto x = load<decltype(n)::value>(xs + at);
-            sets.walk<decltype(n)::value>(at, lookup, [&](int i, const Coefficients& c) { x[i] = c.standard.centre(x[i]) * c.gain + c.bias; });
+            sets.walk<decltype(n)::value>(at, lookup, [&](int i, const Affine<A>& y) { x[i] = layer.unless_cut(y(x[i]), y(x[i])); });
             store(ys + at, x);
         });
     }
@@ -122,18 +137,19 @@ template <class T> struct channel_gradient_sums {
     using A = Wide<T>;
     Sets sets;
     const T *xs, *dys;
-    const Standardizer<A>* standards;
+    Layer<A> layer;
     // Each fiber's sums of dy and of dy (x - mean).
     A* partials;
 
     template <class F> INLINE void run(const Fibers& all, F fiber) const {
         fiber.each(all, [&] {
-            auto standard = fiber.len > 0 ? standards[sets.set_of_partial(fiber.index)] : Standardizer<A>{};
+            auto y = fiber.len > 0 ? layer.at(sets.set_of_partial(fiber.index), sets.channel_of_partial(fiber.index)) : Affine<A>{};
             A plain = 0, centred = 0;
             FOR_CHUNKS(chunk, fiber) {
                 auto x = fiber.load(xs, chunk), dy = fiber.load(dys, chunk);
+                UNROLL for (int i = 0; i < F::TILE; i++) dy[i] = layer.unless_cut(y(x[i]), dy[i]);
                 plain += fiber.sum(chunk, [&](int i) { return dy[i]; });
-                centred += fiber.sum(chunk, [&](int i) { return dy[i] * standard.centre(x[i]); });
+                centred += fiber.sum(chunk, [&](int i) { return dy[i] * y.standard.centre(x[i]); });
             }
             auto sums = fiber.team.sums(plain, centred);
             if (fiber.leads()) store(partials + 2 * fiber.index, sums);
@@ -183,24 +199,22 @@ template <class T> struct channel_norm_backward {
     using A = Wide<T>;
     Sets sets;
     const T *xs, *dys;
-    const Standardizer<A>* standards;
+    Layer<A> layer;
     // Null if the statistics are constants.
     const A* corrections;
-    Any weight;
     T* dxs;
 
-    struct Coefficients { Standardizer<A> standard; A gain; Values<A, 2> correction; };
+    struct Coefficients { Affine<A> y; Values<A, 2> correction; };
 
     INLINE void run(Span span) const {
         auto lookup = [&](i64 set, i64 channel) {
-            auto standard = standards[set];
-            return Coefficients{standard, standard.scale * weight.get_or(channel, A(1)), corrections ? load<2>(corrections + 2 * set) : Values<A, 2>{}};
+            return Coefficients{layer.at(set, channel), corrections ? load<2>(corrections + 2 * set) : Values<A, 2>{}};
         };
         span.each_pack<PACK<T>>([&](i64 at, auto n) {
             constexpr int N = decltype(n)::value;
-            auto dy = load<N>(dys + at), x = corrections ? load<N>(xs + at) : Values<A, N>{};
+            auto dy = load<N>(dys + at), x = corrections || layer.rectifies ? load<N>(xs + at) : Values<A, N>{};
             sets.walk<N>(at, lookup, [&](int i, const Coefficients& c) {
-                dy[i] = dy[i] * c.gain + (c.standard.centre(x[i]) * c.correction[0] + c.correction[1]);
+                dy[i] = layer.unless_cut(c.y(x[i]), dy[i]) * c.y.gain + (c.y.standard.centre(x[i]) * c.correction[0] + c.correction[1]);
             });
             store(dxs + at, dy);
         });

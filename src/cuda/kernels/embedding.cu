@@ -28,12 +28,12 @@ template <class T> struct embedding_backward {
         span.each_pack<PACK<T>>([&](i64 at, auto n) {
             constexpr int N = decltype(n)::value;
             i64 id = at / width, column = at - id * width, end = id == padding ? 0 : starts[id + 1];
-            Values<Wide<T>, N> total{};
-            _Pragma("unroll 4") for (i64 use = starts[id]; use < end; use++) {
+            LongSum<Wide<T>> totals[N];
+            _Pragma("unroll 2") for (i64 use = starts[id]; use < end; use++) {
                 auto dy = load<N>(dys + (keys[use] - id * key_count) * width + column);
-                UNROLL for (int i = 0; i < N; i++) total[i] += dy[i];
+                UNROLL for (int i = 0; i < N; i++) totals[i].add(dy[i]);
             }
-            store(gradient + at, total);
+            store(gradient + at, generate<N>([&](int i) { return totals[i].value(); }));
         });
     }
 };

@@ -2,7 +2,7 @@
 #include "fibers.cuh"
 #include "span.cuh"
 
-enum Formula : i64 { SQUARED_ERROR, BINARY, CATEGORICAL, LOGITS };
+enum Formula : i64 { SQUARED_ERROR, BINARY, CATEGORICAL, LOGITS, HUBER };
 
 // A term and its derivatives. Whatever a caller does not use is optimised away.
 template <class A> struct Term { A loss, by_prediction, by_target; };
@@ -19,6 +19,9 @@ template <Formula FORMULA, class A> INLINE Term<A> term(A p, A t, A w) {
         return {(t - 1) * log_q - t * log_p, clamped ? 0 : (p - t) / (p * q), log_q - log_p};
     } else if constexpr (FORMULA == CATEGORICAL) {
         return {-t * log_p, clamped ? 0 : -t / p, -log_p};
+    } else if constexpr (FORMULA == HUBER) {
+        A error = p - t, limited = error > w ? w : error < -w ? -w : error;
+        return {limited * (error - limited / 2), limited, -limited};
     } else {
         Sigmoids<A> sigmoid(p);
         A rest = log1p(sigmoid.small), if_negative = fmax(p, A(0)) + rest, if_positive = fmax(-p, A(0)) + rest;
@@ -29,6 +32,8 @@ template <Formula FORMULA, class A> INLINE Term<A> term(A p, A t, A w) {
 template <class T> struct Operands {
     using A = Wide<T>;
     i64 formula;
+    // The w of each term, unless there are weights.
+    double setting;
     const T *predictions, *targets;
     // Null, or a pattern that repeats along the elements.
     Any weights;
@@ -39,6 +44,7 @@ template <class T> struct Operands {
         if (formula == SQUARED_ERROR) each_with<SQUARED_ERROR>(span, body);
         else if (formula == BINARY) each_with<BINARY>(span, body);
         else if (formula == CATEGORICAL) each_with<CATEGORICAL>(span, body);
+        else if (formula == HUBER) each_with<HUBER>(span, body);
         else each_with<LOGITS>(span, body);
     }
 
@@ -49,7 +55,7 @@ template <class T> struct Operands {
             bool weighted = FORMULA == LOGITS && weights.data;
             i64 place = weighted ? at % period : 0;
             body(at, n, generate<N>([&](int i) {
-                A w = weighted ? static_cast<const A*>(weights.data)[place] : 1;
+                A w = weighted ? static_cast<const A*>(weights.data)[place] : A(setting);
                 place = place + 1 == period ? 0 : place + 1;
                 return term<FORMULA>(p[i], t[i], w);
             }));

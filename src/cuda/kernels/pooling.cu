@@ -1,26 +1,9 @@
 // Selection pooling. Forward goes through runs of outputs, and backward through runs of inputs.
+#include "axis.cuh"
 #include "runs.cuh"
 
 // Enough for a run at a stride of 2, and for the rows that windows of 3 add on usual images.
 constexpr int STAGED_INPUTS = 5120, STAGED_OUTPUTS = 2048;
-
-struct Axis {
-    i64 size, outputs, kernel, stride, padding, dilation;
-
-    INLINE i64 position(i64 output, int tap) const { return output * stride + tap * dilation - padding; }
-    INLINE bool holds(i64 position) const { return position >= 0 && position < size; }
-
-    // Calls `body(output, tap)` for each window that covers `position`, in the order of the outputs.
-    template <class F> INLINE void each_window_over(i64 position, F body) const {
-        i64 last = (position + padding) / stride, reach = position + padding - last * stride;
-        i64 extra = min(last, ((kernel - 1) * dilation - reach + stride) / stride - 1);
-        for (i64 output = last - extra; output <= min(last, outputs - 1); output++) {
-            unsigned distance = position + padding - output * stride, step = dilation;
-            if (step == 1) body(output, distance);
-            else if (distance % step == 0) body(output, distance / step);
-        }
-    }
-};
 
 struct Windows {
     Axis rows, columns;

@@ -30,15 +30,14 @@ template <class T> struct sum_fibers {
 
     template <class F> INLINE void run(const Fibers& all, F fiber) const {
         fiber.each(all, [&] {
-            T total = 0;
+            LongSum<Wide<T>> chunks;
             FOR_CHUNKS(chunk, fiber) {
                 auto x = fiber.load(partials, chunk);
-                total += fiber.sum(chunk, [&](int i) { return x[i]; });
+                chunks.add(fiber.sum(chunk, [&](int i) { return x[i]; }));
             }
-            total = fiber.team.sum(total);
+            auto total = fiber.team.sum(chunks.value());
             if (fiber.leads()) sums.set(fiber.index, total);
         });
     }
 };
-FIBER_KERNEL(sum_fibers, f32, float)
-FIBER_KERNEL(sum_fibers, f64, double)
+FIBER_KERNELS(sum_fibers)

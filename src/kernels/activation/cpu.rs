@@ -1,51 +1,26 @@
 use candle_core::{Result, Storage, Tensor};
 
-use super::{Activation, Function, GELU_CUBIC, GELU_LINEAR};
+use super::curves::{self, Curve, Silu};
+use super::{Activation, Function};
 use crate::cpu::{
-    BLOCK, Input, JOB, Output, Real, Simd, Stored, Vector, Walk, map, pool, vectorized, with_stored,
+    BLOCK, Input, JOB, Output, Real, Stored, Walk, map, pool, vectorized, with_stored,
 };
 use crate::op::{CpuKernel, Storages, Upstream};
 
-/// f(x) and f'(x). Whichever a caller does not use is optimised away.
-trait Curve {
-    fn at<S: Simd, A: Real>(x: Vector<S, A>) -> [Vector<S, A>; 2];
-}
-
-struct Silu;
-struct GeluTanh;
-struct GeluErf;
-
-impl Curve for Silu {
-    #[inline(always)]
-    fn at<S: Simd, A: Real>(x: Vector<S, A>) -> [Vector<S, A>; 2] {
-        let [yes, no] = x.sigmoids();
-        [x * yes, (x * yes).mul_add(no, yes)]
-    }
-}
-
-impl Curve for GeluTanh {
-    #[inline(always)]
-    fn at<S: Simd, A: Real>(x: Vector<S, A>) -> [Vector<S, A>; 2] {
-        let [yes, no] = (x * (x * x).mul_add(GELU_CUBIC, GELU_LINEAR)).sigmoids();
-        [x * yes, yes + (yes * no).weigh(x * (x * x).mul_add(3.0 * GELU_CUBIC, GELU_LINEAR))]
-    }
-}
-
-impl Curve for GeluErf {
-    #[inline(always)]
-    fn at<S: Simd, A: Real>(x: Vector<S, A>) -> [Vector<S, A>; 2] {
-        let [below, density] = x.normal();
-        [x * below, x.mul_add(density, below)]
-    }
-}
-
+/// Calls the method with the op's curve as its first argument.
 macro_rules! with_curve {
-    ($op:ident.$method:ident($($argument:expr),*)) => {
+    ($op:ident.$method:ident $arguments:tt) => {
+        with_curve!(@match $op.$method $arguments:
+            Silu {}, GeluTanh {}, GeluErf {}, Sigmoid {}, Mish {}, Relu {}, Relu6 {}, ReluSquared {},
+            HardSigmoid {}, HardSwish {}, LeakyRelu { slope }, Elu { alpha, scale })
+    };
+    (@match $op:ident.$method:ident $arguments:tt: $($name:ident $fields:tt),+) => {
         match $op.function {
-            Function::Silu => with_stored!($op.x.dtype(), $op.$method::<A, _, Silu>($($argument),*)),
-            Function::GeluTanh => with_stored!($op.x.dtype(), $op.$method::<A, _, GeluTanh>($($argument),*)),
-            Function::GeluErf => with_stored!($op.x.dtype(), $op.$method::<A, _, GeluErf>($($argument),*)),
+            $(Function::$name $fields => with_curve!(@call $op.$method(curves::$name $fields) $arguments),)+
         }
+    };
+    (@call $op:ident.$method:ident($curve:expr) ($($argument:expr),*)) => {
+        with_stored!($op.x.dtype(), $op.$method::<A, _, _>($curve $(, $argument)*))
     };
 }
 
@@ -73,7 +48,7 @@ impl<A: Real> CpuKernel<A> for Activation {
 }
 
 impl Activation {
-    fn values<A: Real, T: Stored<Real = A>, F: Curve>(&self) -> Result<Storage> {
+    fn values<A: Real, T: Stored<Real = A>, F: Curve>(&self, curve: F) -> Result<Storage> {
         let mut y = Output::like(&self.x)?;
         let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_deref())?];
         Walk::elements(self.x.elem_count()).run::<T, (), 2, 1>(
@@ -81,8 +56,8 @@ impl Activation {
             [&mut y],
             |block, [y], _| {
                 vectorized!(|simd| match block.inputs {
-                    [x, []] => map!(simd, [y], |x| [F::at(x)[0]]),
-                    [x, up] => map!(simd, [y], |x, up| [F::at(x)[0] * up]),
+                    [x, []] => map!(simd, [y], |x| [curve.at(x)[0]]),
+                    [x, up] => map!(simd, [y], |x, up| [curve.at(x)[0] * up]),
                 })
             },
         );
@@ -91,6 +66,7 @@ impl Activation {
 
     fn gradients<A: Real, T: Stored<Real = A>, F: Curve>(
         &self,
+        curve: F,
         grad: &Upstream,
     ) -> Result<Storages> {
         let walk = Walk::elements(self.x.elem_count());
@@ -99,10 +75,10 @@ impl Activation {
         let inputs = [&Input::new(&self.x)?, &Input::optional(self.up.as_deref())?, &dy];
         walk.run::<T, (), 3, 2>(inputs, [&mut dx, &mut dup], |block, [dx, dup], _| {
             vectorized!(|simd| match block.inputs {
-                [x, [], dy] => map!(simd, [dx], |x, dy| [F::at(x)[1] * dy]),
+                [x, [], dy] => map!(simd, [dx], |x, dy| [F::chain(curve.at(x)[1], dy)]),
                 [x, up, dy] => map!(simd, [dx, dup], |x, up, dy| {
-                    let [value, slope] = F::at(x);
-                    [dy * up * slope, dy * value]
+                    let [value, slope] = curve.at(x);
+                    [F::chain(slope, dy * up), dy * value]
                 }),
             })
         });
@@ -128,11 +104,11 @@ impl Activation {
                     vectorized!(|simd| for (row, x) in x.chunks_exact(2 * half).enumerate() {
                         let (gate, up) = x.split_at(half);
                         let Some(dy) = dy.get(row * half..(row + 1) * half) else {
-                            map!(simd, [output], |gate, up| [Silu::at(gate)[0] * up]);
+                            map!(simd, [output], |gate, up| [Silu {}.at(gate)[0] * up]);
                             continue;
                         };
                         map!(simd, output, |gate, up, dy| {
-                            let [value, slope] = Silu::at(gate);
+                            let [value, slope] = Silu {}.at(gate);
                             [dy * up * slope, dy * value]
                         });
                     })

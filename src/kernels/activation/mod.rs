@@ -1,33 +1,22 @@
-//! Activations of the form f(x) = x Φ(x), alone or as a gate:
+//! Elementwise functions f, alone or as the gate of another input u:
 //!
 //! ```text
-//! silu: Φ = σ(x)       gelu: Φ = σ(√(8/π) (x + 0.044715 x³))       gelu_erf: Φ = the normal CDF
-//! y = f(x) u           dx = dy u (Φ + x Φ')                        du = dy f(x)
+//! y = f(x) u        dx = dy u f'(x)        du = dy f(x)
 //! ```
 
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
-
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, SQRT_2};
+mod curves;
+mod function;
 
 use candle_core::{D, Result, Shape, Tensor};
+pub(crate) use function::{Function, compose_softplus};
 
 use crate::base::{Check, Fibers, Operand, require};
 use crate::cpu::Walk;
 use crate::op::{self, Operator};
 use crate::primitives::widened;
-
-const GELU_LINEAR: f64 = FRAC_2_SQRT_PI * SQRT_2;
-const GELU_CUBIC: f64 = GELU_LINEAR * 0.044715;
-
-/// In the order of the enum in activation.cu.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Function {
-    Silu,
-    GeluTanh,
-    GeluErf,
-}
 
 struct Activation {
     name: &'static str,
@@ -46,6 +35,7 @@ pub(crate) fn activate(
 ) -> Result<Tensor> {
     let check = Check(name);
     check.float(if up.is_some() { "gate" } else { "input" }, x)?;
+    function.require_sound(check)?;
     if let Some(up) = up {
         check.operand("up", up, x)?;
         check.shape("up", up, x.dims())?;
@@ -93,6 +83,13 @@ impl Operator for Activation {
         std::iter::once(&self.x).chain(&self.up).collect()
     }
 
+    fn save(&mut self, output: &Tensor) {
+        // These have the same slope at their output, which the next layer often holds anyway.
+        if self.up.is_none() && matches!(self.function, Function::Relu | Function::Relu6) {
+            self.x = Operand::wanted_if(true, output.clone());
+        }
+    }
+
     fn output_shape(&self) -> Shape {
         match self.x.dims() {
             [leading @ .., _] if self.packed => Shape::from(leading).extend(&[self.half()]),
@@ -114,25 +111,15 @@ impl Operator for Activation {
                 Some(x.narrow(D::Minus1, self.half(), self.half())?),
             );
         }
-        // Candle's own GELU gradients use constants of six digits.
-        let centred = match self.function {
-            Function::Silu => (&x / 2.0)?.tanh()?,
-            Function::GeluTanh => {
-                (x.sqr()?.affine(GELU_CUBIC / 2.0, GELU_LINEAR / 2.0)? * &x)?.tanh()?
-            }
-            Function::GeluErf => (&x * FRAC_1_SQRT_2)?.erf()?,
-        };
-        let y = (x * centred.affine(0.5, 0.5)?)?;
+        let y = self.function.compose(&x)?;
         up.map_or(Ok(y.clone()), |up| y * up)?.to_dtype(self.x.dtype())
     }
 
     fn stock(&self) -> Result<Option<Tensor>> {
-        let y = match self.function {
-            _ if self.packed => candle_nn::ops::swiglu(&self.x)?,
-            Function::Silu => self.x.silu()?,
-            Function::GeluTanh => self.x.gelu()?,
-            Function::GeluErf => self.x.gelu_erf()?,
-        };
+        if self.packed {
+            return candle_nn::ops::swiglu(&self.x).map(Some);
+        }
+        let Some(y) = self.function.stock(&self.x).transpose()? else { return Ok(None) };
         self.up.as_deref().map_or(Ok(y.clone()), |up| y * up).map(Some)
     }
 }

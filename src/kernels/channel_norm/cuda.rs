@@ -94,8 +94,7 @@ impl CudaKernel for ChannelNorm {
                 gpu.span(WARP * self.set_count(), 1),
                 args,
             )?;
-            let args =
-                args![gpu; sets, &x, &standards, Any(weight.as_ref()), Any(bias.as_ref()), &mut y];
+            let args = args![gpu; sets, &x, &standards, Any(weight.as_ref()), Any(bias.as_ref()), self.rectifies(), &mut y];
             gpu.over_elements(
                 KERNELS.kernel("channel_norm_forward", dtype),
                 self.x.elem_count(),
@@ -116,6 +115,8 @@ impl CudaKernel for ChannelNorm {
             gpu.input(grad)?,
             gpu.optional(self.parameter(0).and_then(Operand::values))?,
         );
+        let bias = gpu.optional(self.parameter(1).and_then(Operand::values))?;
+        let layer = || args![gpu; sets, &x, &dy, standards, Any(weight.as_ref()), Any(bias.as_ref()), self.rectifies()];
         let [mut dx, mut dw, mut db] = [
             gpu.gradient_of(&self.x)?,
             gpu.gradient_of(self.parameter(0))?,
@@ -128,7 +129,7 @@ impl CudaKernel for ChannelNorm {
             gpu.over_fibers(
                 KERNELS.kernel("channel_gradient_sums", dtype),
                 plan,
-                args![gpu; sets, &x, &dy, standards, &mut partials],
+                layer().with(&mut partials),
             )?;
             let warps =
                 self.extent().len + if corrections.is_some() { self.set_count() } else { 0 };
@@ -140,7 +141,7 @@ impl CudaKernel for ChannelNorm {
             )?;
         }
         if let Some(dx) = &mut dx {
-            let args = args![gpu; sets, &x, &dy, standards, corrections.as_ref(), Any(weight.as_ref()), dx];
+            let args = layer().with(corrections.as_ref()).with(dx);
             gpu.over_elements(
                 KERNELS.kernel("channel_norm_backward", dtype),
                 self.x.elem_count(),

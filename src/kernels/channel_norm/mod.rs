@@ -7,7 +7,8 @@
 //! dx = r (dy w - Σ(dy w) / m - d r² Σ(dy w d) / m)      dw = Σ dy d r      db = Σ dy
 //! ```
 //!
-//! With running statistics, which are constants, only r dy w is left of dx.
+//! With running statistics, which are constants, only r dy w is left of dx. A fused ReLU makes y
+//! again in backward, and takes dy as 0 where y ≤ 0.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -15,6 +16,7 @@ mod cuda;
 
 use candle_core::{Result, Storage, Tensor, Var};
 
+use super::activation::Function;
 use crate::base::{Check, Fibers, Operand, modes, note_change, require};
 use crate::cpu::Walk;
 use crate::cpu::pool::BYTES_PER_JOB;
@@ -29,6 +31,8 @@ pub(crate) struct Running {
     pub training: bool,
     /// If not, training takes the mean as zero and leaves the running mean alone, as candle-nn does.
     pub centred: bool,
+    /// Whether a ReLU follows.
+    pub rectifies: bool,
 }
 
 enum Sets {
@@ -140,6 +144,10 @@ impl ChannelNorm {
         self.running().filter(|running| !running.training)
     }
 
+    fn rectifies(&self) -> bool {
+        self.running().is_some_and(|running| running.rectifies)
+    }
+
     fn is_centred(&self) -> bool {
         self.running().is_none_or(|running| running.centred)
     }
@@ -170,8 +178,9 @@ impl Operator for ChannelNorm {
     }
 
     fn save(&mut self, _: &Tensor) {
+        let rectifies = self.rectifies();
         if let Some([_, bias]) = &mut self.affine {
-            bias.forget();
+            bias.save_if(rectifies);
         }
     }
 
@@ -185,7 +194,7 @@ impl Operator for ChannelNorm {
             Sets::Channels(_) if plane >= cpu::MIN_PLANE => BYTES_PER_JOB * channels,
             Sets::Channels(_) => {
                 let walk = Walk::new(Fibers::rows(samples, channels * plane)).summing_columns();
-                let per_column = (2 * walk.job_count::<f32>() + 12) * self.x.wide_size();
+                let per_column = (2 * walk.job_count::<f32>() + 20) * self.x.wide_size();
                 (128 + plane * per_column) * channels + 3 * walk.copy_memory(self.x.dtype())
             }
         }
@@ -214,6 +223,9 @@ impl Operator for ChannelNorm {
             .reshape((samples, channels, plane))?;
         if let Some([weight, bias]) = &self.affine {
             y = y.broadcast_mul(&per_channel(weight)?)?.broadcast_add(&per_channel(bias)?)?;
+        }
+        if self.rectifies() {
+            y = Function::Relu.compose(&y)?;
         }
         let y = y.reshape(self.x.shape())?.to_dtype(self.x.dtype())?;
         if let Some(running) = self.running().filter(|running| running.training) {

@@ -13,6 +13,7 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 pub(crate) mod linear;
+pub(crate) mod nll;
 
 use candle_core::{DType, Result, Shape, Tensor};
 

@@ -3,7 +3,7 @@ use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 use super::Lookup;
 use crate::base::compute_dtype;
 use crate::cpu::{
-    BLOCK, Input, JOB, Output, Reader, Real, fits_cache, pool, update, vectorized, wide,
+    BLOCK, Input, JOB, LongSum, Output, Reader, Real, fits_cache, pool, update, vectorized, wide,
 };
 use crate::op::{self, Phase, Sparse};
 use crate::primitives::update::add_into;
@@ -83,10 +83,13 @@ impl Lookup {
     ) -> &'a [A] {
         total.clear();
         total.resize(self.width, A::default());
+        let mut long = LongSum::default();
         vectorized!(|simd| for row in rows {
             let dy = dy.read(row * self.width, self.width);
+            long.make_room(total, 1);
             update!(simd, [total], |dy| ([total + dy], []));
         });
+        long.finish(total);
         total
     }
 

@@ -75,7 +75,7 @@ impl Operator for Lookup {
     fn working_memory(&self) -> usize {
         let rows = self.ids.bound.max(self.ids.tensor.elem_count());
         let sums =
-            2 * pool::threads_for(rows, rows * self.width) * self.width * self.table.wide_size();
+            4 * pool::threads_for(rows, rows * self.width) * self.width * self.table.wide_size();
         let uses =
             if self.is_recorded() { self.ids.tensor.elem_count() + self.ids.bound } else { 0 };
         8 * (self.ids.tensor.elem_count() + uses) + sums

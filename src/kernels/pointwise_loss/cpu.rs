@@ -8,8 +8,8 @@ use crate::cpu::{
 };
 use crate::op::{CpuKernel, Storages, Upstream};
 
-/// The loss of prediction `p` and target `t`, and its derivatives by each. Whatever a caller does
-/// not use of the three is optimised away.
+/// The loss of prediction `p`, target `t` and setting `w`, and its derivatives by `p` and `t`. Whatever
+/// a caller does not use of the three is optimised away.
 trait Terms {
     fn terms<S: Simd, A: Real>(
         p: Vector<S, A>,
@@ -57,6 +57,12 @@ terms!(Logits, |p, t, w| {
     [loss, negative * yes - positive * no, w * if_positive - if_negative]
 });
 
+terms!(Huber, |p, t, delta| {
+    let error = p - t;
+    let clamped = error.gt(delta).select(delta, error.lt(-delta).select(-delta, error));
+    [clamped * clamped.mul_add(-0.5, error), clamped, -clamped]
+});
+
 /// Comparisons let NaN through, which `max` and `min` might not.
 #[inline(always)]
 fn clamped_to<S: Simd, A: Real>(p: Vector<S, A>, lowest: f64) -> Vector<S, A> {
@@ -80,6 +86,7 @@ macro_rules! with_terms {
             Formula::Binary => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Binary>($($argument),*)),
             Formula::Categorical => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Categorical>($($argument),*)),
             Formula::Logits => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Logits>($($argument),*)),
+            Formula::Huber { .. } => with_stored!($op.prediction.dtype(), $op.$method::<A, _, Huber>($($argument),*)),
         }
     };
 }
@@ -126,7 +133,11 @@ impl PointwiseLoss {
     }
 
     fn weights<A: Real>(&self) -> Result<Repeated<A>> {
-        Ok(self.repeated(self.pos_weight.as_ref().map_or(Ok(vec![A::from_f64(1.0)]), values)?))
+        Ok(self.repeated(
+            self.pos_weight
+                .as_ref()
+                .map_or(Ok(vec![A::from_f64(self.formula.setting())]), values)?,
+        ))
     }
 
     fn loss<A: Real, T: Stored<Real = A>, F: Terms>(&self) -> Result<Storage> {

@@ -1,6 +1,6 @@
 use candle_core::{Result, Storage, Tensor};
 
-use super::{PointwiseLoss, Reduction};
+use super::{Formula, PointwiseLoss, Reduction};
 use crate::base::Fibers;
 use crate::cuda::{Any, Args, Gpu, Input, Module, args, module, pack_len};
 use crate::op::{CudaKernel, Storages, cuda_gradients};
@@ -18,7 +18,15 @@ impl PointwiseLoss {
 
     /// The fields of `Operands`.
     fn args<'a>(&self, gpu: &'a Gpu, [p, t, weights]: &'a [Option<Input>; 3]) -> Args<'a> {
-        args![gpu; self.formula as usize, p.as_ref(), t.as_ref(), Any(weights.as_ref()), self.pos_weight.as_ref().map_or(1, Tensor::elem_count)]
+        // The places in the kernel's enum.
+        let code: usize = match self.formula {
+            Formula::SquaredError => 0,
+            Formula::Binary => 1,
+            Formula::Categorical => 2,
+            Formula::Logits => 3,
+            Formula::Huber { .. } => 4,
+        };
+        args![gpu; code, self.formula.setting(), p.as_ref(), t.as_ref(), Any(weights.as_ref()), self.pos_weight.as_ref().map_or(1, Tensor::elem_count)]
     }
 }
 

@@ -5,6 +5,7 @@
 //! binary          -t ln p̃ - (1 - t) ln q̃          p̃ = max(p, 1e-7), q̃ = max(1 - p, 1e-7)
 //! categorical     -t ln p̃, summed over the last dimension
 //! logits          w t softplus(-p) + (1 - t) softplus(p)
+//! Huber           c (p - t - c / 2)               c = p - t, clamped to ±δ
 //! ```
 //!
 //! Where either clamp acts on a probability, the probability gets no gradient.
@@ -15,6 +16,7 @@ mod cuda;
 
 use candle_core::{D, Result, Shape, Tensor};
 
+use super::activation::compose_softplus as softplus;
 use crate::base::{Check, Operand, Reduction, compute_dtype, require};
 use crate::cpu::pool;
 use crate::op::{self, Operator};
@@ -22,13 +24,20 @@ use crate::primitives::{converted, widened};
 
 const MIN_PROBABILITY: f64 = 1e-7;
 
-/// In the order of the enum in pointwise_loss.cu.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Formula {
     SquaredError,
     Binary,
     Categorical,
     Logits,
+    Huber { delta: f64 },
+}
+
+impl Formula {
+    /// δ, or the w of logits that have no weights.
+    fn setting(self) -> f64 {
+        if let Self::Huber { delta } = self { delta } else { 1.0 }
+    }
 }
 
 struct PointwiseLoss {
@@ -53,7 +62,11 @@ pub(crate) fn pointwise_loss(
         Formula::Binary => "binary_cross_entropy",
         Formula::Categorical => "categorical_cross_entropy",
         Formula::Logits => "binary_cross_entropy_with_logits",
+        Formula::Huber { .. } => "huber",
     });
+    if let Formula::Huber { delta } = formula {
+        require!(check, delta >= 0.0, "delta is {delta}, expected 0 or more");
+    }
     check.float("prediction", prediction)?;
     check.min_rank("prediction", prediction, usize::from(formula == Formula::Categorical))?;
     check.operand("target", target, prediction)?;
@@ -159,12 +172,13 @@ impl Operator for PointwiseLoss {
                 (((&t - 1.0)? * log_q)? - (&t * log_p)?)?
             }
             Formula::Categorical => (&t * &clamped_logs()?[0])?.sum(D::Minus1)?.neg()?,
+            Formula::Huber { delta } => {
+                let error = (&p - &t)?;
+                let limited = error.detach().clamp(-delta, delta)?;
+                let clamped = error.abs()?.le(delta)?.where_cond(&error, &limited)?;
+                (&clamped * (error - (&clamped / 2.0)?)?)?
+            }
             Formula::Logits => {
-                // softplus(x) = m + ln(exp(x - m) + exp(-m)) for any constant m, and has no kink.
-                let softplus = |x: &Tensor| {
-                    let m = x.detach().relu()?;
-                    ((x - &m)?.exp()? + m.neg()?.exp()?)?.log()? + m
-                };
                 let positive =
                     self.pos_weight.as_ref().map_or(Ok(t.clone()), |w| t.broadcast_mul(w))?;
                 ((positive * softplus(&p.neg()?)?)? + ((1.0 - &t)? * softplus(&p)?)?)?

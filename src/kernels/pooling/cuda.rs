@@ -1,6 +1,6 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
-use super::{Axis, Score, Selection};
+use super::{Score, Selection};
 use crate::base::compute_dtype;
 use crate::cuda::{Any, Args, Gpu, Module, args, module, pack_len};
 use crate::op::{CudaKernel, Operator, Storages, cuda_gradients};
@@ -13,10 +13,7 @@ const RUN_SHARE: usize = 4;
 impl Selection {
     /// The fields of `Windows`, up to the winners.
     fn windows<'a>(&self, gpu: &'a Gpu) -> Args<'a> {
-        let fields = |Axis { size, outputs, kernel, stride, padding, dilation }| {
-            [size, outputs, kernel, stride, padding, dilation]
-        };
-        args![gpu; fields(self.rows), fields(self.columns), self.sharing()]
+        args![gpu; self.rows.fields(), self.columns.fields(), self.sharing()]
     }
 }
 

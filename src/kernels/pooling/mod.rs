@@ -8,7 +8,7 @@ mod cuda;
 
 use candle_core::{Device, Result, Shape, Tensor};
 
-use crate::base::{Axis, Check, Operand, Window, require};
+use crate::base::{Axis, Check, Operand, Window};
 use crate::cpu::pool;
 use crate::op::{self, Operator};
 use crate::primitives::{to_host, widened};
@@ -40,14 +40,9 @@ pub(crate) fn select(x: &Tensor, window: Window, score: Score) -> Result<Tensor>
         Score::LowChannelSum => "min_channel_energy_conv2d",
     });
     check.float("input", x)?;
-    require!(
-        check,
-        x.rank() == 4,
-        "input has shape {:?}, expected [batch, channels, height, width]",
-        x.dims()
-    );
+    check.batch_of_planes(x, 4)?;
     if let Score::Closeness(target) = score {
-        require!(check, target.is_finite(), "target is {target}, expected a finite number");
+        check.finite("target", target)?;
     }
     let (batch, channels, height, width) = x.dims4()?;
     let [rows, columns] = window.axes(check, height, width)?;

@@ -5,7 +5,7 @@ use candle_fused::{
 };
 
 use super::super::{Input, Role, Row, Values};
-use super::{data, python, titled};
+use super::{data, pair, python, titled};
 
 pub fn embedding(table: [usize; 2], ids: &[usize], padding: Option<usize>) -> Row {
     let inputs = vec![
@@ -56,29 +56,6 @@ pub fn rope(op: &'static str, dims: [usize; 4], table: &[usize]) -> Row {
         row.stock(move |xs| fast(&xs[0], &xs[1], &xs[2]))
             .slow(move |xs| slow(&xs[0], &xs[1], &xs[2]))
     }
-}
-
-pub const ACTIVATIONS: [&str; 6] = ["silu", "gelu", "gelu_erf", "swiglu", "silu_mul", "gelu_mul"];
-
-pub fn activation(op: &'static str, dims: &[usize]) -> Row {
-    type Function = fn(&[Tensor]) -> Result<Tensor>;
-    let (torch, ours, stock): (_, Function, Function) = match op {
-        "silu" => ("F.silu(x)", |xs| ops::silu(&xs[0]), |xs| xs[0].silu()),
-        "gelu" => ("F.gelu(x, approximate='tanh')", |xs| ops::gelu(&xs[0]), |xs| xs[0].gelu()),
-        "gelu_erf" => ("F.gelu(x)", |xs| ops::gelu_erf(&xs[0]), |xs| xs[0].gelu_erf()),
-        "swiglu" => ("swiglu(x)", |xs| ops::swiglu(&xs[0]), |xs| candle_nn::ops::swiglu(&xs[0])),
-        "silu_mul" => {
-            ("F.silu(x) * u", |xs| ops::silu_mul(&xs[0], &xs[1]), |xs| xs[0].silu()? * &xs[1])
-        }
-        _ => (
-            "F.gelu(x, approximate='tanh') * u",
-            |xs| ops::gelu_mul(&xs[0], &xs[1]),
-            |xs| xs[0].gelu()? * &xs[1],
-        ),
-    };
-    let mut inputs = vec![data("x", dims).with(Values::Between(-6.0, 6.0))];
-    inputs.extend(op.ends_with("_mul").then(|| data("u", dims)));
-    Row::new(op, inputs, torch, ours).stock(stock)
 }
 
 pub fn linear(dims: &[usize], outputs: usize, bias: Option<&[usize]>) -> Row {
@@ -167,7 +144,6 @@ pub fn pool(
         "closest_to_target_pool2d" => ClosestToTargetPool2d::new(window, 0.5).forward(&xs[0]),
         _ => MinChannelEnergyConv2d::new(window).forward(&xs[0]),
     };
-    let pair = |(a, b): (usize, usize)| if a == b { a.to_string() } else { format!("{a}x{b}") };
     let title = format!("{op}, {}/{}", pair(kernel), pair(stride));
     let options = [
         (padding != (0, 0), &*format!("pad {}", pair(padding))),

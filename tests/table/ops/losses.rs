@@ -1,7 +1,7 @@
 use candle_core::{Module, Tensor};
 use candle_fused::loss::{
-    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, CrossEntropy, Loss,
-    Mse, Reduction,
+    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, CrossEntropy, Huber,
+    Loss, Mse, Reduction,
 };
 
 use super::super::{Input, Role, Row, Values};
@@ -48,6 +48,31 @@ pub fn mse(dims: &[usize], reduction: Reduction) -> Row {
     } else {
         row
     }
+}
+
+pub fn huber(dims: &[usize], reduction: Reduction) -> Row {
+    let (predictions, loss) = (Values::Between(-0.5, 1.5), Huber::new(0.375).reduction(reduction));
+    let row =
+        pointwise("huber", dims, predictions, reduction, "F.huber_loss(p, t, delta=0.375", loss);
+    if reduction == Reduction::Mean {
+        row.stock(|xs| candle_nn::loss::huber(&xs[0], &xs[1], 0.375))
+    } else {
+        row
+    }
+}
+
+pub fn nll(dims: &[usize], ignores: bool) -> Row {
+    let (rows, classes) = (&dims[..dims.len() - 1], dims[dims.len() - 1]);
+    let targets = if ignores { Values::SomeIgnored(classes) } else { Values::Below(classes) };
+    let inputs = vec![
+        data("x", dims).with(Values::Between(-5.0, 0.0)),
+        Input::new("t", Role::Index, rows).with(targets),
+    ];
+    let torch = "F.nll_loss(x.flatten(0, -2), t.flatten())";
+    let row = Row::new(titled("nll", &[(ignores, "ignoring")]), inputs, torch, |xs| {
+        candle_fused::loss::nll(&xs[0], &xs[1])
+    });
+    if ignores { row } else { row.stock(|xs| candle_nn::loss::nll(&xs[0], &xs[1])) }
 }
 
 pub fn binary_cross_entropy(dims: &[usize], reduction: Reduction) -> Row {

@@ -1,11 +1,15 @@
 //! A function for each op, which makes a row from shapes and options.
 
+mod activations;
 mod glue;
+mod images;
 mod layers;
 mod losses;
 mod norms;
 
+pub use activations::*;
 pub use glue::*;
+pub use images::*;
 pub use layers::*;
 pub use losses::*;
 pub use norms::*;
@@ -14,6 +18,10 @@ use super::{Input, Role};
 
 fn data(name: &'static str, dims: &[usize]) -> Input {
     Input::new(name, Role::Data, dims)
+}
+
+fn pair((a, b): (usize, usize)) -> String {
+    if a == b { a.to_string() } else { format!("{a}x{b}") }
 }
 
 fn python(flag: bool) -> &'static str {

@@ -57,6 +57,10 @@ pub fn group_norm(dims: &[usize], groups: usize) -> Row {
 }
 
 pub fn batch_norm(dims: &[usize], training: bool, affine: bool) -> Row {
+    batch_norm_with(dims, training, affine, false)
+}
+
+pub fn batch_norm_with(dims: &[usize], training: bool, affine: bool, relu: bool) -> Row {
     let channels = dims[1];
     let mut inputs = vec![data("x", dims)];
     if affine {
@@ -69,12 +73,13 @@ pub fn batch_norm(dims: &[usize], training: bool, affine: bool) -> Row {
             .to_device(x.device())
     };
     let torch = format!(
-        "F.batch_norm(x, x.new_full([{channels}], 0.25), x.new_full([{channels}], 1.5), {}training={})",
+        "F.batch_norm(x, x.new_full([{channels}], 0.25), x.new_full([{channels}], 1.5), {}training={}){}",
         if affine { "w, b, " } else { "" },
-        python(training)
+        python(training),
+        if relu { ".relu()" } else { "" }
     );
     macro_rules! call {
-        ($layer:ty) => {
+        ($layer:ty, |$norm:ident, $x:ident| $rectified:expr) => {
             move |xs| {
                 let (mean, variance) = (running(&xs[0], 0.25)?, running(&xs[0], 1.5)?);
                 let layer = match xs {
@@ -83,12 +88,14 @@ pub fn batch_norm(dims: &[usize], training: bool, affine: bool) -> Row {
                     }
                     _ => <$layer>::new_no_bias(channels, mean, variance, 1e-5),
                 };
-                layer?.forward_t(&xs[0], training)
+                let ($norm, $x) = (layer?, &xs[0]);
+                if relu { $rectified } else { $norm.forward_t($x, training) }
             }
         };
     }
-    Row::new(titled("batch_norm", &[(!training, "eval")]), inputs, torch, call!(BatchNorm))
-        .stock(call!(candle_nn::BatchNorm))
+    let title = titled("batch_norm", &[(!training, "eval"), (relu, "relu")]);
+    Row::new(title, inputs, torch, call!(BatchNorm, |norm, x| norm.forward_relu_t(x, training)))
+        .stock(call!(candle_nn::BatchNorm, |norm, x| norm.forward_t(x, training)?.relu()))
 }
 
 pub fn softmax(dims: &[usize], dim: usize, log: bool) -> Row {

@@ -50,6 +50,23 @@ impl Call<'_> {
         })
     }
 
+    /// What a fused ReLU passes on of `dy`.
+    #[inline(never)]
+    fn through_relu<'a, T: Stored>(
+        &self,
+        standard: Standardizer,
+        channel: usize,
+        [x, dy]: [&[T]; 2],
+        room: &'a mut Writer<T>,
+    ) -> &'a [T] {
+        let (gain, bias) = (standard.scale * self.weight[channel], self.bias[channel]);
+        room.buffered().clear();
+        vectorized!(|simd| {
+            map!(simd, [room], |x, dy| [standard.affine(x, gain, bias).le(0.0).select(0.0, dy)])
+        });
+        room.buffered()
+    }
+
     fn for_each_set<T: Stored, R: Send>(
         &self,
         dy: &Input,
@@ -98,7 +115,14 @@ pub(super) fn forward<A: Real, T: Stored<Real = A>>(call: &Call, y: &mut Output)
             for Piece { start, len, channel } in call.pieces(set) {
                 let (gain, bias) = (standard.scale * call.weight[channel], call.bias[channel]);
                 let x = x.read(start, len);
-                map!(simd, [y], |x| [standard.affine(x, gain, bias)]);
+                if call.op.rectifies() {
+                    map!(simd, [y], |x| {
+                        let y = standard.affine(x, gain, bias);
+                        [y.le(0.0).select(0.0, y)]
+                    });
+                } else {
+                    map!(simd, [y], |x| [standard.affine(x, gain, bias)]);
+                }
             }
             results.push(moments);
         })
@@ -114,11 +138,14 @@ pub(super) fn backward<A: Real, T: Stored<Real = A>>(
     call.for_each_set::<T, _>(dy, dx, |set, dx, [x, dy], results| {
         let (standard, channels, first) = (saved[set], call.channels_of(set), results.len());
         results.resize(first + channels.len(), Sums::default());
-        let by_channel = &mut results[first..];
+        let (by_channel, mut room) = (&mut results[first..], Writer::buffer());
         vectorized!(|simd| {
             let mut weighted = Sums::default();
             for Piece { start, len, channel } in call.pieces(set) {
-                let (x, dy) = (x.read(start, len), dy.read(start, len));
+                let (x, mut dy) = (x.read(start, len), dy.read(start, len));
+                if call.op.rectifies() {
+                    dy = call.through_relu(standard, channel, [x, dy], &mut room);
+                }
                 let [plain, centred] = sum!(simd, |x, dy| [dy, dy * standard.centre(x)]);
                 let sums = Sums { dy: plain.total(), dy_centred: centred.total() };
                 weighted.add(sums, call.weight[channel]);
@@ -130,7 +157,10 @@ pub(super) fn backward<A: Real, T: Stored<Real = A>>(
             }
             let (slope, offset) = call.correction(standard, weighted);
             for Piece { start, len, channel } in call.pieces(set) {
-                let (gain, dy) = (standard.scale * call.weight[channel], dy.read(start, len));
+                let (gain, mut dy) = (standard.scale * call.weight[channel], dy.read(start, len));
+                if call.op.rectifies() {
+                    dy = call.through_relu(standard, channel, [x.read(start, len), dy], &mut room);
+                }
                 if call.frozen.is_some() {
                     map!(simd, [dx], |dy| [dy * gain]);
                 } else {

@@ -18,7 +18,7 @@ struct Call<'a> {
     op: &'a ChannelNorm,
     x: Input<'a>,
     weight: Vec<f64>,
-    /// Empty in backward.
+    /// Empty in backward, unless a ReLU is fused.
     bias: Vec<f64>,
     /// The running statistics, if they stand in for those of the input.
     frozen: Option<Vec<Moments>>,

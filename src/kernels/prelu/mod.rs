@@ -1,0 +1,72 @@
+//! A leaky ReLU whose slopes w are trained:
+//!
+//! ```text
+//! y = x s        dx = dy s        dw = Σ dy x where x ≤ 0        s = 1 where x > 0, and w elsewhere
+//! ```
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+
+use candle_core::{Result, Tensor};
+
+use crate::base::{Check, Fibers, Operand, require};
+use crate::op::{self, Operator};
+use crate::primitives::widened;
+
+const CHECK: Check = Check("prelu");
+
+struct Prelu {
+    x: Operand,
+    weight: Operand,
+    /// The input, with a slope for each place along `len`.
+    extent: Fibers,
+}
+
+pub(crate) fn prelu(x: &Tensor, weight: &Tensor, is_scalar: bool) -> Result<Tensor> {
+    CHECK.float("input", x)?;
+    CHECK.parameter("weight", weight, x)?;
+    let slopes = weight.elem_count();
+    let extent = if slopes == 1 {
+        Fibers { outer: 1, len: 1, inner: x.elem_count() }
+    } else if weight.dims() == x.dims() {
+        Fibers { outer: 1, len: slopes, inner: 1 }
+    } else {
+        require!(
+            CHECK,
+            x.dims().get(1) == Some(&slopes),
+            "weight has shape {:?}, expected one value, or one for each channel of the input, {:?}",
+            weight.dims(),
+            x.dims()
+        );
+        Fibers::along(x.dims(), 1)
+    };
+    require!(
+        CHECK,
+        !is_scalar || slopes == 1,
+        "weight has shape {:?}, expected one value in a scalar layer",
+        weight.dims()
+    );
+    op::apply(Prelu { x: Operand::new(x), weight: Operand::new(weight), extent })
+}
+
+impl Operator for Prelu {
+    fn name(&self) -> &'static str {
+        CHECK.0
+    }
+
+    fn inputs(&self) -> Vec<&Operand> {
+        vec![&self.x, &self.weight]
+    }
+
+    fn working_memory(&self) -> usize {
+        cpu::working_memory(self)
+    }
+
+    fn compose(&self) -> Result<Tensor> {
+        let Fibers { outer, len, inner } = self.extent;
+        let x = widened(&self.x)?.reshape((outer, len, inner))?;
+        let below = x.broadcast_mul(&widened(&self.weight)?.reshape((len, 1))?)?;
+        x.gt(0.0)?.where_cond(&x, &below)?.reshape(self.x.shape())?.to_dtype(self.x.dtype())
+    }
+}
