@@ -70,24 +70,27 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
             &[time, head_dim / 2],
         )
     }));
-    // The other activations run in the same loops, so one size shows them.
-    let activations = if size == "usual" { &ACTIVATIONS[..] } else { &ACTIVATIONS[..7] };
-    for &op in activations.iter().chain(&["silu_mul", "gelu_mul"]) {
-        cases.push(activation(op, &[rows, if op == "swiglu" { even } else { columns }]));
+    let activations = ["silu", "gelu", "gelu_erf", "swiglu", "silu_mul", "gelu_mul"];
+    cases.extend(
+        activations.map(|op| activation(op, &[rows, if op == "swiglu" { even } else { columns }])),
+    );
+    if ["usual", "small"].contains(&size) {
+        let [samples, channels, height, width] = images;
+        let halves = [samples, channels, height / 2, width / 2];
+        let others = ACTIVATIONS.iter().filter(|op| !activations.contains(op));
+        cases.extend(others.map(|op| activation(op, &matrix)));
+        cases.extend([
+            prelu(&images, &[channels]),
+            batch_norm_with(&images, true, true, true),
+            avg_pool(images, square([2, 2, 0, 1]), false),
+            resize(RESIZINGS[0], images, (1, 1)),
+            resize(RESIZINGS[1], halves, (height, width)),
+            resize(RESIZINGS[2], halves, (height, width)),
+            nearest1d([samples, channels, height * width / 2], height * width),
+            huber(&matrix, Mean),
+            nll(&matrix, false),
+        ]);
     }
-    let [samples, channels, height, width] = images;
-    let halves = [samples, channels, height / 2, width / 2];
-    cases.extend([
-        avg_pool(images, square([2, 2, 0, 1]), false),
-        resize(RESIZINGS[0], images, (1, 1)),
-        resize(RESIZINGS[1], halves, (height, width)),
-        resize(RESIZINGS[2], halves, (height, width)),
-        batch_norm_with(&images, true, true, true),
-        prelu(&images, &[channels]),
-        huber(&matrix, Mean),
-        nll(&matrix, false),
-        nearest1d([samples, channels, height * width / 2], height * width),
-    ]);
     cases.extend(convolutions(size));
     let tokens = [batch, time, 8 * head_dim];
     cases.extend([add(&matrix), split_heads(tokens, 8), merge_heads([batch, 8, time, head_dim])]);
@@ -114,25 +117,24 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
     cases
 }
 
-/// Layers of ResNet, ConvNeXt, a decoder and Whisper. The large size has ten times the batch.
+/// Layers of ResNet, ConvNeXt, decoders and Whisper.
 fn convolutions(size: &str) -> Vec<Row> {
-    let times = match size {
-        "usual" => 1,
-        "large" => 10,
-        "small" => return vec![conv(&[2, 16, 16, 16], 16, Conv::new(3, 1, 1))],
-        _ => return Vec::new(),
-    };
-    let images = |channels, side| [8 * times, channels, side, side];
-    vec![
-        conv(&images(64, 56), 64, Conv::new(3, 1, 1)),
-        conv(&images(256, 14), 256, Conv::new(3, 1, 1)),
-        conv(&images(256, 28), 128, Conv::new(1, 1, 0)),
-        conv(&images(3, 224), 64, Conv::new(7, 2, 3)),
-        conv(&images(96, 56), 96, Conv::new(7, 1, 3).groups(96)),
-        conv(&images(128, 28), 64, Conv::new(4, 2, 1).transposed(0)),
-        conv(&[2 * times, 384, 3000], 384, Conv::new(3, 2, 1)),
-        conv(&[2 * times, 128, 1000], 64, Conv::new(8, 4, 2).transposed(0)),
-    ]
+    let basic = |batch| conv(&[batch, 64, 56, 56], 64, Conv::new(3, 1, 1));
+    match size {
+        "usual" => vec![
+            basic(8),
+            conv(&[8, 256, 14, 14], 256, Conv::new(3, 1, 1)),
+            conv(&[8, 256, 28, 28], 128, Conv::new(1, 1, 0)),
+            conv(&[8, 3, 224, 224], 64, Conv::new(7, 2, 3)),
+            conv(&[8, 96, 56, 56], 96, Conv::new(7, 1, 3).groups(96)),
+            conv(&[8, 128, 28, 28], 64, Conv::new(4, 2, 1).transposed(0)),
+            conv(&[2, 384, 3000], 384, Conv::new(3, 2, 1)),
+            conv(&[2, 128, 1000], 64, Conv::new(8, 4, 2).transposed(0)),
+        ],
+        "large" => vec![basic(80)],
+        "small" => vec![conv(&[2, 16, 16, 16], 16, Conv::new(3, 1, 1))],
+        _ => Vec::new(),
+    }
 }
 
 /// Four rounds of layer_norm, silu and softmax, which shows what the graph costs between kernels.

@@ -131,6 +131,16 @@ impl Axis {
         (self.kernel, self.stride, self.padding, self.outputs) == (1, 1, 0, self.size)
     }
 
+    /// Only taps that are a multiple of this far apart can cover the same position, from different
+    /// windows: stride / gcd(stride, dilation).
+    pub fn tap_period(self) -> usize {
+        let (mut divisor, mut rest) = (self.stride, self.dilation);
+        while rest > 0 {
+            (divisor, rest) = (rest, divisor % rest);
+        }
+        self.stride / divisor
+    }
+
     /// The fields of the `Axis` in axis.cuh.
     #[cfg(feature = "cuda")]
     pub fn fields(self) -> [usize; 6] {

@@ -189,7 +189,8 @@ pub fn adaptive_avg_pool2d(xs: &Tensor, height: usize, width: usize) -> Result<T
     resample::adaptive_average(xs, [height, width])
 }
 
-/// Resizes `[B, C, L]` to any length. Output i copies input `floor(i L / len)`.
+/// Resizes `[B, C, L]` to any length. Output i copies input `floor(i L / len)`, found in f32 as
+/// PyTorch does for f32 tensors.
 pub fn upsample_nearest1d(xs: &Tensor, len: usize) -> Result<Tensor> {
     resample::nearest(xs, &[len])
 }

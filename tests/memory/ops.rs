@@ -63,6 +63,9 @@ fn wide_window() -> Result<()> {
     let x = random(&[1, 1, 1, 1 << 16])?;
     let (peak, _) = bytes(|| ops::max_pool2d(&x, Window::new((1, 1024), 1)))?;
     assert!(peak < 8 * 4 * x.elem_count(), "{peak} bytes");
+    let average = |width| bytes(|| backward(&ops::avg_pool2d(&x, Window::new((1, width), 1))?));
+    let ((narrow, _), (wide, _)) = (average(2)?, average(1024)?);
+    assert!(wide < 2 * narrow, "{narrow} and {wide} bytes");
     Ok(())
 }
 

@@ -4,7 +4,8 @@ use anyhow::Result;
 use candle_core::DType::{F16, F32, F64, I64};
 use candle_core::{Module, Tensor};
 use candle_fused::{
-    Activation, Conv2dConfig, Convolution, Embedding, PReLU, VarBuilder, Window, loss, ops,
+    Activation, BatchNorm, Conv2dConfig, Convolution, Embedding, PReLU, VarBuilder, Window, loss,
+    ops,
 };
 
 use crate::support::*;
@@ -97,6 +98,8 @@ fn far_apart_taps_and_windows_cost_no_more_than_near_ones() -> Result<()> {
         assert_eq!((values(&y), gradient(&y, &images)), (vec![6.0; 4], vec![3.0; 4]));
         assert_eq!(gradient(&y, &weight), [0.0, 0.0, 0.0, 0.0, 8.0, 0.0, 0.0, 0.0, 0.0]);
     }
+    let y = far.conv1d(&filled(2.0, (1, 1, 1), F32), &filled(3.0, (1, 1, 3), F32), None)?;
+    assert_eq!(values(&y), [6.0]);
     let y = Convolution::new().padding(1).stride(1 << 30).conv2d(&images, &weight, None)?;
     assert_eq!((values(&y), gradient(&y, &images)), (vec![24.0], vec![3.0; 4]));
     Ok(())
@@ -111,6 +114,14 @@ fn an_infinite_input_reaches_only_the_windows_over_it() -> Result<()> {
         (values(&y), gradient(&y, &weight)),
         (vec![2.0, 2.0, 2.0, f64::INFINITY], vec![4.0, f64::INFINITY])
     );
+    Ok(())
+}
+
+#[test]
+fn a_fused_relu_with_running_statistics_keeps_infinities_out_of_the_gradient() -> Result<()> {
+    let norm = BatchNorm::new_no_bias(1, filled(0.0, 1, F32), filled(4.0, 1, F32), 0.0)?;
+    let input = tracked(tensor(&[f64::NEG_INFINITY, 0.0, f64::INFINITY], (3, 1), F32));
+    assert_eq!(gradient(&norm.forward_relu_t(&input, false)?, &input), [0.0, 0.0, 0.5]);
     Ok(())
 }
 

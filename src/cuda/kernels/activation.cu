@@ -9,7 +9,7 @@ template <class T> struct Gate {
     // If not 0, each row of x holds this many gates and then as many values of u.
     i64 half;
 
-    // Calls `body(at, from, n, points, u)` for each run of outputs, whose gates start at `from`.
+    // Calls `body(at, from, n, point_at, u)` for each run of outputs, whose gates start at `from`.
     template <i64 FIRST = 0, class F> INLINE void each(Span span, F body) const {
         if (function == FIRST) each_with<Function(FIRST)>(span, body);
         else if constexpr (FIRST + 1 < FUNCTIONS) each<FIRST + 1>(span, body);
@@ -22,7 +22,7 @@ template <class T> struct Gate {
             i64 from = half ? at + at / half * half : at;
             auto x = load<N>(xs + from);
             auto u = us ? load<N>(us + from) : generate<N>([](int) { return Wide<T>(1); });
-            body(at, from, n, generate<N>([&](int i) { return curve<FUNCTION, Wide<T>>(x[i], below, above); }), u);
+            body(at, from, n, [&](int i) { return curve<FUNCTION, Wide<T>>(x[i], below, above); }, u);
         });
     }
 };
@@ -33,7 +33,7 @@ template <class T> struct activation_forward {
 
     INLINE void run(Span span) const {
         gate.each(span, [&](i64 at, i64, auto n, auto f, auto u) {
-            store(ys + at, generate<decltype(n)::value>([&](int i) { return f[i].value * u[i]; }));
+            store(ys + at, generate<decltype(n)::value>([&](int i) { return f(i).value * u[i]; }));
         });
     }
 };
@@ -49,8 +49,13 @@ template <class T> struct activation_backward {
         gate.each(span, [&](i64 at, i64 from, auto n, auto f, auto u) {
             constexpr int N = decltype(n)::value;
             auto dy = load<N>(dys + at);
-            if (dxs) store(dxs + from, generate<N>([&](int i) { return f[i].chain(dy[i] * u[i]); }));
-            if (dus) store(dus + from, generate<N>([&](int i) { return dy[i] * f[i].value; }));
+            // The results take the inputs' registers, or half types would spill.
+            UNROLL for (int i = 0; i < N; i++) {
+                auto point = f(i);
+                u[i] = point.chain(dy[i] * u[i]), dy[i] *= point.value;
+            }
+            if (dxs) store(dxs + from, u);
+            if (dus) store(dus + from, dy);
         });
     }
 };

@@ -126,12 +126,12 @@ template <class T> struct channel_norm_forward {
         auto lookup = [&](i64 set, i64 channel) { return layer.at(set, channel); };
         span.each_pack<PACK<T>>([&](i64 at, auto n) {
             auto x = load<decltype(n)::value>(xs + at);
-            sets.walk<decltype(n)::value>(at, lookup, [&](int i, const Affine<A>& y) { x[i] = layer.unless_cut(y(x[i]), y(x[i])); });
-            store(ys + at, x);
+            sets.walk<decltype(n)::value>(at, lookup, [&](int i, const Affine<A>& y) { x[i] = y(x[i]); });
+            store(ys + at, generate<decltype(n)::value>([&](int i) { return layer.unless_cut(x[i], x[i]); }));
         });
     }
 };
-SPAN_KERNELS(channel_norm_forward)
+ROOMY_SPAN_KERNELS(channel_norm_forward)
 
 template <class T> struct channel_gradient_sums {
     using A = Wide<T>;
@@ -214,7 +214,7 @@ template <class T> struct channel_norm_backward {
             constexpr int N = decltype(n)::value;
             auto dy = load<N>(dys + at), x = corrections || layer.rectifies ? load<N>(xs + at) : Values<A, N>{};
             sets.walk<N>(at, lookup, [&](int i, const Coefficients& c) {
-                dy[i] = layer.unless_cut(c.y(x[i]), dy[i]) * c.y.gain + (c.y.standard.centre(x[i]) * c.correction[0] + c.correction[1]);
+                dy[i] = layer.unless_cut(c.y(x[i]), dy[i]) * c.y.gain + (corrections ? c.y.standard.centre(x[i]) * c.correction[0] + c.correction[1] : 0);
             });
             store(dxs + at, dy);
         });

@@ -4,26 +4,31 @@
 template <class T> struct resample {
     using A = Wide<T>;
     i64 height, width, rows, columns;
-    // Where in the table the terms of each output row start, and where the last end; the same for the
-    // columns; then the terms. Each is an input, and the bits of its weight in the compute type.
+    // From one term to the next: in the inputs, and in the weights.
+    struct Steps { i64 input, weight; } down, across;
+    // For each output row, and then each column: its first input, their number, and where in the table
+    // its first weight is. The weights follow, each as the bits of the compute type.
     const i64* table;
     const T* sources;
     T* targets;
 
-    INLINE A weight(i64 term) const { return *reinterpret_cast<const A*>(table + term + 1); }
+    // The weighted sum of `value(input)` for one row or column.
+    template <class F> INLINE A mix(i64 output, Steps steps, F value) const {
+        i64 input = table[3 * output], count = table[3 * output + 1], weight = table[3 * output + 2];
+        LongSum<A> sum;
+        _Pragma("unroll 1") for (; count > 0; count--, input += steps.input, weight += steps.weight) {
+            sum.add(*reinterpret_cast<const A*>(table + weight) * value(input));
+        }
+        return sum.value();
+    }
 
     INLINE void run(Span span) const {
         span.each([&](i64 at) {
-            i64 line = at / columns, plane = line / rows;
-            const i64 *row = table + line - plane * rows, *column = table + rows + 1 + at - line * columns;
-            LongSum<A> total;
-            _Pragma("unroll 1") for (i64 down = row[0]; down < row[1]; down += 2) {
-                const T* from = sources + (plane * height + table[down]) * width;
-                LongSum<A> sum;
-                _Pragma("unroll 1") for (i64 across = column[0]; across < column[1]; across += 2) sum.add(weight(across) * A(from[table[across]]));
-                total.add(weight(down) * sum.value());
-            }
-            targets[at] = T(total.value());
+            i64 line = at / columns, plane = line / rows, column = at - line * columns;
+            targets[at] = T(mix(line - plane * rows, down, [&](i64 y) {
+                const T* from = sources + (plane * height + y) * width;
+                return mix(rows + column, across, [&](i64 x) { return A(from[x]); });
+            }));
         });
     }
 };

@@ -3,7 +3,9 @@
 use candle_core::{Result, Tensor};
 
 use super::{Conv, Direction, Geometry};
+use crate::base::Axis;
 use crate::cpu::allocate;
+use crate::op::Operator;
 use crate::primitives::widened;
 
 impl Conv {
@@ -32,16 +34,26 @@ impl Conv {
         self.with_bias(y, bias.as_ref())?.to_dtype(self.x.dtype())
     }
 
-    /// Candle's forward, which takes plain convolutions whose axes have the same settings.
+    /// Candle's forward, which takes only the same settings for both axes.
     pub(super) fn by_candle(&self) -> Result<Option<Tensor>> {
-        let Geometry { groups, rows, columns, .. } = self.geometry;
+        let Geometry { batch, groups, rows, columns, .. } = self.geometry;
         let (padding, stride, dilation) = (columns.padding, columns.stride, columns.dilation);
         let is_even = (rows.padding, rows.stride, rows.dilation) == (padding, stride, dilation);
-        let (x, weight) = (self.x.force_contiguous()?, self.weight.force_contiguous()?);
+        let extra = |axis: Axis| {
+            axis.size + 2 * padding - (axis.outputs - 1) * stride - (axis.kernel - 1) * dilation - 1
+        };
+        let (x, weight) = (self.x.contiguous()?, self.weight.contiguous()?);
         let y = match (self.direction, x.rank()) {
             (Direction::Gather, 3) => x.conv1d(&weight, padding, stride, dilation, groups)?,
             (Direction::Gather, _) if is_even => {
                 x.conv2d(&weight, padding, stride, dilation, groups)?
+            }
+            // On the CPU, Candle mixes up the samples.
+            (Direction::Spread, 3) if batch == 1 || !x.device().is_cpu() => {
+                x.conv_transpose1d(&weight, padding, extra(columns), stride, dilation, groups)?
+            }
+            (Direction::Spread, 4) if is_even && groups == 1 && extra(rows) == extra(columns) => {
+                x.conv_transpose2d(&weight, padding, extra(columns), stride, dilation)?
             }
             _ => return Ok(None),
         };
@@ -54,7 +66,7 @@ impl Conv {
         if let Some(bias) = bias {
             y = y.broadcast_add(&bias.reshape((channels, 1))?)?;
         }
-        y.reshape(crate::op::Operator::output_shape(self))
+        y.reshape(self.output_shape())
     }
 }
 

@@ -91,8 +91,7 @@ impl Resample {
     }
 
     fn transposed_mixes(&self) -> Result<[Mix; 2]> {
-        let [rows, columns] = self.scales.map(|scale| scale.mix()?.transposed(scale.inputs));
-        Ok([rows?, columns?])
+        Ok([self.scales[0].transposed_mix()?, self.scales[1].transposed_mix()?])
     }
 }
 
@@ -124,7 +123,7 @@ impl Operator for Resample {
         for (dim, mix) in [1, 2].into_iter().zip(self.mixes()?) {
             let (mut inputs, mut outputs, mut weights) = (Vec::new(), Vec::new(), Vec::new());
             for output in 0..mix.outputs() {
-                for &(input, weight) in mix.of(output) {
+                for (input, weight) in mix.of(output) {
                     inputs.push(input as i64);
                     outputs.push(output as i64);
                     weights.push(weight);

@@ -7,7 +7,6 @@ use super::bands::{Band, Bands};
 use super::blocks::{Block, Blocks};
 use super::phases::Phase;
 use super::stage::{Stage, offsets};
-use crate::cpu::pool::BYTES_PER_JOB;
 use crate::cpu::{
     Input, Output, Patches, RUN, Reader, Real, Scratch, Sheets, Writer, allocate, even_part, pool,
     to_cache_line, values,
@@ -193,6 +192,9 @@ impl<A: Real> Plan<A> {
             4.0 * Stage::<A>::memory(&band, widest, self.chunk(widest), self.blocks.by_lane);
         let writers = self.target_dims[0] * blocks * self.bands.per_plane();
         let phases = (self.geometry.taps() * 2 * size_of::<[Phase; 2]>()) as f64;
-        weights + phases + threads as f64 * stage + writers as f64 * BYTES_PER_JOB as f64
+        weights
+            + phases
+            + threads as f64 * stage
+            + writers as f64 * 4.0 * size_of::<Writer<A>>() as f64
     }
 }

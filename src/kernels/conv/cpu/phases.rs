@@ -28,7 +28,7 @@ impl Phase {
         match direction {
             Direction::Gather => vec![Self::gathering(axis)],
             Direction::Spread => {
-                let lasts = axis.kernel.saturating_sub(period(axis))..axis.kernel;
+                let lasts = axis.kernel.saturating_sub(axis.tap_period())..axis.kernel;
                 lasts.map(|last| Self::spreading(axis, last)).collect()
             }
         }
@@ -49,7 +49,7 @@ impl Phase {
 
     /// The phase whose last place in the kernel is `last`. Its taps go backwards from there.
     fn spreading(axis: Axis, last: usize) -> Self {
-        let (stride, period) = (axis.stride, period(axis));
+        let (stride, period) = (axis.stride, axis.tap_period());
         let offset = (last * axis.dilation).cast_signed() - axis.padding.cast_signed();
         Self {
             first: offset.rem_euclid(stride.cast_signed()).cast_unsigned(),
@@ -73,13 +73,4 @@ impl Phase {
         let before = |target: usize| target.saturating_sub(self.first).div_ceil(self.step);
         before(targets.start)..before(targets.end)
     }
-}
-
-/// Places in the kernel that are this far apart are in one phase: stride / gcd(stride, dilation).
-fn period(axis: Axis) -> usize {
-    let (mut divisor, mut rest) = (axis.stride, axis.dilation);
-    while rest > 0 {
-        (divisor, rest) = (rest, divisor % rest);
-    }
-    axis.stride / divisor
 }

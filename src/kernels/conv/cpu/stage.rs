@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::bands::Band;
 use super::phases::Phase;
 use super::pitch_for;
-use crate::cpu::{Reader, Real, Rows, Scratch};
+use crate::cpu::{BLOCK, Reader, Real, Rows, Scratch};
 
 /// How one axis is laid out in the copy: as runs of source positions that are `step` apart.
 struct Layout {
@@ -153,16 +153,22 @@ impl<A: Real> Stage<A> {
     ) {
         let Self { values, lanes, pieces, step, pitch, plane, .. } = self;
         let ahead = if lanes.is_some() { group_size * *plane } else { *plane };
+        let together = if *step > A::LANES { 1 } else { BLOCK / *step };
         let mut copy = |group: usize, channel: usize, to: &mut [A]| {
             let start = (group * group_size + channel) * *plane;
             for piece in pieces.iter() {
                 let to = &mut to[piece.to..][..piece.len];
                 // The same piece of the next copy, which is too far away for the hardware to guess.
                 source.prefetch(start + ahead + piece.from, piece.len);
-                let from = source.read(start + piece.from, (piece.len - 1) * *step + 1);
                 if *step == 1 {
-                    to.copy_from_slice(from);
-                } else {
+                    to.copy_from_slice(source.read(start + piece.from, piece.len));
+                    continue;
+                }
+                // A half type is widened with the values between, unless there are many of those.
+                for (to, first) in
+                    to.chunks_mut(together).zip((start + piece.from..).step_by(together * *step))
+                {
+                    let from = source.read(first, (to.len() - 1) * *step + 1);
                     to.iter_mut()
                         .zip(from.iter().step_by(*step))
                         .for_each(|(to, from)| *to = *from);
@@ -193,11 +199,9 @@ impl<A: Real> Stage<A> {
         let row_len = len(phases[1], &band.columns);
         let copies = if by_lane { (channels + 1) * A::LANES } else { channels };
         let values = (rows * row_len + 2.0 * A::LANES as f64) * copies as f64;
-        // A half type is widened before its values are picked.
-        let widened = (band.columns.len() * phases[1].stride) as f64 + row_len;
         let pieces = (rows + 1.0) * phases[1].taps as f64;
         let taps = (channels * phases[0].taps * phases[1].taps) as f64;
-        (values + widened) * size_of::<A>() as f64 + 48.0 * pieces + 8.0 * taps
+        (values + row_len) * size_of::<A>() as f64 + 48.0 * pieces + 8.0 * taps
     }
 }
 
