@@ -9,8 +9,18 @@ from typing import Any
 Result = dict[str, Any]
 # These stay out of the geometric mean: glue, and what PyTorch has no single op for.
 GLUE = ("add", "split_heads", "merge_heads")
-COMPOSED = ("chain", "rope", "swiglu", "silu_mul", "gelu_mul", "categorical", "closest", "min_channel")
-COMPOSED += ("relu2", "batch_norm, relu")
+COMPOSED = (
+    "chain",
+    "rope",
+    "swiglu",
+    "silu_mul",
+    "gelu_mul",
+    "relu2",
+    "batch_norm, relu",
+    "categorical",
+    "closest",
+    "min_channel",
+)
 HEADER = """\
 | op | call, ms | × eager | × compiled | plain × eager | kernel × eager | × stock | forward × stock | of copy |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""
