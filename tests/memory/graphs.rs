@@ -80,7 +80,7 @@ fn gradients_do_not_hold_their_graphs() -> Result<()> {
         let weight = weight.clone();
         checkpoint(move |xs| (0..4).try_fold(xs[0].clone(), |x, _| x.matmul(&weight)), &[x])
     };
-    // Candle's product keeps a buffer in each thread that has run it.
+    // Candle's product keeps a buffer in each thread that has run it, and segments have their own.
     backward(&weights.iter().try_fold(x.clone(), block)?)?;
     for pass in [Tensor::backward, backward] {
         let (peak, held) = bytes(|| pass(&weights.iter().try_fold(x.clone(), block)?))?;

@@ -23,6 +23,8 @@ fn the_crate_needs_no_more_memory_than_it_promises() -> Result<()> {
     rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap().install(|| {
         let square = random(&[512, 512])?;
         Linear::new(square.detach(), None).forward(&square)?;
+        let small = random(&[64, 64])?;
+        rayon::broadcast(|_| small.matmul(&small)).into_iter().collect::<Result<Vec<_>>>()?;
         [ops::CHECKS, graphs::CHECKS, exhaustion::CHECKS]
             .concat()
             .iter()
