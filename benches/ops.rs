@@ -94,6 +94,7 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
     cases.extend(convolutions(size));
     let tokens = [batch, time, 8 * head_dim];
     cases.extend([add(&matrix), split_heads(tokens, 8), merge_heads([batch, 8, time, head_dim])]);
+    cases.push(channels_last(&[batch, 8 * head_dim, time]));
     // The row's own expression makes the crate's mask, slowly.
     cases.push(
         Row { torch: "F.dropout(x, 0.1)".to_owned(), ..dropout(&matrix, 0.1) }

@@ -41,6 +41,7 @@
 pub mod gradcheck;
 pub mod loss;
 pub mod optim;
+pub mod pretrained;
 
 mod base;
 mod cpu;
@@ -64,7 +65,7 @@ pub use layers::{
 };
 
 pub use base::Window;
-pub use base::modes::no_grad;
+pub use base::modes::{Mode, evaluating, is_grad_enabled, mode, no_grad, training};
 pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
 pub use cpu::keep_freed_memory;
 pub use hooks::{
@@ -95,5 +96,6 @@ pub use optim::AdamW;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/checking.md")]
 #[doc = include_str!("../docs/ops.md")]
+#[doc = include_str!("../docs/pretrained.md")]
 #[doc = include_str!("../docs/training.md")]
 mod manual {}

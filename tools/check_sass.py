@@ -14,7 +14,9 @@ from pathlib import Path
 
 ARCHITECTURES = ["sm_80", "sm_90"]
 # These go an element at a time by design: windows, merges and gathers of single values.
-SCALAR = re.compile(r"_scalar_|^(merge_|pool_(select|gather|backward)|rope_table_|conv_|resample|nll_)")
+SCALAR = re.compile(
+    r"_scalar_|^(merge_|pool_(select|gather|backward)|rope_table_|attention_bias|conv_|resample|nll_)"
+)
 # These write one value for each row or block.
 REDUCING = re.compile(r"^(channel_moments|channel_gradient_sums|categorical_loss_rows|sum_)")
 

@@ -27,7 +27,8 @@ pub fn kernel_times<T>(device: &Device, work: impl FnOnce() -> T) -> (T, Times) 
         times: Mutex::default(),
     });
     let result = tracing::subscriber::with_default(profiler.clone(), work);
-    (result, profiler.times.lock().unwrap().clone())
+    let times = profiler.times.lock().unwrap().clone();
+    (result, times)
 }
 
 impl Subscriber for Profiler {

@@ -5,6 +5,7 @@
 
 #[path = "../../examples/finetune/llama.rs"]
 mod llama;
+mod memory;
 #[allow(dead_code, reason = "the tokens come ready made")]
 #[path = "../../examples/finetune/model_files.rs"]
 mod model_files;
@@ -70,18 +71,8 @@ fn main() -> Result<()> {
         let seconds = started.elapsed().as_secs_f64();
         println!(
             "{}",
-            serde_json::json!({ "loss": loss?, "seconds": seconds, "profile": profile, "peak_mib": peak_mib()? })
+            serde_json::json!({ "loss": loss?, "seconds": seconds, "profile": profile, "peak_mib": memory::peak_mib()? })
         );
     }
     Ok(())
-}
-
-fn peak_mib() -> Result<f64> {
-    let status = std::fs::read_to_string("/proc/self/status")
-        .context("peak memory is read from /proc, which only Linux has")?;
-    let kib: f64 = status
-        .lines()
-        .find_map(|line| line.strip_prefix("VmHWM:")?.split_whitespace().next()?.parse().ok())
-        .context("no VmHWM")?;
-    Ok(kib / 1024.0)
 }

@@ -7,9 +7,23 @@ use std::cell::Cell;
 
 use super::random::RngState;
 
+/// What a model is being run for. [`mode`] tells, so that a layer needs no flag passed down to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Mode {
+    /// Outside the other two.
+    #[default]
+    Inference,
+    /// Inside [`evaluating`].
+    Evaluation,
+    /// Inside [`training`].
+    Training,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Modes {
     pub no_grad: bool,
+    pub purpose: Mode,
     /// A checkpoint's segment is running again, and must skip its side effects.
     pub replaying: bool,
 }
@@ -47,6 +61,35 @@ pub(crate) fn current() -> Modes {
 /// ```
 pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
     scoped(Modes { no_grad: true, ..current() }, work)
+}
+
+/// Whether the crate's ops record gradients here: false inside [`no_grad`].
+pub fn is_grad_enabled() -> bool {
+    !current().no_grad
+}
+
+/// Runs `work` in training mode. [LoRA](crate::pretrained::Lora)'s dropout acts, and in the models of
+/// `candle-fused-transformers`:
+///
+/// - A language model returns `[batch, positions, vocabulary]`, not the last position alone.
+/// - KV caches are emptied, and neither read nor filled.
+/// - BatchNorm uses the batch's statistics, and updates the running ones.
+/// - Dropout acts at the config's rates.
+///
+/// Layers that take a `train` flag follow that flag. The mode reaches as far as [`no_grad`] does.
+pub fn training<T>(work: impl FnOnce() -> T) -> T {
+    scoped(Modes { purpose: Mode::Training, ..current() }, work)
+}
+
+/// Runs `work` for a held-out loss: with all positions and no caches, as in [`training`], but with
+/// running statistics and no dropout. Add [`no_grad`] if no backward will follow.
+pub fn evaluating<T>(work: impl FnOnce() -> T) -> T {
+    scoped(Modes { purpose: Mode::Evaluation, ..current() }, work)
+}
+
+/// This thread's mode: that of the innermost [`training`] or [`evaluating`].
+pub fn mode() -> Mode {
+    current().purpose
 }
 
 /// Runs `work` under `modes`.

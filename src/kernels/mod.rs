@@ -2,6 +2,7 @@
 //! and each other file the kernels of one device.
 
 pub(crate) mod activation;
+pub(crate) mod adapter;
 pub(crate) mod add;
 pub(crate) mod attention;
 pub(crate) mod channel_norm;

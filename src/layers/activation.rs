@@ -30,6 +30,11 @@ impl PReLU {
     pub fn is_scalar(&self) -> bool {
         self.0.is_scalar()
     }
+
+    /// `forward(gate) * up`, for tensors of the same shape.
+    pub fn forward_mul(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
+        crate::kernels::prelu::prelu_mul(gate, up, self.weight(), self.is_scalar())
+    }
 }
 
 impl Module for PReLU {

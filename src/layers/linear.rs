@@ -1,20 +1,25 @@
 //! The fully connected layer.
 
+use std::sync::Arc;
+
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
+
+use crate::kernels::adapter::Adapter;
 
 /// `x · weightᵀ + bias` as one op, over the last dimension of an input of any rank and strides.
 #[derive(Clone, Debug)]
 pub struct Linear {
     weight: Tensor,
     bias: Option<Tensor>,
+    adapter: Option<Arc<Adapter>>,
 }
 
 impl Linear {
     /// A layer with a weight of shape `[outputs, inputs]`. The bias is usually `[outputs]`, but may
     /// be anything that broadcasts with the output.
     pub fn new(weight: Tensor, bias: Option<Tensor>) -> Self {
-        Self { weight, bias }
+        Self { adapter: Adapter::claim(&weight), weight, bias }
     }
 
     /// The matrix, with a row for each output.
@@ -26,11 +31,20 @@ impl Linear {
     pub fn bias(&self) -> Option<&Tensor> {
         self.bias.as_ref()
     }
+
+    /// Whether the weight came from a [`Lora`](crate::pretrained::Lora) that targets it. The layer then
+    /// adds the adapter's update, which [`weight`](Self::weight) lacks.
+    pub fn has_adapter(&self) -> bool {
+        self.adapter.is_some()
+    }
 }
 
 impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        crate::kernels::linear::linear(x, &self.weight, self.bias.as_ref())
+        match &self.adapter {
+            Some(adapter) => adapter.forward(x, self.bias()),
+            None => crate::kernels::linear::linear(x, &self.weight, self.bias()),
+        }
     }
 }
 

@@ -1,14 +1,18 @@
 //! Functions on tensors: the fused ones of this crate, and the rest of candle-nn's.
 
 use candle_core::shape::Dim;
-use candle_core::{D, Result, Tensor, bail};
+use candle_core::{D, Module, Result, Tensor, bail};
 use candle_nn::Activation;
 pub use candle_nn::ops::*;
 
 pub use super::dropout::{Dropout, dropout};
+use super::embedding::Embedding;
+use super::group_norm::GroupNorm;
+use super::linear::Linear;
 use crate::base::Window;
 use crate::kernels;
 use crate::kernels::activation::{self, Function};
+pub use crate::kernels::attention::Sdpa;
 use crate::kernels::pooling::{self, Score};
 use crate::kernels::resample;
 
@@ -35,6 +39,28 @@ pub fn layer_norm(xs: &Tensor, alpha: &Tensor, beta: &Tensor, eps: f32) -> Resul
 /// [`RmsNorm`](crate::RmsNorm) with the weight `alpha`.
 pub fn rms_norm(xs: &Tensor, alpha: &Tensor, eps: f32) -> Result<Tensor> {
     kernels::row_norm::row_norm(xs, alpha, None, false, eps.into())
+}
+
+/// [`GroupNorm`](crate::GroupNorm) of `[N, C, ...]`, with a weight and a bias for each channel.
+pub fn group_norm(
+    xs: &Tensor,
+    num_groups: usize,
+    weight: &Tensor,
+    bias: &Tensor,
+    eps: f64,
+) -> Result<Tensor> {
+    let channels = weight.elem_count();
+    GroupNorm::new(weight.clone(), bias.clone(), channels, num_groups, eps)?.forward(xs)
+}
+
+/// `xs · weightᵀ + bias`, as [`Linear`] computes it.
+pub fn linear(xs: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    Linear::new(weight.clone(), bias.cloned()).forward(xs)
+}
+
+/// The rows of `weight` that `ids` name, as [`Embedding`] looks them up.
+pub fn embedding(ids: &Tensor, weight: &Tensor) -> Result<Tensor> {
+    Embedding::new(weight.clone(), weight.dims().last().copied().unwrap_or(0)).forward(ids)
 }
 
 /// `x * sigmoid(x)`
@@ -140,6 +166,18 @@ pub fn merge_heads(xs: &Tensor) -> Result<Tensor> {
     kernels::heads::merge_heads(xs)
 }
 
+/// Turns `[batch, channels, ...]` into a contiguous `[batch, ..., channels]`, as for a norm over them.
+///
+/// Unlike `permute`, it does not keep its input alive, and its backward is one copy.
+pub fn channels_last(xs: &Tensor) -> Result<Tensor> {
+    kernels::heads::channels_last(xs)
+}
+
+/// Turns `[batch, ..., channels]` into `[batch, channels, ...]`: the inverse of [`channels_last`].
+pub fn channels_first(xs: &Tensor) -> Result<Tensor> {
+    kernels::heads::channels_first(xs)
+}
+
 /// Attention, `softmax(q kᵀ * scale + mask) v`, in memory that grows linearly with the lengths.
 ///
 /// - `q` is `[batch, heads, queries, dim]`, `k` is `[batch, kv_heads, keys, dim]` and `v` is
@@ -150,6 +188,8 @@ pub fn merge_heads(xs: &Tensor) -> Result<Tensor> {
 ///   cache needs. A query that sees no key gives zeros.
 /// - Unless `softcapping` is 1, each score `s` becomes `softcapping * tanh(s / softcapping)` before
 ///   the mask is added.
+///
+/// [`Sdpa`] has more options: dropout, a boolean mask, a learned bias and a sliding window.
 pub fn sdpa(
     q: &Tensor,
     k: &Tensor,
@@ -159,7 +199,8 @@ pub fn sdpa(
     scale: f32,
     softcapping: f32,
 ) -> Result<Tensor> {
-    kernels::attention::attention([q, k, v], mask, do_causal, scale.into(), softcapping.into())
+    let cap = (softcapping != 1.0).then_some(softcapping.into());
+    Sdpa::new().mask(mask).causal(do_causal).scale(scale.into()).softcap(cap).forward(q, k, v)
 }
 
 /// What [`MaxPool2d`](crate::MaxPool2d) computes.

@@ -47,6 +47,7 @@ fn awkward_rows() -> Vec<Row> {
             resize(RESIZINGS[2], [1, 1, height, width], (height + 1, width - 1)),
             conv(&[1, 1, height, width], 1, Conv::new(2, 1, 0)),
             split_heads([1, height, width], 2),
+            channels_last(&[1, height, width]),
         ]);
         rows.extend(POOLS.map(|op| pool(op, [1, 1, height, width], square([2, 1, 1, 1]), false)));
     }
@@ -55,6 +56,11 @@ fn awkward_rows() -> Vec<Row> {
         conv(&[1, 1, 1], 1, Conv::new(LONG / 64, LONG / 64, 0).transposed(0)),
         softmax(&[LONG / 8, 20], 0, false),
         sdpa([1, 1, 2, 1], [1, LONG, 1], Attention { capped: true, ..Attention::default() }),
+        sdpa(
+            [1, 1, 2, 1],
+            [1, LONG, 1],
+            Attention { bias: Some(&[1, 1, 2, LONG]), dropout: 0.5, ..Attention::default() },
+        ),
         batch_norm(&[1, LONG / 64, 128], true, true),
         sdpa([LONG / 16, 1, 1, 1], [1, 1, 1], Attention::default()),
         sdpa([1, 2, 200, 2], [2, LONG / 32, 2], Attention { causal: true, ..Attention::default() }),

@@ -291,3 +291,26 @@ fn losses_are_found_by_name_in_any_case() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn the_functional_forms_are_the_layers() -> anyhow::Result<()> {
+    use candle_core::{DType, Tensor};
+    use candle_fused::{Embedding, GroupNorm, Linear, ops};
+
+    use crate::support::{random, values};
+    let [x, weight, bias] = [&[2, 4, 3][..], &[4, 3], &[4]].map(|dims| random(1, dims, DType::F32));
+    let (scale, ids) = (random(2, &[4], DType::F32), Tensor::new(&[3u32, 0], x.device())?);
+    let pairs = [
+        (
+            ops::linear(&x, &weight, Some(&bias))?,
+            x.apply(&Linear::new(weight.clone(), Some(bias.clone())))?,
+        ),
+        (ops::embedding(&ids, &weight)?, ids.apply(&Embedding::new(weight, 3))?),
+        (
+            ops::group_norm(&x, 2, &scale, &bias, 0.1)?,
+            x.apply(&GroupNorm::new(scale, bias, 4, 2, 0.1)?)?,
+        ),
+    ];
+    pairs.iter().for_each(|(function, layer)| assert_eq!(values(function), values(layer)));
+    Ok(())
+}

@@ -188,6 +188,11 @@ fn products_and_activations() {
         ops::sdpa(&q, &k, &k, Some(&x(&[2, 4])), false, 1.0, 1.0),
         "mask has shape [2, 4], expected one that broadcasts to [1, 4, 2, 5]",
     );
+    assert_error(ops::Sdpa::new().dropout(1.0).forward(&q, &k, &k), "sdpa: dropout is 1");
+    assert_error(
+        ops::Sdpa::new().bias(&x(&[2, 4])).forward(&q, &k, &k),
+        "sdpa: bias has shape [2, 4], expected one that broadcasts to",
+    );
     assert_error(ops::sdpa(&q, &k, &k, None, false, f32::NAN, 1.0), "scale is NaN");
     assert_error(
         ops::sdpa(&q, &k, &k, None, false, 1.0, 0.0),

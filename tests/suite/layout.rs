@@ -5,13 +5,14 @@
 use std::path::{Path, PathBuf};
 
 /// Each line may use those before it, and so may the parts of `cpu`.
-const FOLDERS: [&[&str]; 6] = [
+const FOLDERS: [&[&str]; 7] = [
     &["base"],
     &["cpu", "cuda"],
     &["primitives"],
     &["op"],
     &["kernels"],
     &["layers", "loss", "optim", "gradcheck", "hooks"],
+    &["pretrained"],
 ];
 const CPU_FOLDERS: [&[&str]; 3] = [&["simd"], &["buffer"], &["walk", "matmul"]];
 

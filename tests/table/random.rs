@@ -110,18 +110,24 @@ pub fn random_row(random: &mut Random) -> Row {
         13 | 14 => {
             let ([batch, group, queries, dim], kv) =
                 (random.four(), [1 + random.below(2), random.size(), 1 + random.below(9)]);
-            let mask =
-                random.flip().then(|| random.within(&[batch, group * kv[0], queries, kv[1]]));
-            sdpa(
-                [batch, group * kv[0], queries, dim],
-                kv,
-                Attention { causal: random.flip(), capped: random.flip(), mask: mask.as_deref() },
-            )
+            let scores = [batch, group * kv[0], queries, kv[1]];
+            let [mask, bias] = [(); 2].map(|()| random.flip().then(|| random.within(&scores)));
+            let options = Attention {
+                causal: random.flip(),
+                capped: random.flip(),
+                mask: mask.as_deref(),
+                boolean: (mask.is_none() && random.flip()).then_some([1, kv[1].max(1)]),
+                bias: bias.as_deref(),
+                window: random.flip().then(|| (random.below(9), random.below(9))),
+                dropout: random.pick(&[0.0, 0.25]),
+            };
+            sdpa([batch, group * kv[0], queries, dim], kv, options)
         }
         15 => add(&dims[dim..]),
         16 => dropout(&dims[dim..], random.pick(&[0.1, 0.5, 1.0])),
         17 => split_heads(random.dims(3).try_into().unwrap(), random.below(4)),
-        18 => merge_heads(random.four()),
+        18 if random.flip() => merge_heads(random.four()),
+        18 => random.pick(&[channels_last, channels_first])(&dims),
         19 => activation(&format!("{}_mul", random.pick(&ACTIVATIONS[1..])), &dims[dim..]),
         20 => prelu(&dims, random.pick(&[&[1], &dims[1..2], &dims[..]])),
         21 => nll(&dims[dim..], random.flip()),

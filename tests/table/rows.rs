@@ -106,6 +106,7 @@ fn activations() -> Vec<Row> {
     let mut rows = vec![
         prelu(&[2, 3, 4], &[3]),
         prelu(&[5], &[1]),
+        prelu_mul(&[2, 3, 4]),
         prelu(&[2, 3], &[2, 3]),
         prelu(&[2, 3, 3], &[3]).on("kinks", Values::Kinks),
         prelu(&[5, 30, 28, 28], &[30]),
@@ -273,6 +274,13 @@ fn pools() -> Vec<Row> {
 fn products() -> Vec<Row> {
     let (plain, causal) =
         (Attention::default(), Attention { causal: true, ..Attention::default() });
+    let all_options = Attention {
+        capped: true,
+        mask: Some(&[2, 1, 1, 301]),
+        bias: Some(&[4, 270, 301]),
+        dropout: 0.2,
+        ..plain
+    };
     let everything =
         Classes { ignores: true, smoothed: true, weighted: true, ..Classes::default() };
     let mut rows = vec![
@@ -294,6 +302,18 @@ fn products() -> Vec<Row> {
             Attention { capped: true, mask: Some(&[1, 1, 400, 30]), ..causal },
         ),
         sdpa([1, 2, 2, 4], [1, 8203, 4], Attention { mask: Some(&[8203]), ..plain }),
+        sdpa([2, 2, 3, 2], [1, 5, 2], Attention { boolean: Some([3, 5]), ..plain }),
+        sdpa([2, 4, 3, 2], [2, 3, 2], Attention { bias: Some(&[1, 4, 3, 3]), ..causal }),
+        sdpa(
+            [2, 2, 3, 2],
+            [2, 4, 2],
+            Attention { bias: Some(&[2, 1, 1, 4]), capped: true, ..plain },
+        ),
+        sdpa([1, 2, 6, 2], [1, 7, 2], Attention { window: Some((2, 1)), ..plain }),
+        sdpa([2, 2, 3, 2], [1, 5, 3], Attention { dropout: 0.3, ..causal }),
+        sdpa([2, 4, 270, 8], [2, 301, 8], Attention { window: Some((37, 5)), ..all_options }),
+        sdpa([1, 1, 300, 4], [1, 30, 4], Attention { window: Some((3, 9)), ..causal }),
+        sdpa([1, 2, 2, 4], [1, 8203, 4], Attention { bias: Some(&[8203]), dropout: 0.1, ..plain }),
         linear_cross_entropy(&[4, 3], 5, false, Classes::default()),
         linear_cross_entropy(
             &[2, 300, 16],
@@ -324,6 +344,10 @@ fn glue() -> Vec<Row> {
         merge_heads([2, 3, 2, 4]),
         merge_heads([3, 5, 130, 64]),
         merge_heads([2, 3, 700, 7]),
+        channels_last(&[2, 3, 2, 4]),
+        channels_last(&[2, 41, 37, 29]),
+        channels_first(&[2, 5, 3]),
+        channels_first(&[2, 301, 270]),
     ];
     for (dims, share) in [(&[3, 10][..], 0.5), (&[101, 1024], 0.1), (&[7, 303], 0.9)] {
         rows.extend([add(dims), dropout(dims, share)]);

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -53,18 +54,16 @@ def chain(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
     return x
 
 
-def dropout(x: Tensor, share: float, seed: int) -> Tensor:
-    """With the first mask after `manual_seed(seed)`: Philox4x32-10 of each group of four positions."""
-    words: list[int] = []
-    for group in range(x.numel() // 4 + 1):
-        counter, key = [group, 0, 0, 0], [seed % 2**32, seed >> 32]
-        for _ in range(10):
-            first, second = divmod(counter[0] * 0xD2511F53, 2**32), divmod(counter[2] * 0xCD9E8D57, 2**32)
-            counter = [second[0] ^ counter[1] ^ key[0], second[1], first[0] ^ counter[3] ^ key[1], first[1]]
-            key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
-        words += counter
-    kept = torch.tensor(words[: x.numel()]).reshape(x.shape) >= round(share * 2**32)
-    return x * kept / (1 - share)
+def dropout(x: Tensor, share: float, seed: int, draw: int = 0) -> Tensor:
+    """With a mask after `manual_seed(seed)`: Philox4x32-10 of each group of four positions."""
+    groups = np.arange(x.numel() // 4 + 1, dtype=np.uint64)
+    counter, key = [groups, 0 * groups, 0 * groups + draw, 0 * groups], [seed % 2**32, seed >> 32]
+    for _ in range(10):
+        first, second = divmod(counter[0] * 0xD2511F53, 2**32), divmod(counter[2] * 0xCD9E8D57, 2**32)
+        counter = [second[0] ^ counter[1] ^ key[0], second[1], first[0] ^ counter[3] ^ key[1], first[1]]
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    words = np.stack(counter, 1).flatten()[: x.numel()]
+    return x * torch.from_numpy(words >= round(share * 2**32)).reshape(x.shape) / (1 - share)
 
 
 def categorical_cross_entropy(p: Tensor, t: Tensor, reduction: str) -> Tensor:
@@ -80,20 +79,38 @@ def cross_entropy(
 
 
 def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float, cap: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+    cap: float,
+    bias: Tensor | None,
+    window: Pair | None,
+    share: float,
+    seed: int,
 ) -> Tensor:
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    if mask is None and cap == 1 and (queries == keys or not causal):
+    is_plain = mask is None and bias is None and window is None and cap == 1 and share == 0
+    if is_plain and (queries == keys or not causal):
         return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=group > 1)
     scores = q @ k.repeat_interleave(group, 1).mT * scale
     if cap != 1:
         scores = cap * torch.tanh(scores / cap)
     if mask is not None:
-        scores = scores + mask
+        scores = scores + (mask if mask.is_floating_point() else (mask != 0).to(q.dtype).log())
+    if bias is not None:
+        scores = scores + bias
+    if window is not None:
+        band = q.new_ones(queries, keys).triu(keys - queries - window[0]).tril(keys - queries + window[1])
+        scores = scores + band.log()
     if causal:
         scores = scores + q.new_ones(queries, keys).tril(keys - queries).log()
     blind = scores.amax(-1, keepdim=True).isneginf()
     weights = scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0)
+    if share > 0:
+        weights = dropout(weights, share, seed)
     return weights @ v.repeat_interleave(group, 1)
 
 

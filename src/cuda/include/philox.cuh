@@ -32,3 +32,12 @@ struct Draw {
         return all;
     }
 };
+
+// A dropout mask: a position is kept, and scaled, unless its word is below the threshold.
+struct DropMask {
+    Draw draw;
+    i64 threshold;
+    double scale;
+
+    INLINE bool keeps(unsigned word) const { return word >= unsigned(threshold); }
+};

@@ -1,38 +1,69 @@
 // The softmax of a block of attention scores, and its backward; cuBLAS does the products. The
 // formulas are in src/kernels/attention/mod.rs.
 #include "normalizer.cuh"
+#include "philox.cuh"
+#include "span.cuh"
 
-// The fibers are [batch, kv_heads, block_rows], padded to whole packs with keys that no query sees.
+// Where a block lies among the scores. Its rows are [batch, kv_heads, rows].
+struct Place {
+    // The head of q is kv_head * group + member.
+    i64 kv_heads, group, member;
+    i64 first_query, rows, first_key;
+    i64 queries, keys;
+
+    INLINE i64 sample(i64 row) const { return row / rows / kv_heads; }
+    INLINE i64 head(i64 row) const { return row / rows % kv_heads * group + member; }
+    INLINE i64 query(i64 row) const { return first_query + row % rows; }
+
+    // The position of a row's first score in [batch, heads, queries, keys], if it were of this sample.
+    INLINE i64 position(i64 sample, i64 row) const {
+        return ((sample * kv_heads * group + head(row)) * queries + query(row)) * keys + first_key;
+    }
+};
+
+// The fibers are the block's rows, padded to whole packs with keys that no query sees.
 template <class T> struct attention_softmax {
     using A = Wide<T>;
     const A* products;
     T* ps;
-    // Null in forward.
-    const A* dps;
+    // Null in forward. With a bias, its gradient is left here.
+    A* dps;
     T* dss;
+    Place block;
+    i64 before, after;
     Any mask;
     i64 per_sample, per_head, per_query, per_key;
-    // The head of q is kv_head * group + member.
-    i64 kv_heads, group, member, first_query, block_rows;
-    // Query i sees the keys below min(keys, i + reach).
-    i64 keys, reach;
+    Any bias;
+    i64 shares_bias;
+    DropMask dropout;
     double scale, cap;
 
     template <class F> INLINE void run(const Fibers& all, F row) const {
         row.each(all, [&] {
-            i64 matrix = row.index / block_rows, query = first_query + row.index % block_rows;
-            i64 visible = row.len > 0 ? min(keys, query + reach) : 0;
-            const A* shifts = static_cast<const A*>(mask.data) + matrix / kv_heads * per_sample + (matrix % kv_heads * group + member) * per_head + query * per_query;
+            i64 sample = block.sample(row.index), query = block.query(row.index);
+            // Keys count from the block's first.
+            i64 own = query + block.keys - block.queries - block.first_key;
+            i64 first = own - before, end = row.len > 0 ? min(block.keys - block.first_key, own + after + 1) : 0;
+            const A* shifts = static_cast<const A*>(mask.data) + sample * per_sample + block.head(row.index) * per_head + query * per_query + block.first_key * per_key;
+            const A* biases = static_cast<const A*>(bias.data) + block.position(shares_bias ? 0 : sample, row.index);
             typename F::Tile s, slope, dp;
+            // A bit for each element of the tile.
+            unsigned kept = ~0u;
+            auto factor_of = [&](int i) { return kept >> i & 1 ? A(dropout.scale) : A(0); };
             auto load = [&](i64 chunk) {
+                if (dropout.threshold > 0) kept = kept_bits(row, chunk, block.position(sample, row.index));
                 s = row.load(products, chunk);
                 if (dps) dp = row.load(dps, chunk);
                 UNROLL for (int i = 0; i < F::TILE; i++) {
                     i64 key = row.place(chunk, i);
-                    A score = s[i] * A(scale), bent = cap > 0 ? tanh(s[i] * A(scale / cap)) : 0;
-                    slope[i] = key < visible ? A(scale) * (1 - bent * bent) : 0;
-                    s[i] = key >= visible ? -infinity<A>() : (cap > 0 ? bent * A(cap) : score) + (mask.data ? shifts[key * per_key] : 0);
-                    if (!dps || key >= visible) dp[i] = 0;
+                    bool seen = key >= first && key < end;
+                    A bent = cap > 0 ? tanh(s[i] * A(scale / cap)) : 0;
+                    A score = cap > 0 ? bent * A(cap) : s[i] * A(scale);
+                    if (seen && mask.data) score += shifts[key * per_key];
+                    if (seen && bias.data) score += biases[key];
+                    s[i] = seen ? score : -infinity<A>();
+                    slope[i] = seen ? A(scale) * (1 - bent * bent) : 0;
+                    dp[i] = dps && seen ? dp[i] * factor_of(i) : 0;
                 }
             };
             Normalizer<A> norm;
@@ -49,10 +80,39 @@ template <class T> struct attention_softmax {
             FOR_CHUNKS(chunk, row) {
                 if (row.streams()) load(chunk);
                 UNROLL for (int i = 0; i < F::TILE; i++) s[i] = (row.streams() ? exp(s[i] - norm.shift()) : s[i] * factor) * inverse;
-                row.store(ps, chunk, [&](int i) { return s[i]; });
-                if (dps) row.store(dss, chunk, [&](int i) { return s[i] * (dp[i] - mean) * slope[i]; });
+                row.store(ps, chunk, [&](int i) { return s[i] * factor_of(i); });
+                if (!dps) continue;
+                row.store(dss, chunk, [&](int i) { return s[i] * (dp[i] - mean) * slope[i]; });
+                if (bias.data) row.store(dps, chunk, [&](int i) { return s[i] * (dp[i] - mean); });
             }
         });
     }
+
+    template <class F> INLINE unsigned kept_bits(const F& row, i64 chunk, i64 start) const {
+        unsigned bits = 0;
+        _Pragma("unroll 1") for (int i = 0; i < F::TILE; i++) {
+            bits |= unsigned(dropout.keeps(dropout.draw.words_at<1>(start + row.place(chunk, i))[0])) << i;
+        }
+        return bits;
+    }
 };
 FIBER_KERNELS(attention_softmax)
+
+// Writes a block of the bias's gradient: the sum over `samples` of rows of `width`, `pitch` apart.
+template <class T> struct attention_bias_sum {
+    const T* terms;
+    T* totals;
+    Place block;
+    i64 width, pitch, samples;
+
+    INLINE void run(Span span) const {
+        span.each([&](i64 at) {
+            i64 row = at / width, key = at % width;
+            LongSum<T> total;
+            for (i64 sample = 0; sample < samples; sample++) total.add(terms[(sample * block.kv_heads * block.rows + row) * pitch + key]);
+            totals[block.position(block.sample(row), row) + key] = total.value();
+        });
+    }
+};
+SPAN_KERNEL(attention_bias_sum, f32, float)
+SPAN_KERNEL(attention_bias_sum, f64, double)

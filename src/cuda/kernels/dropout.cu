@@ -6,16 +6,14 @@ template <class T> struct dropout {
     using A = Wide<T>;
     const T* xs;
     T* ys;
-    Draw draw;
-    i64 threshold;
-    double scale;
+    DropMask mask;
 
     INLINE void run(Span span) const {
         span.each_pack<PACK<T>>([&](i64 at, auto n) {
             constexpr int N = decltype(n)::value;
             auto x = load<N>(xs + at);
-            auto words = draw.words_at<N>(at);
-            store(ys + at, generate<N>([&](int i) { return x[i] * (words[i] < unsigned(threshold) ? A(0) : A(scale)); }));
+            auto words = mask.draw.words_at<N>(at);
+            store(ys + at, generate<N>([&](int i) { return x[i] * (mask.keeps(words[i]) ? A(mask.scale) : A(0)); }));
         });
     }
 };

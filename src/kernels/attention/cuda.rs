@@ -7,6 +7,7 @@ use candle_core::{CudaStorage, Layout, Result, Storage, Tensor};
 use super::Attention;
 use crate::base::{Fibers, Operand, compute_dtype};
 use crate::cuda::{Any, Gpu, Input, Matrices, Module, args, module};
+use crate::kernels::dropout::Mask;
 use crate::op::{CudaKernel, Storages, cuda_gradients};
 
 static KERNELS: Module = module!("attention");
@@ -20,7 +21,8 @@ struct QueryBlock {
     member: usize,
     first: usize,
     rows: usize,
-    /// How many keys the last query sees. With none, one hidden key stands in.
+    first_key: usize,
+    /// How many keys any query sees. With none, one hidden key stands in.
     keys: usize,
 }
 
@@ -31,6 +33,7 @@ struct Call<'a> {
     k: Input<'a>,
     v: Input<'a>,
     mask: Option<Input<'a>>,
+    bias: Option<Input<'a>>,
     /// q kᵀ and p, for one block.
     products: CudaStorage,
     p: CudaStorage,
@@ -47,12 +50,38 @@ impl Attention {
         });
         starts.map(|(member, first)| {
             let rows = BLOCK_ROWS.min(self.queries - first);
-            QueryBlock { member, first, rows, keys: self.visible(first + rows - 1).max(1) }
+            let keys = self.visible_to_any(&(first..first + rows));
+            QueryBlock { member, first, rows, first_key: keys.start, keys: keys.len().max(1) }
         })
     }
 
     fn scores_len(&self) -> usize {
-        self.matrices() * BLOCK_ROWS.min(self.queries) * self.keys.next_multiple_of(ROW_ALIGNMENT)
+        let keys = self.keys.min(self.before + BLOCK_ROWS + self.after);
+        self.matrices() * BLOCK_ROWS.min(self.queries) * keys.next_multiple_of(ROW_ALIGNMENT)
+    }
+
+    /// The fields of `Place` in attention.cu.
+    fn place(&self, block: QueryBlock) -> [usize; 8] {
+        let QueryBlock { member, first, rows, first_key, .. } = block;
+        [self.kv_heads, self.group(), member, first, rows, first_key, self.queries, self.keys]
+    }
+
+    /// Sums what `probabilities` left in `dp` into a block of the bias's gradient.
+    fn sum_for_bias(
+        &self,
+        gpu: &Gpu,
+        block: QueryBlock,
+        dp: &CudaStorage,
+        dbias: &mut CudaStorage,
+    ) -> Result<()> {
+        let samples = if self.shares_bias() { self.batch } else { 1 };
+        let (count, kernel) = (
+            self.matrices() / samples * block.rows * block.keys,
+            KERNELS.kernel("attention_bias_sum", dp.dtype()),
+        );
+        let pitch = block.keys.next_multiple_of(ROW_ALIGNMENT);
+        let args = args![gpu; dp, dbias, self.place(block), block.keys, pitch, samples];
+        gpu.over_span(kernel, gpu.span(count, 1), args)
     }
 
     /// A block's rows of q, y or their gradients.
@@ -63,7 +92,7 @@ impl Attention {
 
     /// A block's rows of k, v or their gradients.
     fn key_rows(&self, block: QueryBlock, dim: usize) -> Matrices {
-        Matrices::new(self.keys, dim).rows(0, block.keys)
+        Matrices::new(self.keys, dim).rows(block.first_key, block.keys)
     }
 }
 
@@ -75,22 +104,19 @@ impl QueryBlock {
 
 impl<'a> Call<'a> {
     fn new(op: &'a Attention, gpu: &'a Gpu) -> Result<Self> {
-        let (q, k, v, mask) = (
-            gpu.input(&op.q)?,
-            gpu.input(&op.k)?,
-            gpu.input(&op.v)?,
-            gpu.optional(op.mask.as_ref())?,
-        );
+        let (q, k, v) = (gpu.input(&op.q)?, gpu.input(&op.k)?, gpu.input(&op.v)?);
+        let (mask, bias) = (gpu.optional(op.mask.as_ref())?, gpu.optional(op.bias.as_deref())?);
         // Zeros, since the padding of a row is read but never written.
         let products = gpu.zeros(compute_dtype(op.q.dtype()), op.scores_len())?;
-        Ok(Self { op, gpu, q, k, v, mask, products, p: gpu.buffer(op.q.dtype(), op.scores_len())? })
+        let p = gpu.buffer(op.q.dtype(), op.scores_len())?;
+        Ok(Self { op, gpu, q, k, v, mask, bias, products, p })
     }
 
-    /// Fills `p`, and given dp also ds.
+    /// Fills `p` with p m, and given dy vᵀ also ds. With a bias, its gradient then replaces dy vᵀ.
     fn probabilities(
         &mut self,
         block: QueryBlock,
-        backward: Option<(&CudaStorage, &mut CudaStorage)>,
+        backward: Option<(&mut CudaStorage, &mut CudaStorage)>,
     ) -> Result<()> {
         let (op, gpu, dtype, (dp, ds)) = (self.op, self.gpu, self.op.q.dtype(), backward.unzip());
         let (q, k) = (
@@ -98,9 +124,12 @@ impl<'a> Call<'a> {
             (self.k.data(), op.key_rows(block, op.dim).t()),
         );
         gpu.multiply(op.matrices(), q, k, (&mut self.products, block.scores()), false)?;
-        let reach = op.keys as i64 + if op.causal { 1 - op.queries as i64 } else { 0 };
-        let place = [op.kv_heads, op.group(), block.member, block.first, block.rows, op.keys];
-        let args = args![gpu; &self.products, &mut self.p, dp, ds, Any(self.mask.as_ref()), op.mask_strides(), place, reach, op.scale, op.cap.unwrap_or(0.0)];
+        let (words, kept_scale) = Mask::fields(op.dropout);
+        let args = args![
+            gpu; &self.products, &mut self.p, dp, ds, op.place(block), op.before, op.after,
+            Any(self.mask.as_ref()), op.mask_strides(), Any(self.bias.as_ref()), op.shares_bias(),
+            words, kept_scale, op.scale, op.cap.unwrap_or(0.0),
+        ];
         let rows =
             Fibers::rows(op.matrices() * block.rows, block.keys.next_multiple_of(ROW_ALIGNMENT));
         gpu.over_fibers(KERNELS.kernel("attention_softmax", dtype), gpu.fibers(rows, dtype), args)
@@ -138,6 +167,7 @@ impl CudaKernel for Attention {
         };
         let [mut dq, mut dk, mut dv] =
             [gpu.gradient_of(&self.q)?, total(&self.k)?, total(&self.v)?];
+        let mut dbias = self.bias.as_ref().map(total).transpose()?.flatten();
         for block in self.blocks() {
             let (scores, dy) = (block.scores(), (dy.data(), self.query_rows(block, self.v_dim)));
             let (queries, keys, values) = (
@@ -146,7 +176,10 @@ impl CudaKernel for Attention {
                 self.key_rows(block, self.v_dim),
             );
             gpu.multiply(batch, dy, (call.v.data(), values.t()), (&mut dp, scores), false)?;
-            call.probabilities(block, Some((&dp, &mut ds)))?;
+            call.probabilities(block, Some((&mut dp, &mut ds)))?;
+            if let Some(dbias) = &mut dbias {
+                self.sum_for_bias(gpu, block, &dp, dbias)?;
+            }
             if let Some(dq) = &mut dq {
                 gpu.multiply(
                     batch,
@@ -175,6 +208,6 @@ impl CudaKernel for Attention {
             }
             total => Ok(total),
         };
-        Ok(cuda_gradients([dq, rounded(dk, &self.k)?, rounded(dv, &self.v)?]))
+        Ok(cuda_gradients([dq, rounded(dk, &self.k)?, rounded(dv, &self.v)?, dbias]))
     }
 }

@@ -1,22 +1,29 @@
-//! Attention, a block of queries at a time. With the cap c, or without tanh if there is none:
+//! Attention, a block of queries at a time. With the cap c, or without tanh if there is none, and
+//! dropout's factors m:
 //!
 //! ```text
-//! s = c tanh(scale q kᵀ / c) + mask       p = softmax(s)       y = p v
-//! dp = dy vᵀ       ds = p (dp - Σ p dp) scale (1 - tanh²)      dq = ds k      dk = dsᵀ q      dv = pᵀ dy
+//! s = c tanh(scale q kᵀ / c) + mask + bias       p = softmax(s)       y = (p m) v
+//! dp = (dy vᵀ) m       dbias = p (dp - Σ p dp)       ds = dbias scale (1 - tanh²)
+//! dq = ds k       dk = dsᵀ q       dv = (p m)ᵀ dy
 //! ```
 //!
-//! A block holds whole rows of p, so backward makes it again and nothing is saved. Under a causal
-//! mask a block leaves out the keys that none of its queries sees.
+//! A block holds whole rows of p, so backward makes it again and nothing is saved. A block leaves out
+//! the keys that are outside the windows of all its queries.
 
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod options;
+
+use std::ops::Range;
 
 use candle_core::{D, DType, Result, Shape, Tensor};
+pub use options::Sdpa;
 
-use crate::base::{Check, Operand, compute_dtype, require};
-use crate::op::{self, Operator};
-use crate::primitives::{converted, copy_of, untracked, widened};
+use crate::base::{Check, Operand};
+use crate::kernels::dropout::Mask;
+use crate::op::Operator;
+use crate::primitives::widened;
 
 const CHECK: Check = Check("sdpa");
 
@@ -24,9 +31,14 @@ struct Attention {
     q: Operand,
     k: Operand,
     v: Operand,
+    /// `[batch or 1, heads, queries, keys]`, of the compute type.
+    bias: Option<Operand>,
     /// Contiguous, of rank 4 and of the compute type, with size 1 where it broadcasts.
     mask: Option<Tensor>,
-    causal: bool,
+    dropout: Option<Mask>,
+    /// How many keys a query sees on each side of its place: at most `keys`, and at most `queries`.
+    before: usize,
+    after: usize,
     scale: f64,
     cap: Option<f64>,
     batch: usize,
@@ -38,97 +50,27 @@ struct Attention {
     v_dim: usize,
 }
 
-pub(crate) fn attention(
-    [q, k, v]: [&Tensor; 3],
-    mask: Option<&Tensor>,
-    causal: bool,
-    scale: f64,
-    softcapping: f64,
-) -> Result<Tensor> {
-    CHECK.float("q", q)?;
-    for (name, tensor) in [("q", q), ("k", k), ("v", v)] {
-        CHECK.operand(name, tensor, q)?;
-        require!(
-            CHECK,
-            tensor.rank() == 4,
-            "{name} has shape {:?}, expected [batch, heads, length, dim]",
-            tensor.dims()
-        );
-    }
-    let ((batch, heads, queries, dim), (_, kv_heads, keys, _), v_dim) =
-        (q.dims4()?, k.dims4()?, v.dim(3)?);
-    CHECK.shape("k", k, &[batch, kv_heads, keys, dim])?;
-    CHECK.shape("v", v, &[batch, kv_heads, keys, v_dim])?;
-    CHECK.size("the output", &[batch, heads, queries, v_dim])?;
-    require!(
-        CHECK,
-        heads.is_multiple_of(kv_heads),
-        "k has {kv_heads} heads, expected a divisor of the {heads} of q"
-    );
-    require!(
-        CHECK,
-        dim > 0 || v.elem_count() == 0,
-        "q has shape {:?}, expected a last dimension of 1 or more",
-        q.dims()
-    );
-    require!(CHECK, scale.is_finite(), "scale is {scale}, expected a finite number");
-    require!(
-        CHECK,
-        softcapping > 0.0 && softcapping.is_finite(),
-        "softcapping is {softcapping}, expected a finite number above 0; 1 means no cap"
-    );
-    let mask = mask.map(|mask| compact(mask, q, [batch, heads, queries, keys])).transpose()?;
-    let ([q, k, v], cap) =
-        ([q, k, v].map(Operand::new), (softcapping != 1.0).then_some(softcapping));
-    op::apply(Attention {
-        q,
-        k,
-        v,
-        mask,
-        causal,
-        scale,
-        cap,
-        batch,
-        heads,
-        kv_heads,
-        queries,
-        keys,
-        dim,
-        v_dim,
-    })
-}
-
-/// The mask without the copies that broadcasting would make.
-fn compact(mask: &Tensor, q: &Tensor, scores: [usize; 4]) -> Result<Tensor> {
-    CHECK.constant("mask", mask, q)?;
-    let Ok(mut compact) = mask.detach().broadcast_as(&scores) else {
-        candle_core::bail!(
-            "{}: mask has shape {:?}, expected one that broadcasts to {scores:?}",
-            CHECK.0,
-            mask.dims()
-        )
-    };
-    if scores.contains(&0) {
-        return Ok(compact);
-    }
-    for dim in 0..4 {
-        if compact.stride()[dim] == 0 {
-            compact = compact.narrow(dim, 0, 1)?;
-        }
-    }
-    let wide = converted(&compact, compute_dtype(q.dtype()))?;
-    Ok(if wide.is_contiguous() { wide } else { untracked(copy_of(&wide)?, wide.shape()) })
-}
-
 impl Attention {
     /// How many query heads share one head of keys and values.
     fn group(&self) -> usize {
         self.heads / self.kv_heads
     }
 
-    /// How many keys, from the first on, this query sees.
-    fn visible(&self, query: usize) -> usize {
-        if self.causal { (query + 1 + self.keys).saturating_sub(self.queries) } else { self.keys }
+    /// The keys that this query sees.
+    fn visible(&self, query: usize) -> Range<usize> {
+        let first = (query + self.keys).saturating_sub(self.queries + self.before);
+        let end = (query + self.keys + self.after + 1).saturating_sub(self.queries);
+        first..end.min(self.keys)
+    }
+
+    /// The keys that any of these queries sees.
+    fn visible_to_any(&self, queries: &Range<usize>) -> Range<usize> {
+        self.visible(queries.start).start..self.visible(queries.end - 1).end
+    }
+
+    /// Whether all samples have the same bias.
+    fn shares_bias(&self) -> bool {
+        self.bias.as_ref().is_some_and(|bias| bias.dims()[0] == 1)
     }
 
     /// Whether candle-nn's kernels take this call. The one for a single query ignores a mask.
@@ -141,7 +83,9 @@ impl Attention {
             }
         };
         let suits_heads = dim == v_dim && [32, 64, 72, 80, 96, 128, 256, 512].contains(&dim);
-        self.q.device().is_metal() && suits_form && suits_heads
+        let has_window = self.before < keys || ![0, queries].contains(&self.after);
+        let is_plain = !has_window && self.bias.is_none() && self.dropout.is_none();
+        self.q.device().is_metal() && is_plain && self.cap != Some(1.0) && suits_form && suits_heads
     }
 
     /// The mask's strides over `[batch, heads, queries, keys]`.
@@ -158,7 +102,7 @@ impl Operator for Attention {
     }
 
     fn inputs(&self) -> Vec<&Operand> {
-        vec![&self.q, &self.k, &self.v]
+        [&self.q, &self.k, &self.v].into_iter().chain(&self.bias).collect()
     }
 
     fn constants(&self) -> Vec<&Tensor> {
@@ -187,29 +131,28 @@ impl Operator for Attention {
         if let Some(cap) = self.cap {
             scores = ((scores / cap)?.tanh()? * cap)?;
         }
-        if let Some(mask) = &self.mask {
-            scores = scores.broadcast_add(mask)?;
+        for addend in self.mask.iter().chain(self.bias.as_deref()) {
+            scores = scores.broadcast_add(addend)?;
         }
-        if self.causal {
-            let visible = Tensor::from_iter(
-                (0..self.queries).map(|query| self.visible(query) as i64),
-                device,
-            )?;
-            let seen = visible.unsqueeze(1)?.broadcast_gt(&Tensor::arange(
-                0,
-                self.keys as i64,
-                device,
-            )?)?;
+        if self.before < self.keys || self.after < self.queries {
+            let bounds = |bound: fn(Range<usize>) -> usize| {
+                let bounds = (0..self.queries).map(|query| bound(self.visible(query)) as i64);
+                Tensor::from_iter(bounds, device)?.unsqueeze(1)
+            };
+            let keys = Tensor::arange(0, self.keys as i64, device)?;
+            let seen = (bounds(|keys| keys.start)?.broadcast_le(&keys)?
+                * bounds(|keys| keys.end)?.broadcast_gt(&keys)?)?;
             scores = scores.broadcast_add(&seen.to_dtype(scores.dtype())?.log()?)?;
         }
         let max = scores.detach().max_keepdim(D::Minus1)?;
         let blind = max.eq(f64::NEG_INFINITY)?;
         let weights = scores.broadcast_sub(&blind.where_cond(&max.zeros_like()?, &max)?)?.exp()?;
         let total = (weights.sum_keepdim(D::Minus1)? + blind.to_dtype(max.dtype())?)?;
-        grouped(weights.broadcast_div(&total)?)?
-            .matmul(&v?)?
-            .reshape(self.output_shape())?
-            .to_dtype(self.q.dtype())
+        let mut weights = weights.broadcast_div(&total)?;
+        if let Some(dropout) = self.dropout {
+            weights = dropout.compose(&weights)?;
+        }
+        grouped(weights)?.matmul(&v?)?.reshape(self.output_shape())?.to_dtype(self.q.dtype())
     }
 
     fn stock(&self) -> Result<Option<Tensor>> {
@@ -225,7 +168,7 @@ impl Operator for Attention {
             &self.k,
             &self.v,
             mask.transpose()?.as_ref(),
-            self.causal,
+            self.after == 0,
             scale,
             cap,
         )

@@ -11,6 +11,7 @@ use candle_core::{DType, Result, Shape, Storage, Tensor};
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
 use crate::base::{Operand, compute_dtype, lock, require};
 use crate::cpu::even_part;
+use crate::kernels::adapter::Adapter;
 use crate::kernels::linear::{linear, product_dims};
 use crate::op::{self, Gradient, Gradients, Kernels, Operator, Phase, Upstream, run_kernel};
 use crate::primitives::matmul::{as_rows, product, product_over, summing_row};
@@ -43,6 +44,9 @@ pub(crate) fn linear_cross_entropy(
         CHECK.shape("bias", bias, &dims[dim..])?;
     }
     let checked = Target::new(target, hidden, &dims, dim, options)?;
+    if let Some(adapter) = Adapter::claim(weight) {
+        return super::cross_entropy(&adapter.forward(hidden, bias)?, target, dim, options);
+    }
     if hidden.elem_count() == 0 || weight.elem_count() == 0 {
         return super::cross_entropy(&linear(hidden, weight, bias)?, target, dim, options);
     }

@@ -1,6 +1,6 @@
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
-use super::Dropout;
+use super::{Dropout, Mask};
 use crate::cuda::{Gpu, Module, args, module};
 use crate::op::{CudaKernel, Storages, cuda_gradients};
 
@@ -21,8 +21,8 @@ impl CudaKernel for Dropout {
 impl Dropout {
     fn launch(&self, gpu: &Gpu, x: &Tensor) -> Result<CudaStorage> {
         let (input, mut y) = (gpu.input(x)?, gpu.like(x)?);
-        let draw = [self.draw.seed, self.draw.draws].map(u64::cast_signed);
-        let args = args![gpu; &input, &mut y, draw, i64::from(self.threshold()), self.scale()];
+        let (words, scale) = Mask::fields(Some(self.mask));
+        let args = args![gpu; &input, &mut y, words, scale];
         gpu.over_elements(KERNELS.kernel("dropout", x.dtype()), x.elem_count(), args)?;
         Ok(y)
     }

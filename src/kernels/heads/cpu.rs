@@ -1,7 +1,10 @@
 use candle_core::{Result, Storage, Tensor};
 
 use super::Exchange;
-use crate::cpu::{BLOCK, Input, JOB, Output, Real, Stored, map, pool, vectorized, with_stored};
+use crate::cpu::{
+    BLOCK, Input, JOB, Output, Real, Rows, Scratch, Stored, even_part, map, pool, vectorized,
+    with_stored,
+};
 use crate::op::{CpuKernel, Storages, Upstream};
 
 impl<A: Real> CpuKernel<A> for Exchange {
@@ -17,7 +20,38 @@ impl<A: Real> CpuKernel<A> for Exchange {
 }
 
 fn exchange<A: Real>(x: &Tensor, axes: [usize; 4]) -> Result<Storage> {
-    with_stored!(x.dtype(), self::exchange_as::<A, _>(x, axes))
+    match axes {
+        [_, rows, columns, 1] if rows.min(columns) >= 4 && rows * columns >= BLOCK => {
+            transpose::<A>(x, rows, columns)
+        }
+        _ => with_stored!(x.dtype(), self::exchange_as::<A, _>(x, axes)),
+    }
+}
+
+/// Transposes matrices, through a copy of each job's rectangle that stays in the cache.
+fn transpose<A: Real>(x: &Tensor, rows: usize, columns: usize) -> Result<Storage> {
+    let (input, mut y) = (Input::new(x)?, Output::like(x)?);
+    let height = even_part(rows, (JOB / columns).max(128));
+    let width = even_part(columns, JOB / height);
+    let cuts = |len: usize, part: usize| -> Vec<usize> {
+        (0..len).step_by(part).map(|first| part.min(len - first)).collect()
+    };
+    let (heights, widths) = (cuts(rows, height), cuts(columns, width));
+    pool::run(x.elem_count(), y.split_grid::<A>(&widths, &heights), &|job, mut y| {
+        let (down, across) = (job % heights.len(), job / heights.len() % widths.len());
+        let (count, len, sample) =
+            (heights[down], widths[across], job / heights.len() / widths.len());
+        let corner = (sample * rows + down * height) * columns + across * width;
+        let (stride, pitch) = (len.next_multiple_of(A::LANES), count.next_multiple_of(A::LANES));
+        let (mut x, mut copy) = (input.reader::<A>(), Scratch::<A>::new(count * stride));
+        for (row, to) in copy.chunks_exact_mut(stride).enumerate() {
+            to[..len].copy_from_slice(x.read(corner + row * columns, len));
+        }
+        let mut lines = Scratch::<A>::new(stride * pitch);
+        Rows { data: &copy, count, len: stride, stride }.transpose(&mut lines, pitch);
+        lines.chunks_exact(pitch).take(len).for_each(|line| y.append(&line[..count]));
+    });
+    Ok(y.finish())
 }
 
 /// A job takes a rectangle of the two middle axes, so that it reads and writes long runs.

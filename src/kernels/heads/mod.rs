@@ -1,4 +1,5 @@
-//! Splitting into heads and merging them. Each exchanges the middle axes of a tensor of rank four:
+//! Splitting into heads, merging them, and moving the channels. Each sees its input in rank four, and
+//! exchanges the middle axes:
 //!
 //! ```text
 //! y[b, j, i, :] = x[b, i, j, :]        dx[b, i, j, :] = dy[b, j, i, :]
@@ -54,6 +55,24 @@ pub(crate) fn merge_heads(x: &Tensor) -> Result<Tensor> {
     );
     let (batch, heads, time, dim) = x.dims4()?;
     let (axes, output) = ([batch, heads, time, dim], (batch, time, heads * dim).into());
+    op::apply(Exchange { name: check.0, x: Operand::new(x), axes, output })
+}
+
+pub(crate) fn channels_last(x: &Tensor) -> Result<Tensor> {
+    transposed(Check("channels_last"), x, 2)
+}
+
+pub(crate) fn channels_first(x: &Tensor) -> Result<Tensor> {
+    transposed(Check("channels_first"), x, x.rank().saturating_sub(1))
+}
+
+/// Within each sample, moves the dimensions from `split` on to the front.
+fn transposed(check: Check, x: &Tensor, split: usize) -> Result<Tensor> {
+    check.float("input", x)?;
+    check.min_rank("input", x, 2)?;
+    let (batch, front, back) = (x.dims()[0], &x.dims()[1..split], &x.dims()[split..]);
+    let axes = [batch, front.iter().product(), back.iter().product(), 1];
+    let output = [&[batch], back, front].concat().into();
     op::apply(Exchange { name: check.0, x: Operand::new(x), axes, output })
 }
 

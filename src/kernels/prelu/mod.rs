@@ -10,9 +10,10 @@ mod cuda;
 
 use candle_core::{Result, Tensor};
 
+use super::activation::{Function, activate};
 use crate::base::{Check, Fibers, Operand, require};
 use crate::op::{self, Operator};
-use crate::primitives::widened;
+use crate::primitives::{converted, widened};
 
 const CHECK: Check = Check("prelu");
 
@@ -48,6 +49,22 @@ pub(crate) fn prelu(x: &Tensor, weight: &Tensor, is_scalar: bool) -> Result<Tens
         weight.dims()
     );
     op::apply(Prelu { x: Operand::new(x), weight: Operand::new(weight), extent })
+}
+
+/// `prelu(gate) * up`, as two ops in the compute type, so that the result is rounded once.
+pub(crate) fn prelu_mul(
+    gate: &Tensor,
+    up: &Tensor,
+    weight: &Tensor,
+    is_scalar: bool,
+) -> Result<Tensor> {
+    CHECK.float("gate", gate)?;
+    CHECK.parameter("weight", weight, gate)?;
+    CHECK.operand("up", up, gate)?;
+    CHECK.shape("up", up, gate.dims())?;
+    let opened = prelu(&widened(gate)?, &widened(weight)?, is_scalar)?;
+    let identity = Function::LeakyRelu { slope: 1.0 };
+    converted(&activate(CHECK.0, identity, &opened, Some(&widened(up)?))?, gate.dtype())
 }
 
 impl Operator for Prelu {

@@ -95,3 +95,11 @@ pub fn prelu(dims: &[usize], weight: &[usize]) -> Row {
     Row::new("prelu", inputs, torch, move |xs| PReLU::new(xs[1].clone(), is_scalar).forward(&xs[0]))
         .stock(move |xs| candle_nn::PReLU::new(xs[1].clone(), is_scalar).forward(&xs[0]))
 }
+
+pub fn prelu_mul(dims: &[usize]) -> Row {
+    let inputs =
+        vec![data("x", dims), Input::new("w", Role::Parameter, &dims[1..2]), data("u", dims)];
+    Row::new("prelu, gated", inputs, "F.prelu(x, w) * u", |xs| {
+        PReLU::new(xs[1].clone(), false).forward_mul(&xs[0], &xs[2])
+    })
+}

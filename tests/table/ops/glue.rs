@@ -24,13 +24,28 @@ pub fn merge_heads(dims: [usize; 4]) -> Row {
     .stock(|xs| xs[0].transpose(1, 2)?.flatten_from(2))
 }
 
+pub fn channels_last(dims: &[usize]) -> Row {
+    let order: Vec<usize> = [0].into_iter().chain(2..dims.len()).chain([1]).collect();
+    Row::new("channels_last", vec![data("x", dims)], "x.movedim(1, -1).contiguous()", |xs| {
+        ops::channels_last(&xs[0])
+    })
+    .stock(move |xs| xs[0].permute(&order[..])?.contiguous())
+}
+
+pub fn channels_first(dims: &[usize]) -> Row {
+    Row::new("channels_first", vec![data("x", dims)], "x.movedim(-1, 1).contiguous()", |xs| {
+        ops::channels_first(&xs[0])
+    })
+}
+
+pub const DROPOUT_SEED: u64 = 0x1234_5678_9abc_def0;
+
 /// Every call has the same mask, which the reference makes by itself.
 pub fn dropout(dims: &[usize], share: f32) -> Row {
-    const SEED: u64 = 0x1234_5678_9abc_def0;
     let call = move |xs: &[Tensor]| {
-        manual_seed(SEED);
+        manual_seed(DROPOUT_SEED);
         ops::dropout(&xs[0], share)
     };
-    let torch = format!("dropout(x, {:?}, {SEED})", f64::from(share));
+    let torch = format!("dropout(x, {:?}, {DROPOUT_SEED})", f64::from(share));
     Row::new(format!("dropout, {share}"), vec![data("x", dims)], torch, call)
 }

@@ -5,7 +5,7 @@ use candle_fused::{
 };
 
 use super::super::{Input, Role, Row, Values};
-use super::{data, pair, python, titled};
+use super::{DROPOUT_SEED, data, pair, python, titled};
 
 pub fn embedding(table: [usize; 2], ids: &[usize], padding: Option<usize>) -> Row {
     let inputs = vec![
@@ -83,30 +83,70 @@ pub struct Attention<'a> {
     pub causal: bool,
     pub capped: bool,
     pub mask: Option<&'a [usize]>,
+    /// The shape of a mask of the integers 0, 1, 2, 0 and so on, for a row that has no other mask.
+    pub boolean: Option<[usize; 2]>,
+    pub bias: Option<&'a [usize]>,
+    pub window: Option<(usize, usize)>,
+    pub dropout: f32,
 }
 
 /// `kv` is the heads, length and last dimension of the values.
-pub fn sdpa(q: [usize; 4], kv: [usize; 3], Attention { causal, capped, mask }: Attention) -> Row {
+pub fn sdpa(q: [usize; 4], kv: [usize; 3], options: Attention) -> Row {
+    let Attention { causal, capped, mask, boolean, bias, window, dropout } = options;
     let mut inputs = vec![
         data("q", &q),
         data("k", &[q[0], kv[0], kv[1], q[3]]),
         data("v", &[q[0], kv[0], kv[1], kv[2]]),
     ];
+    inputs.extend(bias.map(|dims| match dims {
+        [batch, _, _, _] if *batch > 1 => data("bias", dims),
+        _ => Input::new("bias", Role::Parameter, dims),
+    }));
     inputs.extend(mask.map(|dims| Input::new("mask", Role::Constant, dims).with(Values::Mask)));
+    let torch_mask = match boolean {
+        Some([rows, columns]) => {
+            format!("torch.arange({rows} * {columns}).reshape({rows}, -1) % 3")
+        }
+        None => if mask.is_some() { "mask" } else { "None" }.to_owned(),
+    };
     let (scale, cap) =
         (0.5f32.powi(q[3].max(1).ilog2() as i32 / 2), if capped { 2.0 } else { 1.0 });
     let torch = format!(
-        "sdpa(q, k, v, {}, {}, {scale:?}, {cap:?})",
-        if mask.is_some() { "mask" } else { "None" },
-        python(causal)
+        "sdpa(q, k, v, {torch_mask}, {}, {scale:?}, {cap:?}, {}, {}, {:?}, {DROPOUT_SEED})",
+        python(causal),
+        if bias.is_some() { "bias" } else { "None" },
+        window.map_or("None".to_owned(), |window| format!("{window:?}")),
+        f64::from(dropout),
     );
-    let call =
-        move |xs: &[Tensor]| ops::sdpa(&xs[0], &xs[1], &xs[2], xs.get(3), causal, scale, cap);
-    let row = Row {
-        multiplies: true,
-        ..Row::new(titled("sdpa", &[(causal, "causal"), (capped, "capped")]), inputs, torch, call)
+    let (has_bias, is_plain) =
+        (bias.is_some(), bias.is_none() && window.is_none() && dropout == 0.0);
+    let call = move |xs: &[Tensor]| {
+        let integers = boolean.map(|[rows, columns]| {
+            let values = (0..rows * columns).map(|at| (at % 3) as u8);
+            Tensor::from_iter(values, xs[0].device())?.reshape((rows, columns))
+        });
+        let (integers, bias) = (integers.transpose()?, xs.get(3).filter(|_| has_bias));
+        let mask = integers.as_ref().or(xs.get(3 + usize::from(has_bias)));
+        if is_plain {
+            return ops::sdpa(&xs[0], &xs[1], &xs[2], mask, causal, scale, cap);
+        }
+        candle_fused::manual_seed(DROPOUT_SEED);
+        let (before, after) = window.unwrap_or((usize::MAX, usize::MAX));
+        let options = ops::Sdpa::new().scale(scale.into()).softcap(capped.then_some(cap.into()));
+        let options = options.causal(causal).window(before, after).mask(mask).bias(bias);
+        options.dropout(dropout).forward(&xs[0], &xs[1], &xs[2])
     };
-    if capped || mask.is_some() || q[1] != kv[0] || q[2] != kv[1] {
+    let window_name = window.map(|window| format!("window {window:?}")).unwrap_or_default();
+    let traits = [
+        (causal, "causal"),
+        (capped, "capped"),
+        (boolean.is_some(), "boolean"),
+        (window.is_some(), &window_name),
+        (dropout > 0.0, "dropout"),
+    ];
+    let row = Row { multiplies: true, ..Row::new(titled("sdpa", &traits), inputs, torch, call) };
+    if !is_plain || capped || mask.is_some() || boolean.is_some() || q[1] != kv[0] || q[2] != kv[1]
+    {
         return row;
     }
     row.slow(move |xs| {

@@ -1,0 +1,16 @@
+//! Fine-tuning: a pretrained model's [`Weights`] as variables, and [`Lora`] adapters for them.
+//!
+//! Both stand behind a `VarBuilder`, so the model needs no edit. docs/pretrained.md has recipes.
+
+mod files;
+mod lora;
+mod names;
+mod peft;
+mod report;
+mod saving;
+mod seeded;
+mod weights;
+
+pub use lora::{Lora, LoraConfig};
+pub use report::Report;
+pub use weights::Weights;

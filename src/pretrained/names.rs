@@ -1,0 +1,34 @@
+//! Picking tensors by name.
+
+/// Whether the dotted parts of `pattern` are consecutive parts of `name`. `*` stands for any one part.
+pub(super) fn within(pattern: &str, name: &str) -> bool {
+    let (pattern, name): (Vec<_>, Vec<_>) =
+        (pattern.split('.').collect(), name.split('.').collect());
+    name.windows(pattern.len())
+        .any(|run| run.iter().zip(&pattern).all(|(part, wanted)| part == wanted || *wanted == "*"))
+}
+
+/// Whether `pattern` is the last dotted parts of `name`, which is how PEFT picks modules.
+pub(super) fn ends(pattern: &str, name: &str) -> bool {
+    name.strip_suffix(pattern).is_some_and(|start| start.is_empty() || start.ends_with('.'))
+}
+
+/// BatchNorm's statistics must be variables, so that they can be updated, but no optimizer steps them.
+pub(super) fn is_statistic(name: &str) -> bool {
+    ends("running_mean", name) || ends("running_var", name)
+}
+
+pub(super) fn owned(names: &[impl AsRef<str>]) -> Vec<String> {
+    names.iter().map(|name| name.as_ref().to_owned()).collect()
+}
+
+/// The first few names, and how many more there are.
+pub(super) fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    const SHOWN: usize = 6;
+    let names: Vec<&str> = names.into_iter().map(String::as_str).collect();
+    match names.len() {
+        0 => "none".to_owned(),
+        1..=SHOWN => names.join(", "),
+        count => format!("{}, and {} more", names[..SHOWN].join(", "), count - SHOWN),
+    }
+}

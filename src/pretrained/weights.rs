@@ -1,0 +1,298 @@
+//! A pretrained model's tensors, handed out as variables.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Init, VarBuilder, VarMap};
+
+use super::files::{self, Stored};
+use super::saving::CONFIG_FILE;
+use super::seeded::seeded;
+use super::{Report, names};
+use crate::base::{Check, is_real, lock, require};
+use crate::primitives::{copy_of, leaf};
+
+pub(super) const CHECK: Check = Check("Weights");
+
+/// The safetensors files of a model, as a source of variables. A tensor is read when the model asks
+/// for it. Clones share everything.
+///
+/// A pattern picks the keys that have its dotted parts in a row, with `*` for any one part. So
+/// `layer.1` picks `encoder.layer.1.dense.weight`, and not `encoder.layer.10.dense.weight`.
+///
+/// ```no_run
+/// use candle_core::{DType, Device};
+/// use candle_fused::pretrained::Weights;
+/// use candle_fused::{AdamW, Optimizer, linear};
+///
+/// let weights = Weights::open("my-model", DType::F32, &Device::Cpu)?
+///     .freeze(&["embeddings"])?
+///     .initialize(&["classifier"])?;
+/// let head = linear(384, 2, weights.var_builder().pp("classifier"))?;
+/// println!("{}", weights.report());
+/// let optimizer = AdamW::new_lr(weights.trainable()?.all_vars(), 3e-5)?;
+/// weights.save("my-tuned-model")?;
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Weights {
+    pub(super) state: Arc<Mutex<State>>,
+    pub(super) dtype: DType,
+    device: Device,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Where the tokenizer's files are.
+    pub folder: PathBuf,
+    /// Read at the start, so that a damaged one is not first found after the training.
+    pub config: Option<serde_json::Value>,
+    pub stored: BTreeMap<String, Stored>,
+    /// What the model was given.
+    pub handed_out: BTreeMap<String, Tensor>,
+    pub labels: Option<Vec<String>>,
+    /// Patterns, each with whether it freezes. The last that matches decides.
+    freezing: Vec<(String, bool)>,
+    new: Vec<String>,
+    missing: BTreeSet<String>,
+    misshapen: BTreeSet<String>,
+}
+
+impl Weights {
+    /// Opens a folder as transformers or timm saves it, a safetensors file, or an index of shards.
+    /// Floats of any dtype will be converted to `dtype`.
+    pub fn open(path: impl AsRef<Path>, dtype: DType, device: &Device) -> Result<Self> {
+        Self::open_all(&[path], dtype, device)
+    }
+
+    /// Opens several such paths, which have no key in common, as one model.
+    pub fn open_all(paths: &[impl AsRef<Path>], dtype: DType, device: &Device) -> Result<Self> {
+        require!(CHECK, is_real(dtype), "dtype is {dtype:?}, expected f16, bf16, f32 or f64");
+        let mut all = Vec::new();
+        for path in paths {
+            all.extend(files::weight_files(path.as_ref())?);
+        }
+        let stored = files::open(&all)?;
+        require!(CHECK, !stored.is_empty(), "there are no tensors in {all:?}, expected some");
+        let (folder, config) = (all[0].with_file_name(""), all[0].with_file_name(CONFIG_FILE));
+        let config = config.is_file().then(|| files::read_json(&config)).transpose()?;
+        let state = State { folder, config, stored, ..State::default() };
+        Ok(Self { state: Arc::new(Mutex::new(state)), dtype, device: device.clone() })
+    }
+
+    /// Makes constants of the tensors that these patterns pick. `*` picks all. A frozen BatchNorm still
+    /// updates its running statistics when it trains, as in PyTorch.
+    pub fn freeze(self, patterns: &[impl AsRef<str>]) -> Result<Self> {
+        self.set_frozen(names::owned(patterns), true)
+    }
+
+    /// Makes variables again of tensors that an earlier [`freeze`](Self::freeze) picked.
+    pub fn unfreeze(self, patterns: &[impl AsRef<str>]) -> Result<Self> {
+        self.set_frozen(names::owned(patterns), false)
+    }
+
+    fn set_frozen(self, patterns: Vec<String>, is_frozen: bool) -> Result<Self> {
+        let mut state = lock(&self.state);
+        for pattern in &patterns {
+            state.require_unbuilt(pattern)?;
+            require!(
+                CHECK,
+                state.stored.keys().any(|key| names::within(pattern, key)),
+                "{pattern:?} picks nothing, expected parts of a key such as {}",
+                names::listed(state.stored.keys())
+            );
+        }
+        state.freezing.extend(patterns.into_iter().map(|pattern| (pattern, is_frozen)));
+        drop(state);
+        Ok(self)
+    }
+
+    /// Makes new variables of the keys that these patterns pick, such as a head, whether or not the
+    /// files have them. They get their layer's initial values, drawn from the stream that
+    /// [`manual_seed`](crate::manual_seed) seeds.
+    pub fn initialize(self, patterns: &[impl AsRef<str>]) -> Result<Self> {
+        let (mut state, patterns) = (lock(&self.state), names::owned(patterns));
+        patterns.iter().try_for_each(|pattern| state.require_unbuilt(pattern))?;
+        state.new.extend(patterns);
+        drop(state);
+        Ok(self)
+    }
+
+    /// Names the classes of a new head, for the config that [`save`](Self::save) writes.
+    #[must_use]
+    pub fn with_labels(self, labels: &[impl AsRef<str>]) -> Self {
+        lock(&self.state).labels = Some(names::owned(labels));
+        self
+    }
+
+    /// What to build the model from. A key that is missing or misshapen, and not new, is an error.
+    pub fn var_builder(&self) -> VarBuilder<'static> {
+        let backend = Backend(Arc::clone(&self.state));
+        VarBuilder::from_backend(Box::new(backend), self.dtype, self.device.clone())
+    }
+
+    /// The variables to optimize, once the model is built: all but frozen tensors and running statistics.
+    pub fn trainable(&self) -> Result<VarMap> {
+        let (state, vars) = (lock(&self.state), VarMap::new());
+        require!(
+            CHECK,
+            !state.handed_out.is_empty(),
+            "no tensor is in use, expected a built model"
+        );
+        for pattern in &state.new {
+            require!(
+                CHECK,
+                state.handed_out.keys().any(|key| names::within(pattern, key)),
+                "{pattern:?} was to be initialized, expected the model to have such a key"
+            );
+        }
+        for (key, tensor) in &state.handed_out {
+            if tensor.is_variable() && !names::is_statistic(key) {
+                lock(vars.data()).insert(key.clone(), Var::from_tensor(tensor)?);
+            }
+        }
+        Ok(vars)
+    }
+
+    /// How the files differ from what the model has asked for so far.
+    pub fn report(&self) -> Report {
+        let state = lock(&self.state);
+        let new: Vec<_> =
+            state.handed_out.keys().filter(|key| state.is_new(key)).cloned().collect();
+        let is_unused =
+            |key: &&String| !state.handed_out.contains_key(*key) && !state.misshapen.contains(*key);
+        Report {
+            loaded: state.handed_out.len() - new.len(),
+            new,
+            missing: state.missing.iter().cloned().collect(),
+            misshapen: state.misshapen.iter().cloned().collect(),
+            unused: state.stored.keys().filter(is_unused).cloned().collect(),
+        }
+    }
+}
+
+impl State {
+    pub fn is_new(&self, key: &str) -> bool {
+        self.new.iter().any(|pattern| names::within(pattern, key))
+    }
+
+    fn is_frozen(&self, key: &str) -> bool {
+        let last = self.freezing.iter().rfind(|(pattern, _)| names::within(pattern, key));
+        last.is_some_and(|(_, is_frozen)| *is_frozen) && !names::is_statistic(key)
+    }
+
+    fn require_unbuilt(&self, pattern: &str) -> Result<()> {
+        match self.handed_out.keys().find(|key| names::within(pattern, key)) {
+            Some(key) => bail!(
+                "{}: {key} is in use already, expected this call before the model is built",
+                CHECK.0
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The first values of a key, and whether they are to be a variable.
+    fn make(
+        &mut self,
+        key: &str,
+        shape: &Shape,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<(Tensor, bool)> {
+        let stored = self.stored.get(key);
+        if stored.is_some_and(|stored| stored.info.shape != shape.dims()) {
+            self.misshapen.insert(key.to_owned());
+        }
+        if self.is_new(key) {
+            return Ok((seeded(init, shape, dtype, device)?, true));
+        }
+        let Some(stored) = stored else { return self.lacks(key) };
+        require!(
+            CHECK,
+            stored.info.shape == shape.dims(),
+            "{key} has shape {:?} in the files, expected {:?}; for a new head, name it in `initialize`",
+            stored.info.shape,
+            shape.dims()
+        );
+        Ok((stored.load(dtype, device)?, stored.is_float() && !self.is_frozen(key)))
+    }
+
+    fn lacks<T>(&mut self, key: &str) -> Result<T> {
+        self.missing.insert(key.to_owned());
+        let similar = |other: &&String| names::ends(key, other) || names::ends(other, key);
+        match self.stored.keys().find(similar) {
+            Some(other) => bail!(
+                "{}: the files have no {key}, but have {other}; expected the same prefix",
+                CHECK.0
+            ),
+            None => bail!(
+                "{}: the files have no {key}, expected it there or named in `initialize`",
+                CHECK.0
+            ),
+        }
+    }
+}
+
+struct Backend(Arc<Mutex<State>>);
+
+impl SimpleBackend for Backend {
+    fn get(
+        &self,
+        shape: Shape,
+        key: &str,
+        init: Init,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Tensor> {
+        let mut state = lock(&self.0);
+        if let Some(tensor) = state.handed_out.get(key) {
+            return again(CHECK, key, tensor, &shape, dtype, device);
+        }
+        let (mut tensor, is_variable) = state.make(key, &shape, init, dtype, device)?;
+        if is_variable && is_real(dtype) {
+            tensor = leaf(copy_of(&tensor)?, shape);
+        }
+        state.handed_out.insert(key.to_owned(), tensor.clone());
+        Ok(tensor)
+    }
+
+    fn get_unchecked(&self, key: &str, dtype: DType, device: &Device) -> Result<Tensor> {
+        let mut state = lock(&self.0);
+        let shape = match (state.handed_out.get(key), state.stored.get(key)) {
+            (Some(tensor), _) => tensor.shape().clone(),
+            (None, Some(stored)) if !state.is_new(key) => stored.info.shape.clone().into(),
+            _ => return state.lacks(key),
+        };
+        drop(state);
+        self.get(shape, key, Init::default(), dtype, device)
+    }
+
+    fn contains_tensor(&self, key: &str) -> bool {
+        let state = lock(&self.0);
+        state.stored.contains_key(key) || state.handed_out.contains_key(key)
+    }
+}
+
+/// A tensor that is asked for a second time. A converted copy would miss every later step.
+pub(super) fn again(
+    check: Check,
+    key: &str,
+    tensor: &Tensor,
+    shape: &Shape,
+    dtype: DType,
+    device: &Device,
+) -> Result<Tensor> {
+    check.shape(key, tensor, shape.dims())?;
+    require!(
+        check,
+        tensor.dtype() == dtype && tensor.device().same_device(device),
+        "{key} is in use as {:?} on {:?}, expected the same again, not {dtype:?} on {device:?}",
+        tensor.dtype(),
+        tensor.device()
+    );
+    Ok(tensor.clone())
+}

@@ -1,0 +1,113 @@
+"""Takes AdamW steps of five unedited models, in PyTorch and with the crates in turn."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from typing import Any
+
+import timm
+import torch
+import transformers
+from bench_step import memory_mib, report, take_turns
+from cargo import build_bench
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+# ConvNeXt gets random weights.
+REPOSITORIES = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "whisper": "openai/whisper-tiny",
+    "resnet18": "timm/resnet18.a1_in1k",
+    "convnext": None,
+}
+
+
+def batch_for(name: str) -> dict[str, Tensor]:
+    def ids(*shape: int) -> Tensor:
+        return torch.randint(1000, 20000, shape)
+
+    match name:
+        case "smollm2":
+            return {"input": ids(2, 256), "targets": ids(2, 256)}
+        case "minilm":
+            return {"input": ids(16, 128), "targets": ids(16) % 2}
+        case "whisper":
+            return {"input": torch.randn(2, 80, 3000), "prompt": ids(2, 64), "targets": ids(2, 64)}
+    return {"input": torch.randn(8, 3, 224, 224), "targets": ids(8) % 1000}
+
+
+def loader(name: str) -> Any:
+    """Imports the model's code, so that its memory is not counted."""
+    return {
+        "smollm2": transformers.LlamaForCausalLM,
+        "minilm": transformers.BertModel,
+        "whisper": transformers.WhisperForConditionalGeneration,
+    }.get(name)
+
+
+def build(name: str, folder: str, batch: dict[str, Tensor]) -> tuple[Any, Callable[[], Any]]:
+    """The model, and a function that gives its logits."""
+    x = batch["input"]
+    if loader(name) is None:
+        architecture = "convnext_atto" if name == "convnext" else name
+        network = timm.create_model(architecture, checkpoint_path=f"{folder}/model.safetensors")
+        return network, lambda: network(x)
+    model = loader(name).from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    if name == "minilm":
+        model.pooler, model.head = None, torch.nn.Linear(384, 2)
+        return model, lambda: model.head(model(x).last_hidden_state[:, 0])
+    prompt = {"decoder_input_ids": batch["prompt"]} if name == "whisper" else {}
+    return model, lambda: model(x, use_cache=False, **prompt).logits
+
+
+def serve(name: str, folder: str, path: str) -> None:
+    """PyTorch's side of transformers/benches/models.rs."""
+    loader(name)
+    imports, batch = memory_mib("VmRSS"), load_file(path)
+    model, logits = build(name, folder, batch)
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
+    for _ in sys.stdin:
+        started = time.perf_counter()
+        loss: Any = torch.nn.functional.cross_entropy(logits().flatten(0, -2), batch["targets"].flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step = {"loss": loss.item(), "seconds": time.perf_counter() - started}
+        print(json.dumps(step | {"peak_mib": memory_mib("VmHWM") - imports}), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=list(REPOSITORIES), default=list(REPOSITORIES))
+    parser.add_argument("--steps", type=int, default=12, help="the first two are not timed")
+    parser.add_argument("--pytorch-on", nargs=3, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.pytorch_on:
+        return serve(*options.pytorch_on)
+    if options.steps < 3:
+        parser.error("--steps must be 3 or more")
+    worker = build_bench("models", package="candle-fused-transformers")
+    torch.manual_seed(0)
+    for name in options.models:
+        with tempfile.TemporaryDirectory() as folder:
+            batch = f"{folder}/batch"
+            save_file(batch_for(name), batch)
+            if repository := REPOSITORIES[name]:
+                folder = snapshot_download(repository, allow_patterns=["config.json", "model.safetensors"])
+            else:
+                save_file(timm.create_model("convnext_atto").state_dict(), f"{folder}/model.safetensors")
+            arguments = [name, folder, batch]
+            commands = {"PyTorch": [sys.executable, __file__, "--pytorch-on", *arguments]}
+            results = take_turns(commands | {"candle-fused": [worker, *arguments]}, options.steps)
+        print(f"\n{name}")
+        for side, steps in results.items():
+            report(side, steps, results["PyTorch"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+//! Takes an AdamW step of an unedited model for each line of its input, and prints the time and memory.
+//! tools/pytorch/bench_models.py drives it, with the arguments MODEL FOLDER BATCH.
+
+extern crate candle as candle_core;
+
+#[path = "../../benches/step/memory.rs"]
+mod memory;
+#[path = "../../benches/profile/mod.rs"]
+mod profile;
+
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail};
+use candle::{DType, Device, IndexOp, Tensor, safetensors};
+use candle_fused_transformers::models::{bert, convnext, llama, resnet, whisper};
+use candle_fused_transformers::training;
+use candle_nn::pretrained::Weights;
+use candle_nn::{AdamW, Optimizer, VarBuilder, loss};
+
+type Model = Box<dyn FnMut(&Tensor) -> candle::Result<Tensor>>;
+
+/// The model, as a function from the batch's input to the logits.
+fn build(
+    name: &str,
+    folder: &Path,
+    vb: VarBuilder<'static>,
+    prompt: Option<Tensor>,
+) -> Result<Model> {
+    let config = || std::fs::read(folder.join("config.json"));
+    Ok(match name {
+        "smollm2" => {
+            let config =
+                serde_json::from_slice::<llama::LlamaConfig>(&config()?)?.into_config(false);
+            let mut cache = llama::Cache::new(true, vb.dtype(), &config, vb.device())?;
+            let model = llama::Llama::load(vb, &config)?;
+            Box::new(move |ids| model.forward(ids, 0, &mut cache))
+        }
+        "minilm" => {
+            let head = candle_nn::linear(384, 2, vb.pp("classifier"))?;
+            let model = bert::BertModel::load(vb, &serde_json::from_slice(&config()?)?)?;
+            Box::new(move |ids| {
+                model.forward(ids, &ids.zeros_like()?, None)?.i((.., 0))?.apply(&head)
+            })
+        }
+        "whisper" => {
+            let mut model =
+                whisper::model::Whisper::load(&vb, serde_json::from_slice(&config()?)?)?;
+            let prompt = prompt.context("the batch has no prompt")?;
+            Box::new(move |mel| {
+                let audio = model.encoder.forward(mel, true)?;
+                let text = model.decoder.forward(&prompt, &audio, true)?;
+                model.decoder.final_linear(&text)
+            })
+        }
+        "resnet18" => {
+            let model = resnet::resnet18(1000, vb)?;
+            Box::new(move |images| images.apply(&model))
+        }
+        "convnext" => {
+            let model = convnext::convnext(&convnext::Config::atto(), 1000, vb)?;
+            Box::new(move |images| images.apply(&model))
+        }
+        _ => bail!("there is no model {name}"),
+    })
+}
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let [name, folder, batch] = &arguments[..] else {
+        println!("run tools/pytorch/bench_models.py");
+        return Ok(());
+    };
+    let (device, new) = (Device::Cpu, (name == "minilm").then_some("classifier"));
+    let batch = safetensors::load(batch, &device)?;
+    let weights = Weights::open(folder, DType::F32, &device)?.initialize(new.as_slice())?;
+    let mut model =
+        build(name, folder.as_ref(), weights.var_builder(), batch.get("prompt").cloned())?;
+    let mut optimizer = AdamW::new_lr(weights.trainable()?.all_vars(), 1e-5)?;
+    for _ in std::io::stdin().lines() {
+        let started = Instant::now();
+        let (loss, profile) = profile::kernel_times(&device, || {
+            let loss =
+                loss::cross_entropy(&training(|| model(&batch["input"]))?, &batch["targets"])?;
+            optimizer.backward_step(&loss)?;
+            loss.to_scalar::<f32>()
+        });
+        let seconds = started.elapsed().as_secs_f64();
+        println!(
+            "{}",
+            serde_json::json!({ "loss": loss?, "seconds": seconds, "peak_mib": memory::peak_mib()?, "profile": profile })
+        );
+    }
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Text replacement with gaps, so that a rule need not repeat the code that it replaces.
+//!
+//! In a pattern, a space stands for any white space or none, `<name>` for a run of letters, digits, dots
+//! and underscores, and `<...>` for the shortest text after which the next words match. Each `<name>`
+//! and `<...>` has spaces around it. A replacement has them as `$1`, `$2` and so on.
+
+/// In place of a pattern, this adds the replacement to the end of the file.
+pub const END: &str = "<end>";
+
+/// `text` with every match replaced, or `None` if there is none. All other lines keep their numbers, so
+/// that a backtrace can be read against Candle's source.
+pub fn replace(text: &str, pattern: &str, replacement: &str) -> Option<String> {
+    if pattern == END {
+        return Some(format!("{text}{replacement}\n"));
+    }
+    let words: Vec<&str> = pattern.split_whitespace().collect();
+    let (mut edited, mut copied) = (String::new(), 0);
+    for (start, _) in text.match_indices(words[0]) {
+        if start < copied {
+            continue;
+        }
+        let mut gaps = Vec::new();
+        let Some(rest) = after(&text[start..], &words, &mut gaps) else { continue };
+        let mut new = replacement.replace('\n', " ");
+        for (number, gap) in (1..).zip(gaps) {
+            new = new.replace(&format!("${number}"), gap);
+        }
+        let end = text.len() - rest.len();
+        let lost_lines = lines(&text[start..end]).saturating_sub(lines(&new));
+        edited.extend([&text[copied..start], &new, &"\n".repeat(lost_lines)]);
+        copied = end;
+    }
+    (copied > 0).then(|| edited + &text[copied..])
+}
+
+fn lines(text: &str) -> usize {
+    text.matches('\n').count()
+}
+
+/// What follows `words` at the start of `text`, if they match there.
+fn after<'a>(text: &'a str, words: &[&str], gaps: &mut Vec<&'a str>) -> Option<&'a str> {
+    let (trimmed, known) = (text.trim_start(), gaps.len());
+    match words {
+        [] => Some(text),
+        ["<name>", later @ ..] => {
+            let len = trimmed.find(|c: char| !c.is_alphanumeric() && c != '.' && c != '_')?;
+            gaps.push(&trimmed[..len]);
+            after(&trimmed[len..], later, gaps).filter(|_| len > 0)
+        }
+        ["<...>", later @ ..] => text.match_indices(later[0]).find_map(|(len, _)| {
+            gaps.truncate(known);
+            gaps.push(&text[..len]);
+            after(&text[len..], later, gaps)
+        }),
+        [word, later @ ..] => after(trimmed.strip_prefix(word)?, later, gaps),
+    }
+}
