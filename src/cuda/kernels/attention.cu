@@ -82,8 +82,12 @@ template <class T> struct attention_softmax {
                 UNROLL for (int i = 0; i < F::TILE; i++) s[i] = (row.streams() ? exp(s[i] - norm.shift()) : s[i] * factor) * inverse;
                 row.store(ps, chunk, [&](int i) { return s[i] * factor_of(i); });
                 if (!dps) continue;
-                row.store(dss, chunk, [&](int i) { return s[i] * (dp[i] - mean) * slope[i]; });
-                if (bias.data) row.store(dps, chunk, [&](int i) { return s[i] * (dp[i] - mean); });
+                UNROLL for (int i = 0; i < F::TILE; i++) dp[i] -= mean;
+                // Where one key has most of the weight, its dp - mean is little but the mean's rounding. The mean
+                // of what is left takes that away, unless the row is so long that it would be read again.
+                A rest = row.streams() ? 0 : row.team.sum(row.sum(chunk, [&](int i) { return s[i] * dp[i]; }));
+                row.store(dss, chunk, [&](int i) { return s[i] * (dp[i] - rest) * slope[i]; });
+                if (bias.data) row.store(dps, chunk, [&](int i) { return s[i] * (dp[i] - rest); });
             }
         });
     }
