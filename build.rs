@@ -20,7 +20,8 @@ mod ptx {
     use std::error::Error;
     use std::path::{Path, PathBuf};
     use std::process::Command;
-    use std::{env, fs, thread};
+    use std::sync::atomic::{AtomicUsize, Ordering};
+    use std::{env, fs, iter, thread};
 
     const SOURCES: &str = "src/cuda/kernels";
     const HEADERS: &str = "src/cuda/include";
@@ -71,10 +72,12 @@ mod ptx {
             }
         };
         let jobs: usize = env::var("NUM_JOBS")?.parse()?;
+        // Some files take far longer than others, so each worker takes the next when it is free.
+        let taken = AtomicUsize::new(0);
+        let next = || sources.get(taken.fetch_add(1, Ordering::Relaxed));
         thread::scope(|scope| {
-            let shares = sources.chunks(sources.len().div_ceil(jobs));
-            let workers: Vec<_> =
-                shares.map(|share| scope.spawn(|| share.iter().try_for_each(compile))).collect();
+            let work = || iter::from_fn(next).try_for_each(compile);
+            let workers: Vec<_> = (0..jobs).map(|_| scope.spawn(work)).collect();
             workers
                 .into_iter()
                 .try_for_each(|worker| worker.join().expect("running nvcc does not panic"))

@@ -28,14 +28,15 @@ struct Sets {
 
     // Calls `body(i, coefficients)` for N elements from `at` on, looking up each plane's only once.
     template <int N, class Lookup, class F> INLINE void walk(i64 at, Lookup lookup, F body) const {
-        i64 planes = at / plane, left = (planes + 1) * plane - at, sample = planes / channels, channel = planes - sample * channels;
-        auto coefficients = lookup(set_of(sample, channel), channel);
-        UNROLL for (int i = 0; i < N; i++, left--) {
-            if (left == 0) {
-                if (++channel == channels) channel = 0, sample++;
-                coefficients = lookup(set_of(sample, channel), channel), left = plane;
+        i64 planes = at / plane, sample = planes / channels, channel = planes - sample * channels;
+        // A turn for each plane. Unrolled, the lookups would make the kernel ten times as long.
+        _Pragma("unroll 1") for (i64 start = planes * plane - at; start < N; start += plane) {
+            auto coefficients = lookup(set_of(sample, channel), channel);
+            int first = max(start, 0ll), end = min(start + plane, i64(N));
+            UNROLL for (int i = 0; i < N; i++) {
+                if (i >= first && i < end) body(i, coefficients);
             }
-            body(i, coefficients);
+            if (++channel == channels) channel = 0, sample++;
         }
     }
 };
