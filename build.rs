@@ -9,6 +9,12 @@ fn main() {
     if env::var("OPT_LEVEL").is_ok_and(|level| level != "0") {
         println!("cargo::rustc-cfg=optimized");
     }
+    // For test builds that are not about the CPU kernels, which take most of the time to compile.
+    println!("cargo::rustc-check-cfg=cfg(sse2_only)");
+    println!("cargo::rerun-if-env-changed=CANDLE_FUSED_SSE2_ONLY");
+    if env::var("CANDLE_FUSED_SSE2_ONLY").is_ok_and(|value| value == "1") {
+        println!("cargo::rustc-cfg=sse2_only");
+    }
     #[cfg(feature = "cuda")]
     if let Err(message) = ptx::compile_all() {
         message.to_string().lines().for_each(|line| println!("cargo::error={line}"));

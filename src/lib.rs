@@ -65,7 +65,9 @@ pub use layers::{
 };
 
 pub use base::Window;
-pub use base::modes::{Mode, evaluating, is_grad_enabled, mode, no_grad, training};
+pub use base::modes::{
+    Mode, Precision, evaluating, is_grad_enabled, mode, no_grad, training, with_precision,
+};
 pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
 pub use cpu::keep_freed_memory;
 pub use hooks::{

@@ -5,6 +5,8 @@
 
 use std::cell::Cell;
 
+use candle_core::DType;
+
 use super::random::RngState;
 
 /// What a model is being run for. [`mode`] tells, so that a layer needs no flag passed down to it.
@@ -20,10 +22,24 @@ pub enum Mode {
     Training,
 }
 
+/// The type to which products may round their f32 operands. See [`with_precision`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Precision {
+    /// No rounding.
+    #[default]
+    Full,
+    /// 11 significant bits, on the tensor cores of an A100 or later. CPUs ignore it.
+    Tf32,
+    /// 8 significant bits, on those tensor cores, and on AMD's CPUs from Zen 4 on.
+    Bf16,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Modes {
     pub no_grad: bool,
     pub purpose: Mode,
+    pub precision: Precision,
     /// A checkpoint's segment is running again, and must skip its side effects.
     pub replaying: bool,
 }
@@ -90,6 +106,35 @@ pub fn evaluating<T>(work: impl FnOnce() -> T) -> T {
 /// This thread's mode: that of the innermost [`training`] or [`evaluating`].
 pub fn mode() -> Mode {
     current().purpose
+}
+
+/// Lets the products in `work` round their f32 operands, for speed: those of `Linear`, the convolutions,
+/// `sdpa` and `forward_linear`.
+///
+/// Sums stay in f32 and tensors keep their dtype, so any f32 model runs under it unedited. Hardware that
+/// would gain nothing ignores it, and so do products too small to gain, f64, and Candle's own `matmul`.
+/// An op keeps the precision of its forward for its backward, wherever that is called. The mode reaches
+/// as far as [`no_grad`] does.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_fused::{Linear, Module, Precision, with_precision};
+///
+/// let x = Tensor::ones((64, 64), DType::F32, &Device::Cpu)?;
+/// let layer = Linear::new(x.clone(), None);
+/// let y = with_precision(Precision::Bf16, || layer.forward(&x))?;
+/// assert_eq!(y.dtype(), DType::F32);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+pub fn with_precision<T>(precision: Precision, work: impl FnOnce() -> T) -> T {
+    scoped(Modes { precision, ..current() }, work)
+}
+
+/// Whether a product of operands of these dtypes may round them to bf16. An f32 operand follows a
+/// half one, as it must for cuBLAS.
+pub(crate) fn allows_bf16(dtypes: [DType; 2]) -> bool {
+    dtypes.contains(&DType::BF16)
+        || dtypes == [DType::F32; 2] && current().precision == Precision::Bf16
 }
 
 /// Runs `work` under `modes`.

@@ -15,10 +15,14 @@ mod walk;
 pub use buffer::keep_freed_memory;
 pub(crate) use buffer::{
     Input, Output, Reader, Scratch, WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from,
-    modify, require_room, storage_from, storage_of, to_cache_line, values, wide,
+    modify, require_room, storage_from, to_cache_line, values, wide,
 };
 pub(crate) use long_sum::LongSum;
-pub(crate) use matmul::{Matrix, PRODUCTS_PER_ELEMENT, Patches, RUN, Rows, Sheets};
+#[cfg(test)]
+pub(crate) use matmul::AS_IF_WITH_BF16;
+pub(crate) use matmul::{
+    Factor, Matrix, PRODUCTS_PER_ELEMENT, Pairs, Patches, Product, RUN, Rows, Sheets,
+};
 pub(crate) use simd::{Mask, Real, Simd, Stored, Vector, vectorized, with_stored};
 pub(crate) use walk::sweep::{self, finish, map, stage, sum, update};
 pub(crate) use walk::{Strip, Walk, add_partials};
@@ -36,6 +40,12 @@ pub(crate) const SHORT_SUM: usize = 16;
 /// The size of the fewest equal parts of `len` that are at most `most` long.
 pub(crate) fn even_part(len: usize, most: usize) -> usize {
     len.div_ceil(len.div_ceil(most))
+}
+
+/// A length of at least `len`, in an odd number of vectors, so that rows which start that far apart
+/// do not compete for the same cache sets.
+pub(crate) fn pitch_for<A: Real>(len: usize) -> usize {
+    (len.div_ceil(A::LANES) | 1) * A::LANES
 }
 
 /// Whether a tensor of `len` elements is so small that prefetching it is wasted work.

@@ -1,14 +1,16 @@
-//! Batched matrix products by cuBLAS, summed in the compute type.
+//! Batched matrix products by cuBLAS, summed in the compute type, at this thread's precision.
 
 use std::ffi::c_void;
 
 use candle_core::backend::BackendStorage;
 use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::cublas::{result, sys};
+use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR;
 use candle_core::{CudaStorage, DType, Result, bail};
 
 use super::args::storage_len;
 use super::{Gpu, args};
+use crate::base::modes::{self, Precision};
 
 /// Where a batch of row-major matrices lies in a storage.
 #[derive(Clone, Copy)]
@@ -120,15 +122,10 @@ impl Gpu {
                 sys::cublasComputeType_t::CUBLAS_COMPUTE_64F,
                 doubles.each_ref().map(|factor| std::ptr::from_ref(factor).cast()),
             ),
-            _ => {
-                let tf32 = dtype == DType::F32 && candle_core::cuda::gemm_reduced_precision_f32();
-                let compute = if tf32 {
-                    sys::cublasComputeType_t::CUBLAS_COMPUTE_32F_FAST_TF32
-                } else {
-                    sys::cublasComputeType_t::CUBLAS_COMPUTE_32F
-                };
-                (compute, floats.each_ref().map(|factor| std::ptr::from_ref(factor).cast()))
-            }
+            _ => (
+                self.single_compute_type(dtype)?,
+                floats.each_ref().map(|factor| std::ptr::from_ref(factor).cast()),
+            ),
         };
         let operation = |at: Matrices| {
             if at.transposed {
@@ -169,6 +166,23 @@ impl Gpu {
             )
         }
         .w()
+    }
+
+    /// How to multiply operands of `dtype` into f32 sums. Half types use the tensor cores in any case.
+    fn single_compute_type(&self, dtype: DType) -> Result<sys::cublasComputeType_t> {
+        use sys::cublasComputeType_t::*;
+        let has_both_types = || {
+            let major =
+                self.stream.context().attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
+            major.w().map(|major| major >= 8)
+        };
+        Ok(match modes::current().precision {
+            _ if dtype != DType::F32 => CUBLAS_COMPUTE_32F,
+            Precision::Bf16 if has_both_types()? => CUBLAS_COMPUTE_32F_FAST_16BF,
+            Precision::Tf32 if has_both_types()? => CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ if candle_core::cuda::gemm_reduced_precision_f32() => CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => CUBLAS_COMPUTE_32F,
+        })
     }
 }
 

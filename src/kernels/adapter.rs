@@ -16,7 +16,7 @@ use super::add::add;
 use super::dropout::dropout;
 use super::linear::linear;
 use crate::base::lock;
-use crate::base::modes::{Mode, mode};
+use crate::base::modes::{Mode, Precision, mode, with_precision};
 use crate::primitives::{converted, widened};
 
 static BY_WEIGHT: LazyLock<Mutex<HashMap<TensorId, Weak<Adapter>>>> = LazyLock::new(Mutex::default);
@@ -71,7 +71,7 @@ impl Adapter {
     /// `w + scale b a`
     pub fn merged_weight(&self) -> Result<Tensor> {
         let [a, b] = self.factors.each_ref().map(Var::as_detached_tensor);
-        let update = linear(&(b * self.scale)?, &a.t()?, None)?;
+        let update = with_precision(Precision::Full, || linear(&(b * self.scale)?, &a.t()?, None))?;
         converted(&add(&widened(&self.weight)?, &update)?, self.weight.dtype())
     }
 

@@ -28,7 +28,7 @@ pub(super) fn product_dims(
     weight: &Tensor,
 ) -> Result<Vec<usize>> {
     check.float(name, x)?;
-    check.operand("weight", weight, x)?;
+    check.parameter("weight", weight, x)?;
     require!(
         check,
         weight.rank() == 2,
@@ -51,7 +51,7 @@ pub(super) fn product_dims(
 pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
     let dims = product_dims(CHECK, "input", x, weight)?;
     if let Some(bias) = bias {
-        CHECK.operand("bias", bias, x)?;
+        CHECK.parameter("bias", bias, x)?;
         let Ok(shape) = Shape::from(&dims[..]).broadcast_shape_binary_op(bias.shape(), CHECK.0)
         else {
             candle_core::bail!(
@@ -136,18 +136,18 @@ impl Kernels for Linear {
         let dy = as_rows(grad)?;
         let gradient = |(position, input): (usize, &Operand)| -> Result<Option<Gradient>> {
             let times = |a: &Tensor, b: &Tensor| {
-                Ok(Gradient::new(product(a, b, None, dy.dtype())?, input.shape()))
+                Ok(Gradient::new(product(a, b, None, input.dtype())?, input.shape()))
             };
             match position {
                 _ if !input.is_wanted() => Ok(None),
                 0 => times(&dy, &self.weight.detach()).map(Some),
                 // A copy of a strided x is not worth holding.
                 1 if !self.x.is_contiguous() => times(&dy.t()?, &as_rows(&self.x)?).map(Some),
-                1 => Ok(Some(Gradient::Factors(Factors {
-                    name: CHECK.0,
-                    dy: dy.clone(),
-                    x: as_rows(&self.x)?,
-                }))),
+                1 => {
+                    let factors =
+                        Factors::new(CHECK.0, [dy.clone(), as_rows(&self.x)?], input.dtype());
+                    Ok(Some(Gradient::Factors(factors)))
+                }
                 _ => times(&summing_row(&dy)?, &dy).map(Some),
             }
         };

@@ -9,35 +9,46 @@ use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, TensorId};
 
 use super::{Gradient, pass};
-use crate::base::{compute_dtype, storage_address};
+use crate::base::modes::{self, Precision};
+use crate::base::storage_address;
 use crate::primitives::matmul::{product, product_over};
 use crate::primitives::{filled, untracked};
 
 /// The gradient `dyᵀ · x` of the op `name`, as its two matrices.
 pub(crate) struct Factors {
-    pub name: &'static str,
-    pub dy: Tensor,
-    pub x: Tensor,
+    name: &'static str,
+    dy: Tensor,
+    x: Tensor,
+    /// The weight's.
+    dtype: DType,
+    precision: Precision,
 }
 
 impl Factors {
-    fn dims(&self) -> [usize; 2] {
+    /// They will be multiplied at the precision that holds now.
+    pub fn new(name: &'static str, [dy, x]: [Tensor; 2], dtype: DType) -> Self {
+        Self { name, dy, x, dtype, precision: modes::current().precision }
+    }
+
+    pub fn dims(&self) -> [usize; 2] {
         [self.dy.dims()[1], self.x.dims()[1]]
     }
 
     /// Whether holding these saves memory, and their product can be made without any more.
     pub(super) fn are_worth_holding(&self) -> bool {
         let Self { dy, x, .. } = self;
-        let is_ready = x.device().is_cpu()
-            && x.dtype() == compute_dtype(x.dtype())
-            && x.is_contiguous()
-            && dy.is_contiguous();
+        let is_ready = x.device().is_cpu() && x.is_contiguous() && dy.is_contiguous();
         is_ready && x.dims()[0] < x.dims()[1]
     }
 
     pub(super) fn multiply(&self) -> Result<Tensor> {
+        let storage = self.as_in_backward(|| product(&self.dy.t()?, &self.x, None, self.dtype))?;
+        Ok(untracked(storage, &self.dims()))
+    }
+
+    fn as_in_backward<T>(&self, work: impl FnOnce() -> T) -> T {
         let _span = tracing::trace_span!("backward", op = self.name).entered();
-        Ok(untracked(product(&self.dy.t()?, &self.x, None, self.x.dtype())?, &self.dims()))
+        modes::with_precision(self.precision, work)
     }
 }
 
@@ -65,15 +76,15 @@ impl StepGradients {
         }
         let len = |factors: &Factors| factors.dims().iter().product::<usize>();
         let mut buffers = HashMap::new();
-        for dtype in [DType::F32, DType::F64] {
-            let lens = waiting.values().filter(|factors| factors.x.dtype() == dtype).map(len);
+        for dtype in [DType::F16, DType::BF16, DType::F32, DType::F64] {
+            let lens = waiting.values().filter(|factors| factors.dtype == dtype).map(len);
             if let Some(longest) = lens.max() {
                 buffers
                     .insert(dtype, untracked(filled(0.0, longest, dtype, &Device::Cpu)?, longest));
             }
         }
         for (&variable, factors) in &waiting {
-            let room = buffers[&factors.x.dtype()].narrow(0, 0, len(factors))?;
+            let room = buffers[&factors.dtype].narrow(0, 0, len(factors))?;
             store.insert_id(variable, room.reshape(&factors.dims())?);
         }
         Ok(Self { store, waiting, buffers })
@@ -81,8 +92,9 @@ impl StepGradients {
 
     /// Gives the gradient of `variable` in the store its values.
     pub fn complete(&self, variable: &Tensor) -> Result<()> {
-        let Some(Factors { name, dy, x }) = self.waiting.get(&variable.id()) else { return Ok(()) };
-        let _span = tracing::trace_span!("backward", op = name).entered();
-        product_over(&self.buffers[&x.dtype()], &dy.t()?, x, false)
+        let Some(factors @ Factors { dy, x, dtype, .. }) = self.waiting.get(&variable.id()) else {
+            return Ok(());
+        };
+        factors.as_in_backward(|| product_over(&self.buffers[dtype], &dy.t()?, x, false))
     }
 }

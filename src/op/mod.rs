@@ -92,9 +92,10 @@ pub(crate) fn apply<O: Kernels>(mut op: O) -> Result<Tensor> {
     }
     // The backward is needed to make the output, and the output to finish the op.
     let finished = Arc::new(OnceLock::new());
-    let held = Arc::clone(&finished);
+    let (held, precision) = (Arc::clone(&finished), modes::current().precision);
     let output = graph::attach(name, &wanted, storage, shape, move |grad| {
-        backward(held.get().expect("`apply` has returned"), &saved, began, grad)
+        let op = held.get().expect("`apply` has returned");
+        modes::with_precision(precision, || backward(op, &saved, began, grad))
     })?;
     op.save(&output.detach());
     finished.get_or_init(|| op);

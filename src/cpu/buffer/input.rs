@@ -77,7 +77,11 @@ impl<'a> Input<'a> {
 
     /// Reads the elements as values of type `T`, which is theirs or their compute type.
     pub fn reader<T: Stored>(&self) -> Reader<'_, T> {
-        let elements = match self.data() {
+        Reader::new(self.elements())
+    }
+
+    pub(in crate::cpu) fn elements<T: Stored>(&self) -> Elements<'_, T> {
+        match self.data() {
             None => Elements::Absent,
             Some((CpuStorage::F16(all), offset)) if T::IS_SINGLE => Elements::F16(&all[offset..]),
             Some((CpuStorage::BF16(all), offset)) if T::IS_SINGLE => Elements::BF16(&all[offset..]),
@@ -85,8 +89,7 @@ impl<'a> Input<'a> {
                 let all = T::cpu_storage_as_slice(data).expect("the op has checked its dtypes");
                 Elements::Same(&all[offset..])
             }
-        };
-        Reader { elements, staging: Vec::new() }
+        }
     }
 
     /// Appends the first `len` elements of an integer tensor to `to`.
@@ -105,7 +108,7 @@ impl<'a> Input<'a> {
 
     /// All `len` elements. Half types are widened in parallel.
     pub fn read_all<A: Real>(&self, len: usize) -> Result<Cow<'_, [A]>> {
-        if let Elements::Same(values) = self.reader().elements {
+        if let Elements::Same(values) = self.elements() {
             return Ok(Cow::Borrowed(&values[..len]));
         }
         Ok(Cow::Owned(self.copied::<A>(len, A::DTYPE)?.into_values()))
@@ -147,14 +150,18 @@ pub(crate) struct Reader<'a, T> {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Elements<'a, T> {
+pub(in crate::cpu) enum Elements<'a, T> {
     Same(&'a [T]),
     F16(&'a [f16]),
     BF16(&'a [bf16]),
     Absent,
 }
 
-impl<T: Stored> Reader<'_, T> {
+impl<'a, T: Stored> Reader<'a, T> {
+    pub(in crate::cpu) fn new(elements: Elements<'a, T>) -> Self {
+        Self { elements, staging: Vec::new() }
+    }
+
     /// `len` elements from `start` on.
     #[inline(always)]
     pub fn read(&mut self, start: usize, len: usize) -> &[T] {

@@ -12,9 +12,10 @@ mod scratch;
 mod writer;
 
 pub(crate) use in_place::{modify, wide};
+pub(super) use input::Elements;
 pub(crate) use input::{Input, Reader, copy_of, values};
 pub use memory::keep_freed_memory;
 pub(crate) use memory::{WORTH_ASKING, allocate, require_room};
-pub(crate) use output::{Output, filled, gradient_from, storage_from, storage_of};
+pub(crate) use output::{Output, filled, gradient_from, storage_from};
 pub(crate) use scratch::{Scratch, to_cache_line};
 pub(crate) use writer::Writer;

@@ -61,18 +61,6 @@ pub(crate) fn filled(value: f64, len: usize, dtype: DType) -> Result<Storage> {
     }
 }
 
-/// `values` as a storage of `dtype`, whose compute type is `A`.
-pub(crate) fn storage_of<A: Real>(dtype: DType, values: Vec<A>) -> Result<Storage> {
-    if dtype == A::DTYPE {
-        return Ok(Storage::Cpu(A::to_cpu_storage_owned(values)));
-    }
-    let mut output = Output::new(dtype, values.len())?;
-    pool::run(values.len(), output.split(JOB), &|job, mut writer| {
-        writer.append(&values[job * JOB..values.len().min((job + 1) * JOB)]);
-    });
-    Ok(output.finish())
-}
-
 pub(crate) struct Output {
     /// `None` for a gradient that nobody wants: its writers discard what they get.
     storage: Option<CpuStorage>,

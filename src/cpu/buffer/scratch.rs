@@ -7,7 +7,7 @@ use std::ops::{Deref, DerefMut};
 use crate::cpu::simd::Stored;
 
 /// Larger buffers are freed.
-const MAX_KEPT_BYTES: usize = 1 << 20;
+const MAX_KEPT_BYTES: usize = 3 << 19;
 
 thread_local! {
     static SPARE: RefCell<Vec<Box<dyn Any>>> = RefCell::default();

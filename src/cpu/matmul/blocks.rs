@@ -3,7 +3,8 @@
 //! A block of the right operand is copied into panels that stay in the L2 cache, and a sliver of the
 //! left operand stays in L1 while it meets each of them. Meanwhile the next slivers are prefetched.
 
-use super::Matrix;
+use super::matrix::Matrix;
+use super::pairs::{Dot, Pairs, Plain, with_pairs};
 use super::panels::Lines;
 use super::tile::{Destination, TILE_ROWS, Tile};
 use crate::cpu::buffer::Scratch;
@@ -29,31 +30,50 @@ pub(super) const fn has_wide_tiles<S: Simd>() -> bool {
 /// # Safety
 /// That much of `destination` is this call's to write, and its addend is initialised.
 pub(super) unsafe fn multiply<A: Real>(a: Matrix<A>, b: Matrix<A>, destination: Destination<A>) {
-    #[inline(always)]
-    unsafe fn with_best_tile<S: Simd, A: Real>(
-        simd: S,
-        a: Matrix<A>,
-        b: Matrix<A>,
-        destination: Destination<A>,
-    ) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if const { has_wide_tiles::<S>() } {
-                multiply_in_tiles::<S, A, 4>(simd, a, b, destination)
-            } else {
-                multiply_in_tiles::<S, A, 1>(simd, a, b, destination)
-            }
-        }
-    }
     // SAFETY: the caller's promise.
-    vectorized!(|simd| unsafe { with_best_tile(simd, a, b, destination) })
+    vectorized!(|simd| unsafe { with_best_tile(simd, Plain, a, b, destination) })
+}
+
+/// The same for matrices of words.
+///
+/// # Safety
+/// As for [`multiply`].
+pub(super) unsafe fn multiply_words<A: Real>(
+    pairs: Pairs,
+    a: Matrix<A>,
+    b: Matrix<A>,
+    destination: Destination<A>,
+) {
+    // SAFETY: the caller's promise.
+    with_pairs!(pairs, A, |simd, dot| unsafe { with_best_tile(simd, dot, a, b, destination) })
 }
 
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-pub(super) unsafe fn multiply_in_tiles<S: Simd, A: Real, const VECTORS: usize>(
+unsafe fn with_best_tile<S: Simd, D: Dot, A: Real>(
     simd: S,
+    dot: D,
+    a: Matrix<A>,
+    b: Matrix<A>,
+    destination: Destination<A>,
+) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if const { has_wide_tiles::<S>() } {
+            multiply_in_tiles::<S, D, A, 4>(simd, dot, a, b, destination)
+        } else {
+            multiply_in_tiles::<S, D, A, 1>(simd, dot, a, b, destination)
+        }
+    }
+}
+
+/// # Safety
+/// As for [`multiply`].
+#[inline(always)]
+pub(super) unsafe fn multiply_in_tiles<S: Simd, D: Dot, A: Real, const VECTORS: usize>(
+    simd: S,
+    dot: D,
     a: Matrix<A>,
     b: Matrix<A>,
     mut destination: Destination<A>,
@@ -101,8 +121,8 @@ pub(super) unsafe fn multiply_in_tiles<S: Simd, A: Real, const VECTORS: usize>(
                         let destination = destination.part(row, column);
                         Tile::<S, A, $vectors>::prefetch(destination);
                         let tile: Tile<S, A, $vectors> = match a.is_transposed() {
-                            true => Tile::product(simd, len, (sliver, TILE_ROWS), panel),
-                            false => Tile::product(simd, len, (sliver, 1), panel),
+                            true => Tile::product(simd, dot, len, (sliver, TILE_ROWS), panel),
+                            false => Tile::product(simd, dot, len, (sliver, 1), panel),
                         };
                         // SAFETY: the caller's promise, and the first run writes the addend of the next.
                         unsafe { tile.store([rows - row, columns - column], destination) };

@@ -15,9 +15,9 @@ pub(crate) struct Rows<'a, A> {
     pub stride: usize,
 }
 
-impl<'a, A: Real> Rows<'a, A> {
+impl<'a, T: Copy> Rows<'a, T> {
     #[inline(always)]
-    pub fn row(self, row: usize) -> &'a [A] {
+    pub fn row(self, row: usize) -> &'a [T] {
         &self.data[row * self.stride..][..self.len]
     }
 
@@ -26,6 +26,12 @@ impl<'a, A: Real> Rows<'a, A> {
         prefetch(self.data.as_ptr().wrapping_add(row * self.stride + column));
     }
 
+    pub(super) fn prefetch_row(self, row: usize) {
+        (0..self.len).step_by(64 / size_of::<T>()).for_each(|column| self.prefetch(row, column));
+    }
+}
+
+impl<A: Real> Rows<'_, A> {
     /// Cuts the rows into panels of `width` columns, and writes one to each `panel_len` values of `to`.
     pub fn cut_into(self, to: &mut [A], width: usize, panel_len: usize) {
         vectorized!(|simd| for row in 0..self.count {

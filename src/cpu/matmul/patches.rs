@@ -3,9 +3,11 @@
 //! The right operand and the result are *sheets*: matrices whose rows are one vector each.
 
 use super::blocks::has_wide_tiles;
+use super::pairs::{Dot, Pairs, Plain, with_pairs, zip};
 use super::tile::TILE_ROWS;
-use crate::cpu::even_part;
+use crate::cpu::buffer::Scratch;
 use crate::cpu::simd::{Real, Simd, Vector, vectorized};
+use crate::cpu::{even_part, pitch_for};
 
 /// The most terms that are added one after another.
 pub(crate) const RUN: usize = 128;
@@ -30,17 +32,92 @@ pub(crate) struct Sheets<V> {
     pub stride: usize,
 }
 
+impl<A: Real> Sheets<&[A]> {
+    /// New sheets with a row for each of `steps`. `make` gets the old sheet from that row on.
+    fn gather(self, steps: &[usize], make: impl Fn(&[A], &mut [A])) -> Sheets<Scratch<A>> {
+        let stride = pitch_for::<A>(steps.len()) * A::LANES;
+        let mut values = Scratch::new(self.count * stride);
+        for (sheet, rows) in values.chunks_mut(stride).enumerate() {
+            for (step, to) in steps.iter().zip(rows.chunks_exact_mut(A::LANES)) {
+                make(&self.values[sheet * self.stride + step * A::LANES..], to);
+            }
+        }
+        Sheets { values, count: self.count, stride }
+    }
+}
+
+impl<A: Real> Sheets<Scratch<A>> {
+    fn borrowed(&self) -> Sheets<&[A]> {
+        Sheets { values: &self.values, count: self.count, stride: self.stride }
+    }
+}
+
 impl<A: Real> Patches<'_, A> {
     /// Multiplies by each sheet of `factors`, and adds row i of that to row `places[i]` of the same
     /// sheet of `sums`.
     pub fn add_times(self, factors: Sheets<&[A]>, mut sums: Sheets<&mut [A]>, places: &[usize]) {
-        vectorized!(|simd| self.add_in_tiles(simd, factors, &mut sums, places))
+        vectorized!(|simd| self.add_in_tiles(simd, Plain, factors, &mut sums, places))
+    }
+
+    /// The same, in `pairs` where that pays. A term shares a word with the one `gap` further down the
+    /// list, if their values lie as far apart as those of the first such two. The rest stay in f32.
+    pub fn add_times_in(
+        self,
+        pairs: Option<Pairs>,
+        gap: usize,
+        factors: Sheets<&[A]>,
+        mut sums: Sheets<&mut [A]>,
+        places: &[usize],
+    ) {
+        // Each word that is made must serve many products.
+        let pays = !self.by_lane && self.rows.len() >= 32 && factors.count >= 2;
+        let shift = self.terms.get(gap).and_then(|partner| partner.checked_sub(self.terms[0]));
+        let (Some(pairs), Some(shift), true) = (pairs, shift, pays) else {
+            return self.add_times(factors, sums, places);
+        };
+        let [paired, alone] = self.partners(gap, shift);
+        let offsets =
+            |steps: &[usize]| steps.iter().map(|&step| self.terms[step]).collect::<Vec<_>>();
+
+        let mut words = Scratch::new(self.values.len().next_multiple_of(A::LANES));
+        zip(self.values, &self.values[shift..], &mut words);
+        let rows = factors.gather(&paired, |row, to| {
+            zip(&row[..A::LANES], &row[gap * A::LANES..][..A::LANES], to)
+        });
+        let part = Patches { values: &words, terms: &offsets(&paired), ..self };
+        with_pairs!(pairs, A, |simd, dot| {
+            part.add_in_tiles(simd, dot, rows.borrowed(), &mut sums, places)
+        });
+
+        if !alone.is_empty() {
+            let rows = factors.gather(&alone, |row, to| to.copy_from_slice(&row[..A::LANES]));
+            Patches { terms: &offsets(&alone), ..self }.add_times(rows.borrowed(), sums, places);
+        }
+    }
+
+    /// The places in the list of the terms that come first in a word, and of those that are in none.
+    fn partners(self, gap: usize, shift: usize) -> [Vec<usize>; 2] {
+        let (mut paired, mut alone) = (Vec::new(), Vec::new());
+        let mut is_taken = vec![false; self.terms.len()];
+        for (step, &term) in self.terms.iter().enumerate() {
+            if is_taken[step] {
+                continue;
+            }
+            if self.terms.get(step + gap) == Some(&(term + shift)) {
+                is_taken[step + gap] = true;
+                paired.push(step);
+            } else {
+                alone.push(step);
+            }
+        }
+        [paired, alone]
     }
 
     #[inline(always)]
     fn add_in_tiles<S: Simd>(
         self,
         simd: S,
+        dot: impl Dot,
         factors: Sheets<&[A]>,
         sums: &mut Sheets<&mut [A]>,
         places: &[usize],
@@ -61,13 +138,13 @@ impl<A: Real> Patches<'_, A> {
                 let factors = (&factors.values[first..], factors.stride);
                 let sums = (&mut sums.values[sheet * sums.stride..], sums.stride);
                 if self.by_lane {
-                    part.add_run::<S, 1, true>(simd, factors, sums, places, chain)
+                    part.add_run::<S, 1, true>(simd, dot, factors, sums, places, chain)
                 } else if const { !has_wide_tiles::<S>() } || width == 1 {
-                    part.add_run::<S, 1, false>(simd, factors, sums, places, chain)
+                    part.add_run::<S, 1, false>(simd, dot, factors, sums, places, chain)
                 } else if width == 2 {
-                    part.add_run::<S, 2, false>(simd, factors, sums, places, chain)
+                    part.add_run::<S, 2, false>(simd, dot, factors, sums, places, chain)
                 } else {
-                    part.add_run::<S, 4, false>(simd, factors, sums, places, chain)
+                    part.add_run::<S, 4, false>(simd, dot, factors, sums, places, chain)
                 }
             }
             sheet += width;
@@ -83,6 +160,7 @@ impl<A: Real> Patches<'_, A> {
     fn add_run<S: Simd, const WIDTH: usize, const BY_LANE: bool>(
         self,
         simd: S,
+        dot: impl Dot,
         (factors, factor_stride): (&[A], usize),
         (sums, sum_stride): (&mut [A], usize),
         places: &[usize],
@@ -117,10 +195,10 @@ impl<A: Real> Patches<'_, A> {
                         let values = unsafe { sliver[row].get_unchecked(start..start + element) };
                         let value = match BY_LANE {
                             true => Vector::load_whole(simd, values),
-                            false => Vector::splat(simd, values[0].to_f64()),
+                            false => Vector::repeat(simd, values[0]),
                         };
                         for sheet in 0..WIDTH {
-                            tile[row][sheet] = loaded[sheet].mul_add(value, tile[row][sheet]);
+                            tile[row][sheet] = dot.add(tile[row][sheet], [loaded[sheet], value]);
                         }
                     }
                 }
@@ -139,12 +217,14 @@ impl<A: Real> Patches<'_, A> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::tests::numbers;
+    use super::super::tests::{every_kind_of_pairs, numbers};
     use super::*;
     use crate::cpu::simd::on_every_level;
 
-    fn assert_exact<S: Simd, A: Real>(simd: S, by_lane: bool) {
-        let rows: Vec<usize> = (0..17).map(|row| row * 5 % 23).collect();
+    type Multiply<'m, A> = &'m dyn Fn(Patches<A>, Sheets<&[A]>, Sheets<&mut [A]>, &[usize]);
+
+    fn assert_exact<A: Real>(by_lane: bool, multiply: Multiply<A>) {
+        let rows: Vec<usize> = (0..35).map(|row| row * 5 % 23).collect();
         let terms: Vec<usize> = (0..2 * RUN + 3).map(|term| term * 7 % 31).collect();
         let places: Vec<usize> = (0..rows.len()).rev().collect();
         let (count, stride) = (7, terms.len() * A::LANES);
@@ -160,20 +240,39 @@ mod tests {
                 }
             }
         }
-        Patches { values: &values, rows: &rows, terms: &terms, by_lane }.add_in_tiles(
-            simd,
+        multiply(
+            Patches { values: &values, rows: &rows, terms: &terms, by_lane },
             Sheets { values: &factors, count, stride },
-            &mut Sheets { values: &mut sums, count, stride },
+            Sheets { values: &mut sums, count, stride },
             &places,
         );
         assert!(sums == expected, "by lane: {by_lane}");
     }
 
+    fn assert_exact_with<S: Simd, A: Real>(simd: S, by_lane: bool) {
+        assert_exact::<A>(by_lane, &|patches, factors, mut sums, places| {
+            patches.add_in_tiles(simd, Plain, factors, &mut sums, places)
+        });
+    }
+
     #[test]
     fn products_are_exact_for_every_width_of_tile() {
         on_every_level!(|simd| for by_lane in [false, true] {
-            assert_exact::<_, f32>(simd, by_lane);
-            assert_exact::<_, f64>(simd, by_lane);
+            assert_exact_with::<_, f32>(simd, by_lane);
+            assert_exact_with::<_, f64>(simd, by_lane);
         });
+    }
+
+    #[test]
+    fn products_in_pairs_count_each_term_once() {
+        for (pairs, gap) in
+            every_kind_of_pairs().into_iter().flat_map(|pairs| [(pairs, 1), (pairs, 9)])
+        {
+            assert_exact::<f32>(false, &|patches, factors, sums, places| {
+                let [paired, alone] = patches.partners(gap, patches.terms[gap]);
+                assert!(paired.len() > 50 && !alone.is_empty());
+                patches.add_times_in(Some(pairs), gap, factors, sums, places)
+            });
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! The innermost loop of a matrix product: a tile of sums that stays in registers.
 
+use super::pairs::Dot;
 use crate::cpu::simd::intrinsics::{load_prefix, prefetch, store_prefix};
 use crate::cpu::simd::{Real, Simd, Vector};
 
@@ -20,9 +21,6 @@ pub(super) struct Destination<A> {
     pub to: Grid<A>,
     pub addend: Option<Grid<A>>,
 }
-
-// SAFETY: the jobs of a product write disjoint parts of it.
-unsafe impl<A: Send + Sync> Sync for Destination<A> {}
 
 impl<A> Grid<A> {
     #[inline(always)]
@@ -68,6 +66,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
     #[inline(always)]
     pub fn product(
         simd: S,
+        dot: impl Dot,
         depth: usize,
         (sliver, step): ([&[A]; TILE_ROWS], usize),
         (panel, width): (&[A], usize),
@@ -89,10 +88,10 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
                 }
                 for row in 0..TILE_ROWS {
                     // SAFETY: likewise.
-                    let factor = unsafe { sliver[row].get_unchecked(at * step) };
+                    let factor = unsafe { *sliver[row].get_unchecked(at * step) };
+                    let factor = Vector::repeat(simd, factor);
                     for vector in 0..VECTORS {
-                        sums[row][vector] =
-                            loaded[vector].mul_add(factor.to_f64(), sums[row][vector]);
+                        sums[row][vector] = dot.add(sums[row][vector], [loaded[vector], factor]);
                     }
                 }
                 at += 1;

@@ -17,7 +17,12 @@ pub(crate) use vector::{Mask, Real, Vector};
 macro_rules! vectorized {
     (|$simd:ident| $body:expr) => {{
         let level = fearless_simd::Level::new();
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(all(target_arch = "x86_64", sse2_only))]
+        let result = {
+            let token = level.as_sse2().expect("x86-64 includes SSE2");
+            $crate::cpu::vectorized!(@with token, $simd, $body)
+        };
+        #[cfg(all(target_arch = "x86_64", not(sse2_only)))]
         let result = if let Some(token) = level.as_avx512() {
             $crate::cpu::vectorized!(@with token, $simd, $body)
         } else if let Some(token) = level.as_avx2() {

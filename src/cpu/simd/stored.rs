@@ -112,14 +112,41 @@ impl Stored for bf16 {
     }
 }
 
+impl<S: Simd, A: Real> Vector<S, A> {
+    inlined! {
+        /// For f32: each lane rounded to bf16, with that of `high` in the upper half of its bits.
+        pub fn bf16_pairs(self, high: Self) -> Self {
+            let simd = self.simd();
+            let low = nearest_bf16(f32x16::from_slice(simd, &self.singles()));
+            let high = nearest_bf16(f32x16::from_slice(simd, &high.singles()));
+            let words: f32x16<S> = ((high << 16u32) | (low & 0xffff)).bitcast();
+            let mut lanes = [A::default(); 16];
+            for (lane, &word) in lanes.iter_mut().zip(words.as_slice()) {
+                *lane = A::from_f32(word);
+            }
+            Self::load_whole(simd, &lanes)
+        }
+
+        fn singles(self) -> [f32; 16] {
+            let mut singles = [0.0; 16];
+            for (single, lane) in singles.iter_mut().zip(self.lanes()) {
+                *single = lane.to_f32();
+            }
+            singles
+        }
+    }
+}
+
 inlined! {
-    /// The bits of the nearest bf16 values, with ties to even.
-    fn rounded<S: Simd>(vector: Vector<S, f32>) -> i16x16<S> {
-        let (simd, values): (S, f32x16<S>) = (vector.simd(), vector.0);
+    /// The bits of the nearest bf16 values, with ties to even, and their signs extended.
+    fn nearest_bf16<S: Simd>(values: f32x16<S>) -> i32x16<S> {
         let bits: i32x16<S> = values.bitcast();
-        let nearest = (bits + ((bits >> 16) & 1) + 0x7fff) >> 16;
-        let (low, high) = simd.split_i32x16(nearest | values.is_nan().to_vector());
-        simd.saturating_narrow_i32x8(low, high)
+        ((bits + ((bits >> 16) & 1) + 0x7fff) >> 16) | values.is_nan().to_vector()
+    }
+
+    fn rounded<S: Simd>(vector: Vector<S, f32>) -> i16x16<S> {
+        let (low, high) = vector.simd().split_i32x16(nearest_bf16(vector.0));
+        vector.simd().saturating_narrow_i32x8(low, high)
     }
 
     /// Copies fewer than 16 values as two overlapping pieces, which is quicker than a call to `memcpy`.

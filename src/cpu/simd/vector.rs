@@ -60,6 +60,9 @@ impl<S: Simd, A: Real> Vector<S, A> {
     inlined! {
         pub fn splat(simd: S, value: f64) -> Self { Self(Lanes::<S, A>::native(value, simd)) }
 
+        /// The bits of `value` in every lane.
+        pub fn repeat(simd: S, value: A) -> Self { Self(SimdBase::splat(simd, value)) }
+
         /// The first `A::LANES` values, or all of them followed by zeros.
         pub fn load(simd: S, values: &[A]) -> Self {
             match values.get(..A::LANES) {

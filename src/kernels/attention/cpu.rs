@@ -1,13 +1,14 @@
 use std::ops::Range;
 
-use candle_core::{Result, Storage};
+use candle_core::{DType, Result, Storage};
 
 use super::Attention;
 use crate::base::Operand;
+use crate::base::modes::allows_bf16;
 use crate::cpu::sweep::lane_max;
 use crate::cpu::{
-    Input, Matrix, Output, Reader, Real, Simd, Writer, allocate, even_part, pool, storage_of, sum,
-    update, vectorized,
+    Input, Matrix, Output, Pairs, Product, Reader, Real, Simd, Writer, allocate, even_part, pool,
+    sum, update, vectorized,
 };
 use crate::kernels::dropout::FactorBuffer;
 use crate::op::{CpuKernel, Operator, Storages, Upstream};
@@ -21,6 +22,7 @@ struct Call<'a> {
     inputs: [Input<'a>; 3],
     mask: Input<'a>,
     bias: Input<'a>,
+    pairs: Option<Pairs>,
 }
 
 /// Some queries of one head, and the keys that any of them sees.
@@ -101,13 +103,19 @@ impl Attention {
 }
 
 impl<'a> Call<'a> {
-    fn new(op: &'a Attention) -> Result<Self> {
+    fn new<A: Real>(op: &'a Attention) -> Result<Self> {
         Ok(Self {
             op,
             inputs: [Input::new(&op.q)?, Input::new(&op.k)?, Input::new(&op.v)?],
             mask: Input::optional(op.mask.as_ref())?,
             bias: Input::optional(op.bias.as_deref())?,
+            // Scores are rounded too, so this takes the mode even if the inputs are bf16.
+            pairs: Pairs::if_allowed::<A>(op.q.dtype() != DType::F16 && allows_bf16([A::DTYPE; 2])),
         })
+    }
+
+    fn product<'m, A: Real>(&self, a: Matrix<'m, A>, b: Matrix<'m, A>) -> Product<'m, A> {
+        Product::of(a, b, self.pairs)
     }
 
     fn readers<A: Real>(&self) -> [Reader<'_, A>; 3] {
@@ -140,7 +148,7 @@ impl<'a> Call<'a> {
         workspace: &mut Workspace<A>,
     ) {
         let (op, Workspace { p, cap_slopes, dropped, factors }) = (self.op, workspace);
-        q.times_into(k.t(), p);
+        self.product(q, k.t()).write_to(p);
         let (head, width) = (block.head, block.keys.len());
         let [per_sample, per_head, per_query, per_key] = op.mask_strides();
         let mask_start = head / op.heads * per_sample + head % op.heads * per_head;
@@ -207,7 +215,8 @@ impl<A: Real> CpuKernel<A> for Attention {
     type Saved = ();
 
     fn forward(&self) -> Result<(Storage, ())> {
-        let (call, length, dim, v_dim) = (Call::new(self)?, self.queries, self.dim, self.v_dim);
+        let (call, length, dim, v_dim) =
+            (Call::new::<A>(self)?, self.queries, self.dim, self.v_dim);
         let mut y = Output::new(self.q.dtype(), self.batch * self.heads * length * v_dim)?;
         pool::run(self.work(), y.split::<A>(length * v_dim), &|head, mut y| {
             let ([q, kv @ ..], (mut workspace, mut rows)) =
@@ -222,7 +231,8 @@ impl<A: Real> CpuKernel<A> for Attention {
                 let q = q.read((head * length + block.queries.start) * dim, count * dim);
                 let (q, k) = (Matrix::new(q, count, dim), block.key_rows(k, dim));
                 call.probabilities(&block, q, k, &mut workspace);
-                block.scores(workspace.weights()).times_into(block.key_rows(v, v_dim), &mut rows);
+                call.product(block.scores(workspace.weights()), block.key_rows(v, v_dim))
+                    .write_to(&mut rows);
                 y.append(&rows);
             }
         });
@@ -230,7 +240,7 @@ impl<A: Real> CpuKernel<A> for Attention {
     }
 
     fn backward(&self, _: &(), grad: &Upstream) -> Result<Storages> {
-        let (call, dy) = (Call::new(self)?, Input::new(grad)?);
+        let (call, dy) = (Call::new::<A>(self)?, Input::new(grad)?);
         let [mut dq, mut dk, mut dv] = [
             Output::gradient_of(&self.q)?,
             Output::gradient_of(&self.k)?,
@@ -263,7 +273,7 @@ impl<A: Real> CpuKernel<A> for Attention {
                 call.differentiate(kv_head, &dy, writers, job.dbias);
             }
         });
-        let dbias = bias_len.map(|_| storage_of(A::DTYPE, dbias)).transpose()?;
+        let dbias = bias_len.map(|_| Storage::Cpu(A::to_cpu_storage_owned(dbias)));
         Ok(vec![dq.finish_optional(), dk.finish_optional(), dv.finish_optional(), dbias])
     }
 }
@@ -298,16 +308,17 @@ impl Call<'_> {
             self.probabilities(&block, q, k, &mut workspace);
             if dv.is_wanted() {
                 let total = &mut dv_total[block.keys.start * v_dim..];
-                block.scores(workspace.weights()).t().add_times(dy, total);
+                self.product(block.scores(workspace.weights()).t(), dy).add_to(total);
             }
-            dy.times_into(v.t(), &mut ds);
+            self.product(dy, v.t()).write_to(&mut ds);
             self.differentiate_scores(&block, &workspace, &mut ds, dbias);
             if dq.is_wanted() {
-                block.scores(&ds).times_into(k, &mut rows);
+                self.product(block.scores(&ds), k).write_to(&mut rows);
                 dq.append(&rows);
             }
             if dk.is_wanted() {
-                block.scores(&ds).t().add_times(q, &mut dk_total[block.keys.start * dim..]);
+                let total = &mut dk_total[block.keys.start * dim..];
+                self.product(block.scores(&ds).t(), q).add_to(total);
             }
         }
         dk.append(&dk_total);

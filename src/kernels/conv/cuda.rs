@@ -10,6 +10,7 @@ use super::{Conv, Direction, Geometry};
 use crate::base::{Axis, Fibers, compute_dtype};
 use crate::cuda::{Args, Gpu, Input, Matrices, Module, args, module};
 use crate::op::{CudaKernel, Storages, cuda_gradients};
+use crate::primitives::matmul::beside;
 
 static KERNELS: Module = module!("conv");
 
@@ -38,7 +39,7 @@ impl CudaKernel for Conv {
         }
         if self.weight.is_wanted() {
             let [images, features] = self.images_and_features(gpu.input(&self.x)?, gpu.input(dy)?);
-            dw = Some(products.pair(&images, &features)?);
+            dw = Some(products.pair(&images, &features, self.weight.dtype())?);
         }
         if let Some(db) = &mut db {
             gpu.sum_channels(&gpu.input(dy)?, Fibers::along(dy.dims(), 1), db)?;
@@ -160,7 +161,10 @@ impl Products<'_> {
         let (gpu, groups, wide) = (self.gpu, self.geometry.groups, compute_dtype(self.dtype));
         let len = self.geometry.target_dims(direction).iter().product();
         let mut target = gpu.buffer(self.dtype, len)?;
-        let (source, weight, bias) = (gpu.input(source)?, gpu.input(weight)?, gpu.optional(bias)?);
+        let (weight, bias) =
+            (beside(weight, self.dtype)?, bias.map(|bias| beside(bias, self.dtype)).transpose()?);
+        let (source, weight) = (gpu.input(source)?, gpu.input(&weight)?);
+        let bias = gpu.optional(bias.as_ref())?;
         if self.is_depthwise() {
             let name = match direction {
                 Direction::Gather => "conv_depthwise_gather",
@@ -199,9 +203,9 @@ impl Products<'_> {
         Ok(target)
     }
 
-    fn pair(&self, images: &Input, features: &Input) -> Result<CudaStorage> {
+    fn pair(&self, images: &Input, features: &Input, dtype: DType) -> Result<CudaStorage> {
         if self.is_depthwise() {
-            return self.pair_depthwise(images, features);
+            return self.pair_depthwise(images, features, dtype);
         }
         let (gpu, len) = (self.gpu, self.geometry.weight_len());
         let mut sums = gpu.buffer(compute_dtype(self.dtype), len)?;
@@ -218,20 +222,24 @@ impl Products<'_> {
                 )?;
             }
         }
-        if sums.dtype() == self.dtype {
+        if sums.dtype() == dtype {
             Ok(sums)
         } else {
-            sums.to_dtype(&Layout::contiguous(len), self.dtype)
+            sums.to_dtype(&Layout::contiguous(len), dtype)
         }
     }
 
-    fn pair_depthwise(&self, images: &Input, features: &Input) -> Result<CudaStorage> {
+    fn pair_depthwise(
+        &self,
+        images: &Input,
+        features: &Input,
+        dtype: DType,
+    ) -> Result<CudaStorage> {
         let (gpu, len, wide) = (self.gpu, self.geometry.weight_len(), compute_dtype(self.dtype));
         let windows = self.geometry.batch * self.geometry.feature_plane();
         let part_len = windows.div_ceil(PARTS).max(MIN_PART).next_multiple_of(WARP);
         let parts = windows.div_ceil(part_len);
-        let (mut partials, mut sums) =
-            (gpu.buffer(wide, parts * len)?, gpu.buffer(self.dtype, len)?);
+        let (mut partials, mut sums) = (gpu.buffer(wide, parts * len)?, gpu.buffer(dtype, len)?);
         let args = self.depthwise_args().with([windows, part_len]).with([images, features]);
         let kernel = KERNELS.kernel("conv_depthwise_pair", self.dtype);
         gpu.over_span(kernel, gpu.span(WARP * parts * len, 1), args.with(&mut partials))?;

@@ -91,7 +91,7 @@ impl Convolution {
     ) -> Result<Tensor> {
         check.float("input", x)?;
         check.batch_of_planes(x, rank)?;
-        check.operand("weight", weight, x)?;
+        check.parameter("weight", weight, x)?;
         require!(
             check,
             weight.rank() == rank,
@@ -103,7 +103,7 @@ impl Convolution {
         let dims = geometry.target_dims(direction);
         check.size("the output", &dims)?;
         let per_channel = |bias: &Tensor| -> Result<Operand> {
-            check.operand("bias", bias, x)?;
+            check.parameter("bias", bias, x)?;
             // As in candle-nn, one value may serve all channels.
             if bias.dims() == [1] && dims[1] > 1 {
                 return Ok(Operand::new(&bias.broadcast_as(dims[1])?));

@@ -6,7 +6,7 @@
 
 use std::sync::Mutex;
 
-use candle_core::{DType, Result, Shape, Storage, Tensor};
+use candle_core::{Result, Shape, Storage, Tensor};
 
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
 use crate::base::{Operand, compute_dtype, lock, require};
@@ -14,7 +14,7 @@ use crate::cpu::even_part;
 use crate::kernels::adapter::Adapter;
 use crate::kernels::linear::{linear, product_dims};
 use crate::op::{self, Gradient, Gradients, Kernels, Operator, Phase, Upstream, run_kernel};
-use crate::primitives::matmul::{as_rows, product, product_over, summing_row};
+use crate::primitives::matmul::{as_rows, beside, product, product_over, summing_row};
 use crate::primitives::{SKIPPED, converted, copy_of, require_room, untracked, update, widened};
 
 struct LinearCrossEntropy {
@@ -40,7 +40,7 @@ pub(crate) fn linear_cross_entropy(
         "class_dim is {dim}, expected the last dimension for forward_linear"
     );
     if let Some(bias) = bias {
-        CHECK.operand("bias", bias, hidden)?;
+        CHECK.parameter("bias", bias, hidden)?;
         CHECK.shape("bias", bias, &dims[dim..])?;
     }
     let checked = Target::new(target, hidden, &dims, dim, options)?;
@@ -173,13 +173,7 @@ impl LinearCrossEntropy {
     fn by_chunks(&self, upstream: Option<&Tensor>) -> Result<(Tensor, Vec<Option<Tensor>>)> {
         let (rows, (classes, features), wide) =
             (self.row_count(), self.weight.dims2()?, compute_dtype(self.hidden.dtype()));
-        // A GPU multiplies half types faster; the CPU would widen the weight for every chunk.
-        let operand_dtype: DType =
-            if self.hidden.device().is_cpu() { wide } else { self.hidden.dtype() };
-        let (hidden, weight) = (
-            converted(&as_rows(&self.hidden)?, operand_dtype)?,
-            converted(&self.weight.detach(), operand_dtype)?,
-        );
+        let (hidden, weight) = (as_rows(&self.hidden)?, beside(&self.weight, self.hidden.dtype())?);
         let bias = self.bias.as_ref().map(|bias| widened(&bias.detach())).transpose()?;
         let soft = self.target.soft().map(|soft| as_rows(soft)).transpose()?;
         let upstream = upstream.map(|grad| grad.flatten_all()?.broadcast_as(rows)).transpose()?;
@@ -211,7 +205,7 @@ impl LinearCrossEntropy {
                 .flatten();
             drop((op, saved));
             let Some(dlogits) = gradients.next() else { continue };
-            let dlogits = converted(&dlogits.into_tensor()?, operand_dtype)?;
+            let dlogits = beside(&dlogits.into_tensor()?, hidden.dtype())?;
             dt.extend(gradients.next().map(Gradient::into_tensor).transpose()?);
             if wanted(Some(&self.hidden)) {
                 dh.push(untracked(product(&dlogits, &weight, None, wide)?, (len, features)));

@@ -1,7 +1,8 @@
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 
 use super::stored_form;
-use crate::cpu::{Input, Matrix, Real, storage_of, values, wide};
+use crate::base::modes::allows_bf16;
+use crate::cpu::{Factor, Input, Pairs, Product, Real, values, wide};
 
 pub(super) fn product<A: Real>(
     a: &Tensor,
@@ -10,7 +11,7 @@ pub(super) fn product<A: Real>(
     dtype: DType,
 ) -> Result<Storage> {
     let bias = bias.map(values::<A>).transpose()?;
-    storage_of(dtype, with_matrices(a, b, |lhs, rhs| lhs.times(rhs, bias.as_deref()))?)
+    with_product(a, b, |product| product.into_storage(dtype, bias.as_deref()))?
 }
 
 pub(super) fn product_over<A: Real>(
@@ -19,27 +20,22 @@ pub(super) fn product_over<A: Real>(
     b: &Tensor,
     adds: bool,
 ) -> Result<()> {
-    with_matrices::<A, _>(a, b, |lhs, rhs| {
-        lhs.times_over(rhs, wide::<A>(total), adds);
-        Ok(())
+    with_product::<A, _>(a, b, |product| match adds {
+        true => product.add_to(wide::<A>(total)),
+        false => product.write_over(total),
     })
 }
 
-fn with_matrices<A: Real, R>(
+fn with_product<A: Real, R>(
     a: &Tensor,
     b: &Tensor,
-    multiply: impl FnOnce(Matrix<A>, Matrix<A>) -> Result<R>,
+    finish: impl FnOnce(Product<A>) -> R,
 ) -> Result<R> {
-    fn matrix<'a, A: Real>(
-        (stored, transposed): &(Tensor, bool),
-        values: &'a [A],
-    ) -> Matrix<'a, A> {
-        let matrix = Matrix::new(values, stored.dims()[0], stored.dims()[1]);
-        if *transposed { matrix.t() } else { matrix }
-    }
-    let (a, b) = (stored_form(a)?, stored_form(b)?);
-    multiply(
-        matrix(&a, &Input::new(&a.0)?.read_all(a.0.elem_count())?),
-        matrix(&b, &Input::new(&b.0)?.read_all(b.0.elem_count())?),
-    )
+    let ((a, transposes_a), (b, transposes_b)) = (stored_form(a)?, stored_form(b)?);
+    let inputs = [Input::new(&a)?, Input::new(&b)?];
+    Ok(finish(Product {
+        a: Factor::new(&inputs[0], a.dims2()?.into(), transposes_a),
+        b: Factor::new(&inputs[1], b.dims2()?.into(), transposes_b),
+        pairs: Pairs::if_allowed::<A>(allows_bf16([a.dtype(), b.dtype()])),
+    }))
 }

@@ -1,6 +1,6 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
-use super::stored_form;
+use super::{beside, stored_form};
 use crate::cuda::{Gpu, Matrices};
 
 pub(super) fn product(
@@ -12,7 +12,7 @@ pub(super) fn product(
 ) -> Result<Storage> {
     let shape = (a.dim(0)?, b.dim(1)?);
     let mut c = match bias {
-        Some(bias) => gpu.copy_of(&bias.detach().broadcast_as(shape)?)?,
+        Some(bias) => gpu.copy_of(&bias.detach().to_dtype(dtype)?.broadcast_as(shape)?)?,
         None => gpu.buffer(dtype, shape.0 * shape.1)?,
     };
     multiply(gpu, a, b, &mut c, bias.is_some())?;
@@ -34,10 +34,11 @@ fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) 
         if *transposed { matrix.t() } else { matrix }
     };
     let (product, a, b) = (Matrices::new(a.dim(0)?, b.dim(1)?), stored_form(a)?, stored_form(b)?);
+    let (a_values, b_values) = (beside(&a.0, b.0.dtype())?, beside(&b.0, a.0.dtype())?);
     gpu.multiply(
         1,
-        (gpu.input(&a.0)?.data(), layout(&a)),
-        (gpu.input(&b.0)?.data(), layout(&b)),
+        (gpu.input(&a_values)?.data(), layout(&a)),
+        (gpu.input(&b_values)?.data(), layout(&b)),
         (c, product),
         adds,
     )

@@ -1,4 +1,6 @@
-//! Products of two matrices of one dtype and any strides, summed in the compute type.
+//! Products of two matrices of any strides, summed in the compute type, at this thread's precision.
+//!
+//! One operand may be f32 beside a half one. It is then rounded to that type where this is faster.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -8,7 +10,7 @@ use candle_core::{DType, Result, Storage, Tensor};
 
 use super::{StorageMut, copy_of, filled, in_place, untracked};
 
-/// `a · b + bias`, where `dtype` is that of the operands or their compute type, and so is the bias.
+/// `a · b + bias`, where `dtype` is that of an operand or their compute type, and so is the bias's.
 pub(crate) fn product(
     a: &Tensor,
     b: &Tensor,
@@ -25,7 +27,7 @@ pub(crate) fn product(
     }
 }
 
-/// Writes `a · b` over the start of `total`, which is of the compute type, or `adds` it there.
+/// Writes `a · b` over the start of `total`, or `adds` it there if that is of the compute type.
 pub(crate) fn product_over(total: &Tensor, a: &Tensor, b: &Tensor, adds: bool) -> Result<()> {
     in_place(total, |storage| match storage {
         #[cfg(feature = "cuda")]
@@ -41,6 +43,15 @@ pub(crate) fn product_over(total: &Tensor, a: &Tensor, b: &Tensor, adds: bool) -
 pub(crate) fn summing_row(matrix: &Tensor) -> Result<Tensor> {
     let rows = matrix.dim(0)?;
     Ok(untracked(filled(1.0, rows, matrix.dtype(), matrix.device())?, (1, rows)))
+}
+
+/// `operand` as the device multiplies it with one of dtype `other`, for a caller with several products
+/// to make. cuBLAS takes one dtype, and the CPU converts as it goes.
+pub(crate) fn beside(operand: &Tensor, other: DType) -> Result<Tensor> {
+    match operand.device().is_cuda() && operand.dtype() == DType::F32 {
+        true => operand.detach().to_dtype(other),
+        false => Ok(operand.detach()),
+    }
 }
 
 /// `tensor` without its graph, as a matrix with the same last dimension.

@@ -91,9 +91,9 @@ pub fn conv(dims: &[usize], outputs: usize, conv: Conv) -> Row {
     let bound = 2.0 / (terms as f64).sqrt();
     let mut inputs = vec![
         data("x", dims),
-        Input::new("w", Role::Weight, &weight).with(Values::Between(-bound, bound)),
+        Input::new("w", Role::Parameter, &weight).with(Values::Between(-bound, bound)),
     ];
-    inputs.extend(bias.then(|| Input::new("b", Role::Weight, &[outputs])));
+    inputs.extend(bias.then(|| Input::new("b", Role::Parameter, &[outputs])));
 
     let setting = |both: (usize, usize)| if axes == 1 { (both.1, both.1) } else { both };
     let settings = [stride, padding, dilation, extra].map(setting);

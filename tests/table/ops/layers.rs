@@ -63,9 +63,9 @@ pub fn linear(dims: &[usize], outputs: usize, bias: Option<&[usize]>) -> Row {
     let bound = 2.0 / (features as f64).sqrt();
     let mut inputs = vec![
         data("x", dims),
-        Input::new("w", Role::Weight, &[outputs, features]).with(Values::Between(-bound, bound)),
+        Input::new("w", Role::Parameter, &[outputs, features]).with(Values::Between(-bound, bound)),
     ];
-    inputs.extend(bias.map(|dims| Input::new("b", Role::Weight, dims)));
+    inputs.extend(bias.map(|dims| Input::new("b", Role::Parameter, dims)));
     let torch = match bias {
         None => "F.linear(x, w)",
         Some(dims) if dims == [outputs] => "F.linear(x, w, b)",

@@ -6,8 +6,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::pitch_for;
-use crate::cpu::{Real, Rows, Scratch, even_part};
+use crate::cpu::{Real, Rows, Scratch, even_part, pitch_for};
 
 /// The most sheets of a block.
 const MAX_SHEETS: usize = 8;

@@ -7,9 +7,10 @@ use super::bands::{Band, Bands};
 use super::blocks::{Block, Blocks};
 use super::phases::Phase;
 use super::stage::{Stage, offsets};
+use crate::base::modes::allows_bf16;
 use crate::cpu::{
-    Input, Output, Patches, RUN, Reader, Real, Scratch, Sheets, Writer, allocate, even_part, pool,
-    to_cache_line, values,
+    Input, Output, Pairs, Patches, RUN, Reader, Real, Scratch, Sheets, Writer, allocate, even_part,
+    pool, to_cache_line, values,
 };
 
 /// The vectors of sums that a job keeps in the L2 cache.
@@ -54,14 +55,18 @@ impl<A: Real> Plan<A> {
         self.sources * self.geometry.taps()
     }
 
-    /// How many of the source's channels are staged at a time.
-    fn chunk(&self, [down, across]: [Phase; 2]) -> usize {
-        even_part(self.sources, (RUN / (down.taps * across.taps)).max(1))
+    /// How many of the source's channels are staged at a time, if so many share a word.
+    fn chunk(&self, [down, across]: [Phase; 2], per_word: usize) -> usize {
+        let words = self.sources.div_ceil(per_word);
+        self.sources.min(per_word * even_part(words, (RUN / (down.taps * across.taps)).max(1)))
     }
 
     pub fn run(&self, source: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Storage> {
         let mut target = Output::new(source.dtype(), self.target_dims.iter().product())?;
         let (phases, bias) = (self.phases(), bias.map(values::<A>).transpose()?);
+        let pairs = Pairs::if_allowed::<A>(
+            !self.blocks.by_lane && allows_bf16([source.dtype(), weight.dtype()]),
+        );
         let (weights, source) = (self.packed(weight, &phases)?, Input::new(source)?);
         pool::run(self.geometry.work(), self.jobs(&mut target), &|job, mut writers| {
             let (index, band) =
@@ -74,7 +79,7 @@ impl<A: Real> Plan<A> {
             let (mut source, mut weights) = (source.reader(), &weights[index][..]);
             weights = &weights[to_cache_line(weights.as_ptr())..];
             for &phase in &phases {
-                self.add_phase(&mut source, (&band, &block), phase, weights, &mut sums);
+                self.add_phase(&mut source, (&band, &block), phase, pairs, weights, &mut sums);
                 weights = &weights[self.sources * phase[0].taps * phase[1].taps * A::LANES..];
             }
             block.unpack(positions, &sums, &mut |column| {
@@ -145,10 +150,12 @@ impl<A: Real> Plan<A> {
         source: &mut Reader<A>,
         (band, block): (&Band, &Block<A>),
         phase @ [down, across]: [Phase; 2],
+        pairs: Option<Pairs>,
         weights: &[A],
         sums: &mut [A],
     ) {
-        let (chunk, taps, by_lane) = (self.chunk(phase), down.taps * across.taps, block.by_lane);
+        let chunk = self.chunk(phase, if pairs.is_some() { 2 } else { 1 });
+        let (taps, by_lane) = (down.taps * across.taps, block.by_lane);
         let Some(mut stage) = Stage::new(self.source_dims, band, phase, chunk, by_lane) else {
             return;
         };
@@ -165,7 +172,10 @@ impl<A: Real> Plan<A> {
             let channels = first..self.sources.min(first + chunk);
             stage.load(source, &block.groups, self.sources, channels.clone());
             let terms = &stage.taps[..channels.len() * taps];
-            Patches { values: &stage.values, rows: &stage.windows, terms, by_lane }.add_times(
+            // A word holds the same tap of two channels.
+            Patches { values: &stage.values, rows: &stage.windows, terms, by_lane }.add_times_in(
+                pairs,
+                taps,
                 Sheets {
                     values: &weights[first * taps * A::LANES..],
                     count,
@@ -187,9 +197,9 @@ impl<A: Real> Plan<A> {
         let weights = sheet * (2 * blocks * sheets + blocks.min(threads) * sheets + 1) as f64;
         let widest = [self.geometry.rows, self.geometry.columns]
             .map(|axis| Phase::widest(axis, self.direction));
-        // A phase with fewer taps stages more channels at a time.
+        // A phase with fewer taps stages more channels at a time, and words are a second copy.
         let stage =
-            4.0 * Stage::<A>::memory(&band, widest, self.chunk(widest), self.blocks.by_lane);
+            5.0 * Stage::<A>::memory(&band, widest, self.chunk(widest, 2), self.blocks.by_lane);
         let writers = self.target_dims[0] * blocks * self.bands.per_plane();
         let phases = (self.geometry.taps() * 2 * size_of::<[Phase; 2]>()) as f64;
         weights

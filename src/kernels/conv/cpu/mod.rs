@@ -8,7 +8,7 @@ mod pair;
 mod phases;
 mod stage;
 
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{DType, Result, Storage, Tensor};
 
 use super::{Conv, Geometry};
 use crate::base::Axis;
@@ -39,9 +39,10 @@ impl<A: Real> CpuKernel<A> for Conv {
         });
         let dw = self.weight.is_wanted().then(|| {
             let [images, features] = self.images_and_features::<&Tensor>(&self.x, dy);
-            pair::Plan::<A>::new(geometry).run(images, features)
+            pair::Plan::<A>::new(geometry).run(images, features, self.weight.dtype())
         });
-        let db = self.bias.as_ref().filter(|bias| bias.is_wanted()).map(|_| channel_sums::<A>(dy));
+        let bias = self.bias.as_ref().filter(|bias| bias.is_wanted());
+        let db = bias.map(|bias| channel_sums::<A>(dy, bias.dtype()));
         [dx, dw, db].into_iter().map(Option::transpose).collect()
     }
 }
@@ -92,7 +93,7 @@ pub(super) fn working_memory(op: &Conv) -> usize {
 }
 
 /// The sum of each channel of `[batch, channels, ..]`.
-fn channel_sums<A: Real>(tensor: &Tensor) -> Result<Storage> {
+fn channel_sums<A: Real>(tensor: &Tensor, dtype: DType) -> Result<Storage> {
     let (input, batch, channels) = (Input::new(tensor)?, tensor.dim(0)?, tensor.dim(1)?);
     let plane = tensor.elem_count() / (batch * channels);
     let (mut sums, per_job) = (vec![0.0; channels], JOB.div_ceil(batch * plane));
@@ -108,11 +109,5 @@ fn channel_sums<A: Real>(tensor: &Tensor) -> Result<Storage> {
             }
         })
     });
-    Ok(storage_from(tensor.dtype(), sums))
-}
-
-/// A length of at least `len`, in an odd number of vectors, so that rows which start that far apart
-/// do not compete for the same cache sets.
-fn pitch_for<A: Real>(len: usize) -> usize {
-    (len.div_ceil(A::LANES) | 1) * A::LANES
+    Ok(storage_from(dtype, sums))
 }

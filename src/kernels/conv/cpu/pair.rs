@@ -5,16 +5,17 @@
 
 use std::ops::Range;
 
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{DType, Result, Storage, Tensor};
 
 use super::super::Geometry;
 use super::bands::{Band, Bands};
 use super::blocks::{Block, Blocks};
 use super::phases::Phase;
 use super::stage::Stage;
+use crate::base::modes::allows_bf16;
 use crate::cpu::{
-    Input, LongSum, Output, Patches, RUN, Reader, Real, Scratch, Sheets, even_part, pool, update,
-    vectorized,
+    Input, LongSum, Output, Pairs, Patches, RUN, Reader, Real, Scratch, Sheets, even_part, pool,
+    update, vectorized,
 };
 
 /// The most taps of a chunk, over all its channels.
@@ -58,8 +59,9 @@ impl<A: Real> Plan<A> {
         [self.geometry.rows, self.geometry.columns].map(Phase::gathering)
     }
 
-    pub fn run(&self, images: &Tensor, features: &Tensor) -> Result<Storage> {
-        let mut weight = Output::new(images.dtype(), self.geometry.weight_len())?;
+    pub fn run(&self, images: &Tensor, features: &Tensor, dtype: DType) -> Result<Storage> {
+        let mut weight = Output::new(dtype, self.geometry.weight_len())?;
+        let pairs = Pairs::if_allowed::<A>(allows_bf16([images.dtype(), features.dtype()]));
         let (images, features) = (Input::new(images)?, Input::new(features)?);
         let mut jobs = Vec::new();
         for block in 0..self.blocks.count() {
@@ -70,7 +72,13 @@ impl<A: Real> Plan<A> {
         let mut partials = pool::map(self.geometry.work(), jobs, &|_, (block, chunk, part)| {
             let bands = self.bands.count();
             let bands = part * bands / self.parts..(part + 1) * bands / self.parts;
-            self.sum([images.reader(), features.reader()], &self.blocks.get(block), chunk, bands)
+            self.sum(
+                [images.reader(), features.reader()],
+                pairs,
+                &self.blocks.get(block),
+                chunk,
+                bands,
+            )
         });
         let heights: Vec<usize> = self.blocks.iter().map(|block| block.channels.len()).collect();
         let widths: Vec<usize> =
@@ -96,6 +104,7 @@ impl<A: Real> Plan<A> {
     fn sum(
         &self,
         [mut images, mut features]: [Reader<A>; 2],
+        pairs: Option<Pairs>,
         block: &Block<A>,
         chunk: Range<usize>,
         bands: Range<usize>,
@@ -112,8 +121,11 @@ impl<A: Real> Plan<A> {
             stage.load(&mut images, &block.groups, self.geometry.image_channels, chunk.clone());
             let factors = self.packed(&mut features, block, &band);
             long.make_room(&mut sums, band.positions().div_ceil(RUN));
+            // A word holds two neighbouring windows.
             Patches { values: &stage.values, rows: &stage.taps, terms: &stage.windows, by_lane }
-                .add_times(
+                .add_times_in(
+                    pairs,
+                    1,
                     Sheets { values: &factors, count, stride: factors.len() / count },
                     Sheets { values: &mut sums, count, stride },
                     &places,
@@ -147,6 +159,6 @@ impl<A: Real> Plan<A> {
         let sums = (self.blocks.get(0).sheets() * size_of::<A>()) as f64 * sheet as f64;
         let stage =
             Stage::<A>::memory(&self.bands.get(0), self.phases(), self.chunk, self.blocks.by_lane);
-        jobs as f64 * sums + threads * (4.0 * sums + stage)
+        jobs as f64 * sums + threads * (4.0 * sums + 2.0 * stage)
     }
 }

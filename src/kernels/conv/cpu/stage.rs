@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use super::bands::Band;
 use super::phases::Phase;
-use super::pitch_for;
-use crate::cpu::{BLOCK, Reader, Real, Rows, Scratch};
+use crate::cpu::{BLOCK, Reader, Real, Rows, Scratch, pitch_for};
 
 /// How one axis is laid out in the copy: as runs of source positions that are `step` apart.
 struct Layout {
