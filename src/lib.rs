@@ -26,7 +26,8 @@
 //! # What holds for every op of this crate
 //!
 //! - It takes f32, f64, f16 and bf16, with any strides or offset, and empty tensors.
-//! - Half types are computed in f32 and rounded once. The output has the input's dtype.
+//! - Half types are computed in f32 and rounded once. The output has the input's dtype. Parameters may
+//!   be f32 beside a half input.
 //! - Every tracked float input gets its gradient. Where none is offered, as for a class weight, a
 //!   tracked input is an error in forward.
 //! - Results are the same bit for bit from run to run, whatever the number of threads.
@@ -91,7 +92,7 @@ pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};
 pub use op::checkpoint;
 pub use op::pass::backward;
-pub use optim::AdamW;
+pub use optim::{AdamW, ParamsSGD, SGD};
 
 /// Compiles and runs the Rust snippets of the README and the manual.
 #[cfg(doctest)]

@@ -1,7 +1,7 @@
 //! Trains a Llama for tools/pytorch/bench_step.py, which does the same in PyTorch and compares.
 //!
 //! For each line that it reads it takes a step, and prints a line of JSON: the loss, the time, a
-//! profile, and the peak memory so far.
+//! profile, and the peak memory so far. At the line `evaluate` it prints the held-out loss instead.
 
 #[path = "../../examples/finetune/llama.rs"]
 mod llama;
@@ -18,15 +18,15 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use candle_core::Device;
-use candle_fused::{AdamW, Optimizer};
+use candle_core::{DType, Device, Tensor};
+use candle_fused::{AdamW, Optimizer, Precision, no_grad, with_precision};
 use clap::{Parser, ValueEnum};
 
 #[derive(Parser)]
 struct Options {
     /// A folder with the model.
     model: String,
-    /// A safetensors file whose `tokens` are [steps, batch, length + 1].
+    /// A safetensors file whose `tokens` and `held_out` are [steps, batch, length + 1].
     tokens: PathBuf,
     variant: Variant,
     /// Save the gradients of the first batch here, instead of training.
@@ -40,19 +40,37 @@ enum Variant {
     Renamed,
     Checkpointing,
     Lora,
+    /// f32 weights, under `Precision::Bf16`.
+    Bf16Products,
+    /// f32 weights, with 8-bit moments.
+    ByteMoments,
+    Bf16Weights,
+    /// bf16 weights, with 8-bit moments.
+    Lean,
 }
 
 fn main() -> Result<()> {
     let (options, device) = (Options::parse(), Device::cuda_if_available(0)?);
-    let model = model_files::ModelFiles::find(&options.model)?
-        .load((options.variant == Variant::Lora).then_some(8), &device)?;
-    let tokens = candle_core::safetensors::load(&options.tokens, &device)?
-        .remove("tokens")
-        .context("the file has no tokens")?;
-    let loss_at = |step: usize| match options.variant {
-        Variant::Renamed => renamed::loss(&model, &tokens.get(step)?),
-        variant => model.loss(&tokens.get(step)?, variant == Variant::Checkpointing),
+    let variant = options.variant;
+    let dtype = match variant {
+        Variant::Bf16Weights | Variant::Lean => DType::BF16,
+        _ => DType::F32,
     };
+    let precision =
+        if variant == Variant::Bf16Products { Precision::Bf16 } else { Precision::Full };
+    let lora_rank = (variant == Variant::Lora).then_some(8);
+    let model = model_files::ModelFiles::find(&options.model)?.load(lora_rank, dtype, &device)?;
+    let file = candle_core::safetensors::load(&options.tokens, &device)?;
+    let [tokens, held_out] = ["tokens", "held_out"].map(|key| file.get(key).context(key));
+    let (tokens, held_out) = (tokens?, held_out?);
+    let loss_of = |batch: &Tensor| {
+        with_precision(precision, || match variant {
+            Variant::Renamed => renamed::loss(&model, batch),
+            _ => model.loss(batch, variant == Variant::Checkpointing),
+        })
+    };
+    let loss_at = |step: usize| loss_of(&tokens.get(step)?);
+    let number = |loss: Tensor| loss.to_dtype(DType::F32)?.to_scalar::<f32>();
     if let Some(path) = &options.gradients {
         let (grads, vars) = (loss_at(0)?.backward()?, model.vars.data().lock().unwrap());
         let named: HashMap<_, _> =
@@ -60,13 +78,22 @@ fn main() -> Result<()> {
         return Ok(candle_core::safetensors::save(&named, path)?);
     }
     let mut optimizer = AdamW::new_lr(model.vars.all_vars(), 5e-5)?;
+    if matches!(variant, Variant::ByteMoments | Variant::Lean) {
+        optimizer = optimizer.with_8_bit_moments();
+    }
     for (step, request) in std::io::stdin().lines().enumerate() {
-        request?;
+        if request? == "evaluate" {
+            let losses =
+                (0..held_out.dim(0)?).map(|at| number(no_grad(|| loss_of(&held_out.get(at)?))?));
+            let total: f32 = losses.sum::<candle_core::Result<_>>()?;
+            println!("{}", total / held_out.dim(0)? as f32);
+            continue;
+        }
         let started = Instant::now();
         let (loss, profile) = profile::kernel_times(&Device::Cpu, || {
             let loss = loss_at(step)?;
             optimizer.backward_step(&loss)?;
-            loss.to_scalar::<f32>()
+            number(loss)
         });
         let seconds = started.elapsed().as_secs_f64();
         println!(

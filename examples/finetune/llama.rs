@@ -175,17 +175,18 @@ pub struct Llama {
 }
 
 impl Llama {
-    /// `weights` may be of any float dtype; training is in f32.
+    /// Trains in the dtype of `weights`, which all have the same.
     pub fn new(
         config: Config,
         weights: impl Iterator<Item = Result<(String, Tensor)>>,
         lora_rank: Option<usize>,
         device: &Device,
     ) -> Result<Self> {
-        let (vars, mut tensors) = (VarMap::new(), HashMap::new());
+        let (vars, mut tensors, mut dtype) = (VarMap::new(), HashMap::new(), DType::F32);
         for entry in weights {
             let (name, weight) = entry?;
-            let mut weight = weight.to_dtype(DType::F32)?.to_device(device)?;
+            let mut weight = weight.to_device(device)?;
+            dtype = weight.dtype();
             let is_unused = name.ends_with("inv_freq")
                 || config.tie_word_embeddings && name == "lm_head.weight";
             if lora_rank.is_none() && !is_unused {
@@ -195,9 +196,9 @@ impl Llama {
             }
             tensors.insert(name, weight);
         }
-        let vb = VarBuilder::from_tensors(tensors, DType::F32, device);
+        let vb = VarBuilder::from_tensors(tensors, dtype, device);
         // The adapters have the names that the PEFT library expects.
-        let adapters = VarBuilder::from_varmap(&vars, DType::F32, device).pp("base_model.model");
+        let adapters = VarBuilder::from_varmap(&vars, dtype, device).pp("base_model.model");
         let block = |layer: usize| {
             let path = format!("model.layers.{layer}");
             Block::new(&config, vb.pp(&path), lora_rank.map(|rank| (rank, adapters.pp(&path))))

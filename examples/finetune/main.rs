@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use candle_core::Device;
+use candle_core::{DType, Device};
 use candle_fused::{AdamW, Optimizer, gradcheck, optim};
 use clap::Parser;
 use model_files::ModelFiles;
@@ -95,7 +95,7 @@ fn main() -> Result<()> {
     };
 
     let device = Device::cuda_if_available(0)?;
-    let mut model = files.load(lora_rank, &device)?;
+    let mut model = files.load(lora_rank, DType::F32, &device)?;
     let vars = model.vars.all_vars();
     let mut optimizer = AdamW::new_lr(vars.clone(), if lora_rank.is_some() { 1e-3 } else { 5e-5 })?;
     let (done, steps) = (

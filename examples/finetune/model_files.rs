@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use candle_core::Device;
 use candle_core::safetensors::MmapedSafetensors;
+use candle_core::{DType, Device};
 
 use crate::llama::{Config, Llama};
 
@@ -31,7 +31,7 @@ impl ModelFiles {
         })
     }
 
-    pub fn load(&self, lora_rank: Option<usize>, device: &Device) -> Result<Llama> {
+    pub fn load(&self, lora_rank: Option<usize>, dtype: DType, device: &Device) -> Result<Llama> {
         let config = Config::parse(&std::fs::read_to_string(&self.config)?)
             .with_context(|| format!("cannot use {}", self.config.display()))?;
         // SAFETY: nothing is meant to change a model's file while it loads.
@@ -39,7 +39,7 @@ impl ModelFiles {
         let weights = file
             .tensors()
             .into_iter()
-            .map(|(name, _)| file.load(&name, &Device::Cpu).map(|tensor| (name, tensor)));
+            .map(|(name, _)| Ok((name.clone(), file.load(&name, &Device::Cpu)?.to_dtype(dtype)?)));
         Llama::new(config, weights, lora_rank, device)
             .with_context(|| format!("cannot use {}", self.weights.display()))
     }

@@ -14,8 +14,8 @@ mod walk;
 
 pub use buffer::keep_freed_memory;
 pub(crate) use buffer::{
-    Input, Output, Reader, Scratch, WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from,
-    modify, require_room, storage_from, to_cache_line, values, wide,
+    Bytes, GROUP, Input, Output, Reader, Scratch, Values, WORTH_ASKING, Writer, allocate, copy_of,
+    filled, gradient_from, modify, require_room, storage_from, to_cache_line, values, wide,
 };
 pub(crate) use long_sum::LongSum;
 #[cfg(test)]

@@ -39,6 +39,8 @@ impl Field {
                     DType::F32 => 's',
                     DType::F64 => 'd',
                     DType::I64 => 'l',
+                    DType::I16 => 'i',
+                    DType::U8 => 'c',
                     _ => 'v',
                 };
                 code == 'v' || code == letter || writable && code == letter.to_ascii_uppercase()
@@ -91,6 +93,7 @@ macro_rules! with_slice {
         match $slice {
             CudaStorageSlice::U8($data) => $body,
             CudaStorageSlice::U32($data) => $body,
+            CudaStorageSlice::I16($data) => $body,
             CudaStorageSlice::I32($data) => $body,
             CudaStorageSlice::I64($data) => $body,
             CudaStorageSlice::BF16($data) => $body,
@@ -205,5 +208,18 @@ impl<'a, T: Array<'a>> Arg<'a> for Parameter<T> {
         let is_wide = matches!(self.0.dtype(), Some(DType::F32 | DType::F64));
         self.0.push(args);
         is_wide.push(args);
+    }
+}
+
+/// An array that the kernel changes though it is only borrowed, as it must be where one launch takes
+/// many tensors. No other argument may overlap it.
+pub(crate) struct InPlace<T>(pub T);
+
+impl<'a, T: Array<'a>> Arg<'a> for InPlace<T> {
+    fn push(self, args: &mut Args<'a>) {
+        self.0.push(args);
+        if let Some(Field::Array { writable, .. }) = args.fields.last_mut() {
+            *writable = true;
+        }
     }
 }

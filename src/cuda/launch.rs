@@ -147,7 +147,7 @@ impl Gpu {
         )
     }
 
-    fn launch(
+    pub(super) fn launch(
         &self,
         kernel: Kernel,
         form: &str,
@@ -155,7 +155,7 @@ impl Gpu {
         geometry: &[usize],
         args: Args,
     ) -> Result<()> {
-        let name = format!("{}{form}_{}", kernel.name, kernel.dtype.as_str());
+        let name = kernel.entry(form);
         let function =
             self.device.get_or_load_custom_func(&name, kernel.module.name, kernel.module.ptx)?;
         let geometry: Vec<Field> =

@@ -6,6 +6,7 @@
 //! launch checks their number and types against the kernel's own.
 
 mod args;
+mod batch;
 #[allow(unsafe_code)]
 mod blas;
 #[allow(unsafe_code)]
@@ -17,7 +18,8 @@ mod sums;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use args::{Any, Args, Parameter, args};
+pub(crate) use args::{Any, Args, InPlace, Parameter, args};
+pub(crate) use batch::{Batch, chunk_count};
 pub(crate) use blas::Matrices;
 pub(crate) use buffer::Input;
 use candle_core::cuda::WrapErr;

@@ -33,6 +33,13 @@ pub(crate) struct Kernel {
     pub(super) dtype: DType,
 }
 
+impl Kernel {
+    /// The name in the PTX of one form of the kernel.
+    pub(super) fn entry(self, form: &str) -> String {
+        format!("{}{form}_{}", self.name, self.dtype.as_str())
+    }
+}
+
 impl Module {
     pub const fn new(name: &'static str, ptx: &'static str) -> Self {
         Self { name, ptx, signatures: OnceLock::new() }

@@ -4,13 +4,16 @@ use candle_core::{ModuleT, Result, Tensor, Var};
 use candle_nn::VarBuilder;
 pub use candle_nn::batch_norm::*;
 
+use super::exact_statistics::ExactStatistics;
+use crate::base::compute_dtype;
 use crate::kernels::channel_norm::{self, Running};
 
 /// Normalises each channel of `[N, C, ...]`: by the batch's statistics when training, which also
 /// updates the running ones, and by the running ones otherwise.
 ///
 /// Training on one value per channel is an error, and an empty batch leaves the statistics alone.
-/// With a half input, parameters and statistics may be of the same type or f32.
+/// With a half input, parameters and statistics may be of the same type or f32. Small updates
+/// to half statistics add up while the layer lives; only f32 ones keep every bit in a saved file.
 ///
 /// The layer dereferences to a candle-nn layer with the same variables, so it fits functions such
 /// as [`Conv2d::absorb_bn`](crate::Conv2d::absorb_bn).
@@ -18,11 +21,12 @@ use crate::kernels::channel_norm::{self, Running};
 pub struct BatchNorm {
     stock: candle_nn::BatchNorm,
     remove_mean: bool,
+    exact: ExactStatistics,
 }
 
 impl BatchNorm {
     fn centred(stock: candle_nn::BatchNorm) -> Self {
-        Self { stock, remove_mean: true }
+        Self { stock, remove_mean: true, exact: ExactStatistics::default() }
     }
 
     /// A layer with a momentum of 0.1. Each tensor has the shape `[num_features]`.
@@ -125,15 +129,18 @@ impl BatchNorm {
     }
 
     fn normalize(&self, x: &Tensor, train: bool, rectifies: bool) -> Result<Tensor> {
-        let running = Running {
-            mean: Var::from_tensor(self.running_mean())?,
-            variance: Var::from_tensor(self.running_var())?,
-            momentum: self.momentum(),
-            training: train,
-            centred: self.remove_mean,
-            rectifies,
+        let with_statistics = |[mean, variance]: [Var; 2]| {
+            let (momentum, centred) = (self.momentum(), self.remove_mean);
+            let running = Running { mean, variance, momentum, training: train, centred, rectifies };
+            channel_norm::batch_norm(x, self.weight_and_bias().map(Into::into), running, self.eps())
         };
-        channel_norm::batch_norm(x, self.weight_and_bias().map(Into::into), running, self.eps())
+        let stored =
+            [Var::from_tensor(self.running_mean())?, Var::from_tensor(self.running_var())?];
+        let is_half = |var: &Var| var.dtype() == x.dtype() && compute_dtype(x.dtype()) != x.dtype();
+        match train && x.elem_count() > 0 && stored.iter().all(is_half) {
+            true => self.exact.update(stored, with_statistics),
+            false => with_statistics(stored),
+        }
     }
 }
 
@@ -162,5 +169,6 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
     Ok(BatchNorm {
         stock: candle_nn::batch_norm(num_features, config, vb)?,
         remove_mean: config.remove_mean,
+        exact: ExactStatistics::default(),
     })
 }

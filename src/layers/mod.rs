@@ -5,6 +5,7 @@ pub mod batch_norm;
 pub mod conv;
 pub(crate) mod dropout;
 pub mod embedding;
+mod exact_statistics;
 pub mod group_norm;
 pub mod layer_norm;
 pub mod linear;

@@ -6,12 +6,14 @@ mod table;
 use std::cell::Cell;
 
 use anyhow::{Context, ensure};
-use candle_core::{DType, Device, Result, Storage, Tensor, bail};
+use candle_core::{DType, Device, Result, Storage, Tensor, Var, bail};
 use table::results::{comparable, error, error_above, for_each, rounding, views};
 use table::{DTYPES, Random, Role, Row, device, random_row, rows, upstream};
 
 use super::{Gradient, Gradients, Kernels, Operator, Upstream, apply, pass};
 use crate::base::{AS_IF_ON_METAL, Operand};
+use crate::cpu::AS_IF_WITH_BF16;
+use crate::{AdamW, Linear, Module, Optimizer, Precision, with_precision};
 
 fn as_if_on_metal<T>(work: impl FnOnce() -> T) -> T {
     AS_IF_ON_METAL.set(true);
@@ -182,4 +184,78 @@ fn inputs_of_any_wrong_shape_never_panic() {
             Ok(())
         },
     );
+}
+
+#[test]
+fn products_in_bf16_are_off_by_no_more_than_rounding_their_operands() {
+    AS_IF_WITH_BF16.set(true);
+    let changed = std::cell::RefCell::new(std::collections::BTreeSet::new());
+    for_each(rows().into_iter().filter(|row| row.multiplies), |row| {
+        let tensors = row.tensors(DType::F32, &device())?;
+        let results = with_precision(Precision::Bf16, || row.results(&tensors))?;
+        for (which, (actual, exact)) in results.iter().zip(row.exact_results(&tensors)?).enumerate()
+        {
+            let gap = error(actual, &exact);
+            ensure!(gap <= 4.0 * rounding(DType::BF16), "result {which} is off by {gap:e}");
+            if gap > 0.1 * rounding(DType::BF16) {
+                changed
+                    .borrow_mut()
+                    .insert(row.op.split(',').next().unwrap_or_default().to_owned());
+            }
+        }
+        Ok(())
+    });
+    for op in ["linear", "conv2d", "conv_transpose2d", "sdpa", "forward_linear"] {
+        assert!(changed.borrow().contains(op), "{op} is not among {changed:?}");
+    }
+}
+
+#[test]
+fn every_kind_of_backward_keeps_the_precision_of_forward() -> anyhow::Result<()> {
+    AS_IF_WITH_BF16.set(true);
+    let random = |seed, dims: &[usize]| {
+        table::Values::Between(-1.0, 1.0).tensor(dims, seed, DType::F32, &device())
+    };
+    // The weight after a step of one layer, whose forward and backward run at these precisions.
+    let stepped = |[forward, backward]: [Precision; 2], route: &str| -> anyhow::Result<Vec<f64>> {
+        let (weight, x) = (Var::from_tensor(&random(0, &[48, 64])?)?, random(1, &[40, 64])?);
+        let layer = Linear::new(weight.as_tensor().clone(), None);
+        let y = with_precision(forward, || match route {
+            "checkpoint" => crate::checkpoint(move |xs| layer.forward(&xs[0]), &[x]),
+            _ => layer.forward(&x),
+        })?;
+        let (loss, mut optimizer) = (y.sqr()?, crate::SGD::new(vec![weight.clone()], 1.0)?);
+        with_precision(backward, || match route {
+            "candle" => optimizer.step(&loss.backward()?),
+            _ => optimizer.backward_step(&loss),
+        })?;
+        comparable(&weight)
+    };
+    let [full, rounded] =
+        [Precision::Full, Precision::Bf16].map(|both| stepped([both; 2], "candle"));
+    let (full, rounded) = (full?, rounded?);
+    assert_ne!(full, rounded);
+    for route in ["candle", "factors", "checkpoint"] {
+        assert_eq!(stepped([Precision::Bf16, Precision::Full], route)?, rounded, "{route}");
+        assert_eq!(stepped([Precision::Full, Precision::Bf16], route)?, full, "{route}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_device_without_kernels_takes_the_same_steps_through_the_host() -> anyhow::Result<()> {
+    let train = || -> anyhow::Result<Vec<f64>> {
+        let start =
+            table::Values::Between(-1.0, 1.0).tensor(&[5000], 0, DType::BF16, &Device::Cpu)?;
+        let var = Var::from_tensor(&start)?;
+        let mut optimizer =
+            AdamW::new_lr(vec![var.clone()], 1e-3)?.with_8_bit_moments().with_max_norm(1.0)?;
+        for _ in 0..5 {
+            optimizer.accumulate(&var.sqr()?, 3)?;
+            optimizer.step_accumulated()?;
+        }
+        comparable(&var)
+    };
+    assert_eq!(as_if_on_metal(train)?, train()?);
+    Ok(())
 }

@@ -1,9 +1,11 @@
 //! Work on tensors outside the graph. Each function picks the device once, and records nothing.
 
 mod fingerprint;
+pub(crate) mod gradients;
 mod in_place;
 mod indices;
 pub(crate) mod matmul;
+pub(crate) mod step;
 mod tensors;
 pub(crate) mod update;
 
@@ -14,5 +16,17 @@ pub(crate) use in_place::in_place;
 pub(crate) use indices::cuda::sort_by_index;
 pub(crate) use indices::{Indices, SKIPPED};
 pub(crate) use tensors::{
-    converted, copy_of, filled, filled_like, leaf, require_room, to_host, untracked, widened,
+    converted, copy_of, filled, filled_like, home, leaf, require_room, to_host, untracked, widened,
+    zeros,
 };
+
+/// Calls a CPU kernel in the compute type of `tensor`.
+macro_rules! on_cpu {
+    ($tensor:expr, $module:ident::$kernel:ident($($argument:expr),*)) => {
+        match $tensor.dtype() {
+            candle_core::DType::F64 => $module::$kernel::<f64>($($argument),*),
+            _ => $module::$kernel::<f32>($($argument),*),
+        }
+    };
+}
+use on_cpu;

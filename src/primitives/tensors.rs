@@ -3,7 +3,7 @@
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
-use crate::base::{compute_dtype, is_real};
+use crate::base::{compute_dtype, has_kernels, is_real};
 use crate::cpu;
 
 pub(crate) fn untracked(storage: Storage, shape: impl Into<Shape>) -> Tensor {
@@ -29,7 +29,9 @@ pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
 /// `len` times `value`.
 pub(crate) fn filled(value: f64, len: usize, dtype: DType, device: &Device) -> Result<Storage> {
     match device {
-        Device::Cpu if is_real(dtype) => cpu::filled(value, len, dtype),
+        Device::Cpu if is_real(dtype) || matches!(dtype, DType::U8 | DType::I16) => {
+            cpu::filled(value, len, dtype)
+        }
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => {
             Ok(Storage::Cuda(crate::cuda::Gpu::new(device)?.filled(value, len, dtype)?))
@@ -77,4 +79,30 @@ pub(crate) fn to_host(tensor: &Tensor) -> Result<Vec<f64>> {
     }
     cpu::require_room(2 * tensor.elem_count(), DType::F64)?;
     tensor.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1()
+}
+
+/// Where the crate's kernels can work on what belongs to `device`: there, or else on the host.
+pub(crate) fn home(device: &Device) -> &Device {
+    if has_kernels(device) { device } else { &Device::Cpu }
+}
+
+/// Zeros that no variable or graph refers to.
+pub(crate) fn zeros(dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
+    Ok(untracked(filled(0.0, dims.iter().product(), dtype, device)?, dims))
+}
+
+/// Sorts `items` by the device of their tensors, and leaves out the empty ones.
+pub(super) fn by_device<T>(
+    items: impl IntoIterator<Item = T>,
+    tensor_of: impl Fn(&T) -> &Tensor,
+) -> Vec<(Device, Vec<T>)> {
+    let mut groups: Vec<(Device, Vec<T>)> = Vec::new();
+    for item in items.into_iter().filter(|item| tensor_of(item).elem_count() > 0) {
+        let device = tensor_of(&item).device().clone();
+        match groups.iter_mut().find(|(other, _)| other.same_device(&device)) {
+            Some((_, group)) => group.push(item),
+            None => groups.push((device, vec![item])),
+        }
+    }
+    groups
 }

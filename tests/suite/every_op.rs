@@ -73,16 +73,17 @@ fn bf16_is_as_accurate_as_pytorch() {
 fn half_inputs_take_f32_parameters() {
     let has_parameters = |row: &Row| row.inputs.iter().any(|input| input.role == Role::Parameter);
     for_each(rows().into_iter().filter(has_parameters), |row| {
-        let mut tensors = row.tensors(DType::BF16, &device())?;
-        for ((tensor, wide), _) in tensors
-            .iter_mut()
-            .zip(row.tensors(DType::F32, &device())?)
-            .zip(&row.inputs)
-            .filter(|(_, input)| input.role == Role::Parameter)
-        {
-            *tensor = wide;
+        for dtype in [DType::BF16, DType::F16] {
+            let mut tensors = row.tensors(dtype, &device())?;
+            let wide = row.tensors(DType::F32, &device())?;
+            for ((tensor, wide), input) in tensors.iter_mut().zip(wide).zip(&row.inputs) {
+                if input.role == Role::Parameter {
+                    *tensor = wide;
+                }
+            }
+            check_accuracy(row, dtype, &tensors, &row.results(&tensors)?)?;
         }
-        check_accuracy(row, DType::BF16, &tensors, &row.results(&tensors)?)
+        Ok(())
     });
 }
 

@@ -22,4 +22,6 @@ mod paths;
 mod pretrained;
 mod random_graphs;
 mod reexports;
+mod state_files;
 mod support;
+mod training;

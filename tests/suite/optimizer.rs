@@ -1,45 +1,15 @@
-use std::path::Path;
-
 use anyhow::Result;
 use candle_core::DType::{BF16, F16, F32, F64};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Tensor, Var};
 use candle_fused::optim::clip_grad_norm;
-use candle_fused::{AdamW, Optimizer, ParamsAdamW, VarMap};
+use candle_fused::{AdamW, Optimizer, ParamsAdamW};
 
 use crate::support::*;
 use crate::table::results::{error, rounding};
 
-const PARAMS: ParamsAdamW =
+pub const PARAMS: ParamsAdamW =
     ParamsAdamW { lr: 0.1, beta1: 0.8, beta2: 0.9, eps: 1e-3, weight_decay: 0.5 };
-
-fn store<'a>(entries: impl IntoIterator<Item = (&'a Var, Tensor)>) -> GradStore {
-    let mut store = GradStore::default();
-    entries.into_iter().for_each(|(var, gradient)| drop(store.insert(var, gradient)));
-    store
-}
-
-fn named(dtype: DType, names: &[(&str, usize)]) -> VarMap {
-    let vars = VarMap::new();
-    let entries = names.iter().map(|&(name, len)| {
-        (name.to_owned(), Var::from_tensor(&random(0, &[len], dtype)).unwrap())
-    });
-    vars.data().lock().unwrap().extend(entries);
-    vars
-}
-
-fn get(vars: &VarMap, name: &str) -> Var {
-    vars.data().lock().unwrap()[name].clone()
-}
-
-/// Steps `used` only, so that any other variable stays without moments.
-fn train(optimizer: &mut AdamW, vars: &VarMap, steps: std::ops::Range<u64>) -> Vec<f64> {
-    let used = get(vars, "used");
-    steps.for_each(|step| {
-        optimizer.step(&store([(&used, random(step + 1, used.dims(), used.dtype()))])).unwrap()
-    });
-    values(&used)
-}
 
 #[test]
 fn adamw_matches_pytorch_and_skips_a_variable_without_a_gradient() -> Result<()> {
@@ -143,74 +113,6 @@ fn clipping_scales_all_gradients_alike_in_any_order() -> Result<()> {
     Ok(())
 }
 
-const NAMES: [(&str, usize); 2] = [("used", 3), ("idle", 2)];
-/// The state after `train(.., 0..2)` in f32, as version 1 of the format has it.
-const SAMPLE: &[u8] = include_bytes!("../fixtures/adamw-v1.safetensors");
-
-fn resume(dtype: DType, path: &Path) -> Result<[Vec<f64>; 2]> {
-    let [unbroken, resumed] = [(); 2].map(|()| named(dtype, &NAMES));
-    let (mut first, mut second) =
-        (AdamW::new(unbroken.all_vars(), PARAMS)?, AdamW::new_lr(resumed.all_vars(), 7.0)?);
-    train(&mut first, &unbroken, 0..2);
-    if !path.exists() {
-        first.save(&unbroken, path)?;
-    }
-    get(&resumed, "used").set(&get(&unbroken, "used"))?;
-    second.load(&resumed, path)?;
-    Ok([train(&mut first, &unbroken, 2..4), train(&mut second, &resumed, 2..4)])
-}
-
-#[test]
-fn saved_state_resumes_bit_for_bit() -> Result<()> {
-    for dtype in [F64, F32, F16, BF16] {
-        let [unbroken, resumed] = resume(dtype, &tempfile::tempdir()?.path().join("state"))?;
-        assert_eq!(unbroken, resumed);
-    }
-    Ok(())
-}
-
-#[test]
-fn the_sample_of_format_version_1_opens() -> Result<()> {
-    let file = tempfile::NamedTempFile::new()?;
-    std::fs::write(&file, SAMPLE)?;
-    let [unbroken, resumed] = resume(F32, file.path())?;
-    assert_close(&resumed, &unbroken, 1e-5);
-    Ok(())
-}
-
-#[test]
-fn a_file_that_does_not_fit_is_refused_and_changes_nothing() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let (path, vars) = (folder.path().join("state"), named(F32, &NAMES));
-    let refuse = |bytes: &[u8], vars: VarMap, message: &str| {
-        std::fs::write(&path, bytes).unwrap();
-        let mut optimizer = AdamW::new_lr(vars.all_vars(), 7.0).unwrap();
-        assert_error(optimizer.load(&vars, &path), message);
-        assert_eq!(optimizer.learning_rate(), 7.0);
-    };
-    refuse(&SAMPLE[..SAMPLE.len() - 1], vars.clone(), "the file is damaged");
-    refuse(SAMPLE, named(F32, &NAMES[..1]), "the file has idle.step, expected state only for");
-    refuse(SAMPLE, named(F32, &[NAMES[0], NAMES[1], ("new", 1)]), "the file has no new.step");
-    refuse(
-        SAMPLE,
-        named(F32, &[("used", 4), NAMES[1]]),
-        "used.exp_avg has shape [3], expected [4]",
-    );
-    refuse(SAMPLE, named(F64, &NAMES), "used.exp_avg has dtype F32, expected F64");
-    let (mut newer, key) = (SAMPLE.to_vec(), br#""version":""#);
-    newer[SAMPLE.windows(key.len()).position(|window| window == key).unwrap() + key.len()] = b'9';
-    refuse(&newer, vars.clone(), "the file has version \"9\", expected 1");
-    vars.save(&path)?;
-    refuse(&std::fs::read(&path)?, vars.clone(), "expected \"candle-fused.adamw\"");
-    let before = std::fs::read(&path)?;
-    assert_error(
-        AdamW::new_lr(vars.all_vars(), 0.1)?.save(&VarMap::new(), &path),
-        "vars lacks a variable",
-    );
-    assert_eq!(std::fs::read(&path)?, before);
-    Ok(())
-}
-
 #[test]
 fn backward_step_equals_backward_and_step_bit_for_bit() -> Result<()> {
     let train = |at_once: bool| -> Result<Vec<Vec<f64>>> {
@@ -221,6 +123,7 @@ fn backward_step_equals_backward_and_step_bit_for_bit() -> Result<()> {
             ([40, 40], F32),
             ([40, 40], F32),
             ([9, 40], F64),
+            ([7, 9], BF16),
         ];
         let var = |(seed, (dims, dtype)): (u64, ([usize; 2], DType))| {
             Var::from_tensor(&(random(seed, &dims, dtype) * 0.2)?)
@@ -233,7 +136,8 @@ fn backward_step_equals_backward_and_step_bit_for_bit() -> Result<()> {
             let hidden = [1, 2, 3, 3, 4]
                 .into_iter()
                 .try_fold(vars[0].as_tensor().clone(), |x, at| x.apply(&layer(at)))?;
-            let loss = hidden.matmul(&vars[4])?.to_dtype(F64)?.apply(&layer(5))?.sqr()?;
+            let loss = hidden.matmul(&vars[4])?.to_dtype(F64)?.apply(&layer(5))?;
+            let loss = loss.to_dtype(BF16)?.apply(&layer(6))?.sqr()?;
             match at_once {
                 true => optimizer.backward_step(&loss)?,
                 false => optimizer.step(&candle_fused::backward(&loss)?)?,

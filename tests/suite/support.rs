@@ -1,6 +1,8 @@
 //! Small helpers for tests that name their own inputs.
 
-use candle_core::{DType, Result, Shape, Tensor};
+use candle_core::backprop::GradStore;
+use candle_core::{DType, Result, Shape, Tensor, Var};
+use candle_fused::VarMap;
 
 use crate::table::results::host;
 use crate::table::{Values, device, variable};
@@ -48,4 +50,23 @@ pub fn assert_error<T>(result: Result<T>, expected: &str) {
     let message =
         result.err().unwrap_or_else(|| panic!("no error, expected {expected:?}")).to_string();
     assert!(message.contains(expected), "{message:?} lacks {expected:?}");
+}
+
+pub fn store<'a>(entries: impl IntoIterator<Item = (&'a Var, Tensor)>) -> GradStore {
+    let mut store = GradStore::default();
+    entries.into_iter().for_each(|(var, gradient)| drop(store.insert(var, gradient)));
+    store
+}
+
+pub fn named(dtype: DType, names: &[(&str, usize)]) -> VarMap {
+    let vars = VarMap::new();
+    let entries = names.iter().map(|&(name, len)| {
+        (name.to_owned(), Var::from_tensor(&random(0, &[len], dtype)).unwrap())
+    });
+    vars.data().lock().unwrap().extend(entries);
+    vars
+}
+
+pub fn get(vars: &VarMap, name: &str) -> Var {
+    vars.data().lock().unwrap()[name].clone()
 }

@@ -314,6 +314,17 @@ fn products() -> Vec<Row> {
         sdpa([2, 4, 270, 8], [2, 301, 8], Attention { window: Some((37, 5)), ..all_options }),
         sdpa([1, 1, 300, 4], [1, 30, 4], Attention { window: Some((3, 9)), ..causal }),
         sdpa([1, 2, 2, 4], [1, 8203, 4], Attention { bias: Some(&[8203]), dropout: 0.1, ..plain }),
+        // In half types on CUDA, these take the fused kernels through several tiles each way.
+        sdpa([1, 2, 200, 64], [1, 200, 64], causal),
+        sdpa([1, 2, 140, 128], [2, 131, 128], plain),
+        sdpa([2, 2, 70, 80], [1, 150, 80], Attention { mask: Some(&[2, 1, 70, 150]), ..causal }),
+        sdpa([1, 1, 300, 32], [1, 170, 32], Attention { window: Some((40, 3)), ..plain }),
+        sdpa(
+            [2, 2, 67, 64],
+            [1, 133, 64],
+            Attention { boolean: Some([1, 133]), dropout: 0.2, ..plain },
+        ),
+        sdpa([1, 2, 130, 128], [1, 130, 128], Attention { dropout: 0.1, ..causal }),
         linear_cross_entropy(&[4, 3], 5, false, Classes::default()),
         linear_cross_entropy(
             &[2, 300, 16],

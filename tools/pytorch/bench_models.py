@@ -103,7 +103,7 @@ def main() -> None:
                 save_file(timm.create_model("convnext_atto").state_dict(), f"{folder}/model.safetensors")
             arguments = [name, folder, batch]
             commands = {"PyTorch": [sys.executable, __file__, "--pytorch-on", *arguments]}
-            results = take_turns(commands | {"candle-fused": [worker, *arguments]}, options.steps)
+            results = take_turns(commands | {"candle-fused": [worker, *arguments]}, ["step"] * options.steps)
         print(f"\n{name}")
         for side, steps in results.items():
             report(side, steps, results["PyTorch"])

@@ -10,10 +10,11 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 import torch
-from cargo import ROOT, build_bench
+from cargo import build_bench
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer
@@ -21,7 +22,11 @@ from torch import Tensor
 from transformers import LlamaForCausalLM
 
 BATCH = 2
-VARIANTS = {128: ["fused", "renamed", "lora"], 512: ["fused", "checkpointing"]}
+VARIANTS = {
+    128: ["fused", "renamed", "lora", "bf16-products", "byte-moments", "lean"],
+    512: ["autocast", "fused", "checkpointing", "bf16-products", "bf16-weights"],
+}
+HELD_OUT_BATCHES = 16
 
 
 def memory_mib(field: str) -> float:
@@ -39,31 +44,41 @@ def loss_of(model: Any, tokens: Tensor) -> Any:
     return torch.nn.functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
-def train(model: Any, batches: Tensor, lr: float) -> Iterator[float]:
+def train(model: Any, batches: Tensor, lr: float, autocast: bool = False) -> Iterator[float]:
     """Takes a step for each loss that is asked for."""
     optimizer = torch.optim.AdamW(model.parameters(), lr=lr, fused=True)
     for tokens in batches:
-        loss = loss_of(model, tokens)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            loss = loss_of(model, tokens)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         yield loss.item()
 
 
-def serve(folder: str, batches: Tensor) -> None:
+def serve(folder: str, file: dict[str, Tensor], autocast: bool) -> None:
     """PyTorch's side of benches/step/main.rs."""
-    imports, losses = memory_mib("VmRSS"), train(load(folder), batches, 5e-5)
-    for _ in sys.stdin:
+    imports, model = memory_mib("VmRSS"), load(folder)
+    losses = train(model, file["tokens"], 5e-5, autocast)
+    for request in sys.stdin:
+        if request.strip() == "evaluate":
+            with torch.no_grad():
+                print(statistics.mean(loss_of(model, batch).item() for batch in file["held_out"]), flush=True)
+            continue
         started, loss = time.perf_counter(), next(losses)
         step = {"loss": loss, "seconds": time.perf_counter() - started}
         print(json.dumps(step | {"peak_mib": memory_mib("VmHWM") - imports}), flush=True)
 
 
 def write_tokens(folder: str, path: str, steps: int, length: int) -> None:
-    text = (ROOT / "examples/finetune/default.txt").read_text()
+    """Shuffled pieces of Python's language reference, which every installation has."""
+    text = "\n".join(dict.fromkeys("\n".join(topics.values()).splitlines()))
     ids = torch.tensor(Tokenizer.from_file(f"{folder}/tokenizer.json").encode(text).ids)
-    tokens = ids[torch.arange(steps * BATCH * (length + 1)) % len(ids)]
-    save_file({"tokens": tokens.reshape(steps, BATCH, length + 1)}, path)
+    pieces = ids.unfold(0, length + 1, length + 1)
+    pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
+    held_out, rest = pieces[: HELD_OUT_BATCHES * BATCH], pieces[HELD_OUT_BATCHES * BATCH :]
+    parts = {"tokens": rest[torch.arange(steps * BATCH) % len(rest)], "held_out": held_out}
+    save_file({key: part.reshape(-1, BATCH, length + 1) for key, part in parts.items()}, path)
 
 
 def compare_gradients(worker: str, folder: str, tokens: str, variant: str) -> None:
@@ -75,8 +90,8 @@ def compare_gradients(worker: str, folder: str, tokens: str, variant: str) -> No
     print(f"{variant}: {len(ours)} of {len(theirs)} gradients, worst relative L2 error {worst:.1e}")
 
 
-def take_turns(commands: dict[str, list[str]], steps: int) -> dict[str, list[Any]]:
-    """Each side takes one step in turn, so that a busy spell of the machine slows all alike."""
+def take_turns(commands: dict[str, list[str]], requests: list[str]) -> dict[str, list[Any]]:
+    """Each side answers one request in turn, so that a busy spell of the machine slows all alike."""
     results: dict[str, list[Any]] = {name: [] for name in commands}
     with ExitStack() as stack:
         pipe = subprocess.PIPE
@@ -84,10 +99,10 @@ def take_turns(commands: dict[str, list[str]], steps: int) -> dict[str, list[Any
             name: stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
             for name, command in commands.items()
         }
-        for _ in range(steps):
+        for request in requests:
             for name, side in sides.items():
                 assert side.stdin and side.stdout
-                print(file=side.stdin, flush=True)
+                print(request, file=side.stdin, flush=True)
                 results[name].append(json.loads(side.stdout.readline()))
     return results
 
@@ -114,6 +129,9 @@ def main() -> None:
     parser.add_argument("--lengths", nargs="+", type=int, choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--steps", type=int, default=10, help="the first two are not timed")
     parser.add_argument("--gradients", action="store_true", help="compare gradients instead")
+    parser.add_argument("--variants", nargs="+", help="in place of each length's own")
+    parser.add_argument("--held-out", action="store_true", help="also give the held-out loss at the end")
+    parser.add_argument("--autocast", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--pytorch-on", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.steps < 3:
@@ -121,7 +139,7 @@ def main() -> None:
     folder, files = options.model, ["config.json", "tokenizer.json", "model.safetensors"]
     folder = folder if Path(folder).is_dir() else snapshot_download(folder, allow_patterns=files)
     if options.pytorch_on:
-        return serve(folder, load_file(options.pytorch_on)["tokens"])
+        return serve(folder, load_file(options.pytorch_on), options.autocast)
     worker = build_bench("step")
     with tempfile.TemporaryDirectory() as scratch:
         tokens = f"{scratch}/tokens"
@@ -130,12 +148,17 @@ def main() -> None:
             if options.gradients:
                 compare_gradients(worker, folder, tokens, "renamed" if length == 128 else "checkpointing")
                 continue
-            commands = {"PyTorch": [sys.executable, __file__, "--model", folder, "--pytorch-on", tokens]}
-            commands |= {variant: [worker, folder, tokens, variant] for variant in VARIANTS[length]}
-            results = take_turns(commands, options.steps)
+            pytorch = [sys.executable, __file__, "--model", folder, "--pytorch-on", tokens]
+            commands = {"PyTorch": pytorch} | {
+                variant: [*pytorch, "--autocast"] if variant == "autocast" else [worker, folder, tokens, variant]
+                for variant in options.variants or VARIANTS[length]
+            }
+            results = take_turns(commands, ["step"] * options.steps + ["evaluate"] * options.held_out)
             print(f"\n{BATCH} x {length} tokens")
-            for name, steps in results.items():
-                report(name, steps, results["PyTorch"])
+            for name, answers in results.items():
+                report(name, answers[: options.steps], results["PyTorch"][: options.steps])
+                if options.held_out:
+                    print(f"      held-out loss {answers[-1]:.4f}")
 
 
 if __name__ == "__main__":

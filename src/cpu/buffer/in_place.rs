@@ -1,53 +1,92 @@
-//! Changing a storage of any float dtype through slices of the compute type.
+//! Changing values that are stored in any form, through slices of the compute type.
 
 use std::mem::MaybeUninit;
 
-use candle_core::{CpuStorage, Result};
+use candle_core::CpuStorage;
+use half::{bf16, f16};
 
 use super::Input;
+use super::compact::{Bytes, Spacing};
 use crate::cpu::simd::{Half, Real};
 use crate::cpu::{BLOCK, JOB, pool};
 
-/// Calls `kernel` on blocks of the first `len` values of `target`, `states` and `input`, in
-/// parallel. The states are of the compute type. A half target is widened, and rounded again.
-pub(crate) fn modify<A: Real, const K: usize>(
-    len: usize,
-    target: &mut CpuStorage,
-    states: [&mut CpuStorage; K],
-    input: &Input,
-    kernel: impl Fn(&mut [A], [&mut [A]; K], &[A]) + Sync,
-) -> Result<()> {
-    let mut states = states.map(|state| wide::<A>(state)[..len].chunks_mut(JOB));
-    let parts: Vec<Part<A>> = match target {
-        CpuStorage::F16(halves) => halves[..len].chunks_mut(JOB).map(Part::F16).collect(),
-        CpuStorage::BF16(halves) => halves[..len].chunks_mut(JOB).map(Part::BF16).collect(),
-        target => wide(target)[..len].chunks_mut(JOB).map(Part::Wide).collect(),
-    };
-    let jobs = parts
-        .into_iter()
-        .map(|part| (part, states.each_mut().map(|state| state.next().unwrap_or_default())));
-    pool::run(len, jobs.collect(), &|job, (mut part, mut states)| {
-        let (mut widened, mut input) = (Vec::new(), input.reader());
-        let job_len = JOB.min(len - job * JOB);
-        for start in (0..job_len).step_by(BLOCK) {
-            let block = start..job_len.min(start + BLOCK);
-            let input = input.read(job * JOB + start, block.len());
-            let states = states.each_mut().map(|state| &mut state[block.clone()]);
-            let change = |values: &mut [A]| kernel(values, states, input);
-            match &mut part {
-                Part::Wide(values) => change(&mut values[block]),
-                Part::F16(halves) => through(&mut halves[block], &mut widened, change),
-                Part::BF16(halves) => through(&mut halves[block], &mut widened, change),
-            }
-        }
-    });
-    Ok(())
+/// Values that a kernel changes.
+pub(crate) enum Values<'a, A> {
+    Wide(&'a mut [A]),
+    /// With their remainders, or with none if what rounding takes is to be lost.
+    F16(&'a mut [f16], &'a mut [i16]),
+    BF16(&'a mut [bf16], &'a mut [i16]),
+    Bytes(Bytes<'a>),
+    Absent,
 }
 
-enum Part<'a, A> {
-    Wide(&'a mut [A]),
-    F16(&'a mut [half::f16]),
-    BF16(&'a mut [half::bf16]),
+impl<'a, A: Real> Values<'a, A> {
+    pub fn new(storage: &'a mut CpuStorage, remainders: Option<&'a mut CpuStorage>) -> Self {
+        let remainders = remainders.map_or(&mut [][..], |storage| shorts(storage));
+        match storage {
+            CpuStorage::F16(halves) => Self::F16(halves, remainders),
+            CpuStorage::BF16(halves) => Self::BF16(halves, remainders),
+            storage => Self::Wide(wide(storage).as_mut_slice()),
+        }
+    }
+
+    /// Takes the first `len` values off.
+    fn take(&mut self, len: usize) -> Self {
+        match self {
+            Self::Wide(values) => Self::Wide(take(values, len)),
+            Self::F16(halves, remainders) => Self::F16(take(halves, len), take(remainders, len)),
+            Self::BF16(halves, remainders) => Self::BF16(take(halves, len), take(remainders, len)),
+            Self::Bytes(bytes) => Self::Bytes(bytes.take(len)),
+            Self::Absent => Self::Absent,
+        }
+    }
+
+    /// The values in the compute type, in `room` if they are not stored so.
+    fn open<'r>(&'r mut self, room: &'r mut Vec<A>) -> &'r mut [A] {
+        match self {
+            Self::Wide(values) => return values,
+            Self::Absent => {}
+            Self::F16(halves, remainders) => widen(halves, remainders, Spacing::F16, room),
+            Self::BF16(halves, remainders) => widen(halves, remainders, Spacing::BF16, room),
+            Self::Bytes(bytes) => bytes.decode(room),
+        }
+        room
+    }
+
+    /// Stores what [`open`](Self::open) put into `room`.
+    fn close(self, room: &[A], spare: &mut Vec<A>) {
+        match self {
+            Self::Wide(_) | Self::Absent => {}
+            Self::F16(halves, remainders) => round(room, halves, remainders, Spacing::F16, spare),
+            Self::BF16(halves, remainders) => round(room, halves, remainders, Spacing::BF16, spare),
+            Self::Bytes(bytes) => bytes.encode(room),
+        }
+    }
+}
+
+/// Calls `kernel` on blocks of the first `len` of each of `targets` and of `input`, in parallel.
+pub(crate) fn modify<A: Real, const K: usize>(
+    len: usize,
+    mut targets: [Values<A>; K],
+    input: &Input,
+    kernel: &(dyn Fn([&mut [A]; K], &[A]) + Sync),
+) {
+    let job_len = |start: usize| JOB.min(len - start);
+    let jobs = (0..len)
+        .step_by(JOB)
+        .map(|start| (start, targets.each_mut().map(|target| target.take(job_len(start)))));
+    pool::run(len, jobs.collect(), &|_, (first, mut targets)| {
+        let (mut rooms, mut spare) = ([(); K].map(|()| Vec::new()), Vec::new());
+        let (end, mut input) = (first + job_len(first), input.reader());
+        for start in (first..end).step_by(BLOCK) {
+            let block_len = BLOCK.min(end - start);
+            let mut blocks = targets.each_mut().map(|target| target.take(block_len));
+            let mut free = rooms.iter_mut();
+            let values = blocks.each_mut().map(|block| block.open(free.next().expect("one each")));
+            kernel(values, input.read(start, block_len));
+            blocks.into_iter().zip(&rooms).for_each(|(block, room)| block.close(room, &mut spare));
+        }
+    });
 }
 
 /// The values of a storage that holds the compute type.
@@ -60,14 +99,33 @@ pub(crate) fn wide<A: Real>(storage: &mut CpuStorage) -> &mut Vec<A> {
     values.downcast_mut::<Vec<A>>().expect("the op has checked its dtypes")
 }
 
-fn through<H: Half, A: Real>(
+pub(super) fn shorts(storage: &mut CpuStorage) -> &mut [i16] {
+    let CpuStorage::I16(values) = storage else { unreachable!("the crate made it as i16") };
+    values
+}
+
+/// Takes up to `len` values off the front of a slice.
+pub(super) fn take<'a, T>(values: &mut &'a mut [T], len: usize) -> &'a mut [T] {
+    values.split_off_mut(..len.min(values.len())).unwrap_or_default()
+}
+
+fn widen<H: Half, A: Real>(halves: &[H], remainders: &[i16], spacing: Spacing, to: &mut Vec<A>) {
+    to.resize(halves.len(), A::default());
+    H::widen(halves, to);
+    spacing.add_remainders(to, remainders);
+}
+
+fn round<H: Half, A: Real>(
+    values: &[A],
     halves: &mut [H],
-    widened: &mut Vec<A>,
-    change: impl FnOnce(&mut [A]),
+    remainders: &mut [i16],
+    spacing: Spacing,
+    spare: &mut Vec<A>,
 ) {
-    widened.resize(halves.len(), A::default());
-    H::widen(halves, widened);
-    change(widened);
     // SAFETY: the layouts are the same, and `narrow` writes only initialised values.
-    H::narrow(widened, unsafe { &mut *(std::ptr::from_mut(halves) as *mut [MaybeUninit<H>]) });
+    H::narrow(values, unsafe { &mut *(std::ptr::from_mut(halves) as *mut [MaybeUninit<H>]) });
+    if !remainders.is_empty() {
+        widen(halves, &[], spacing, spare);
+        spacing.find_remainders(values, spare, remainders);
+    }
 }

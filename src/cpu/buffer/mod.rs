@@ -1,5 +1,6 @@
 //! A tensor's memory as kernels see it: inputs to read, outputs to fill, and working room.
 
+mod compact;
 #[allow(unsafe_code)]
 mod in_place;
 mod input;
@@ -11,7 +12,8 @@ mod scratch;
 #[allow(unsafe_code)]
 mod writer;
 
-pub(crate) use in_place::{modify, wide};
+pub(crate) use compact::{Bytes, GROUP};
+pub(crate) use in_place::{Values, modify, wide};
 pub(super) use input::Elements;
 pub(crate) use input::{Input, Reader, copy_of, values};
 pub use memory::keep_freed_memory;

@@ -53,6 +53,8 @@ pub(crate) fn filled(value: f64, len: usize, dtype: DType) -> Result<Storage> {
         Ok(Storage::Cpu(T::to_cpu_storage_owned(values)))
     }
     match dtype {
+        DType::U8 => fill::<u8>(value, len),
+        DType::I16 => fill::<i16>(value, len),
         _ if len == 1 => Ok(storage_from(dtype, [value])),
         DType::F16 => fill::<f16>(value, len),
         DType::BF16 => fill::<bf16>(value, len),

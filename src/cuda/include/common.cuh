@@ -61,11 +61,23 @@ template <class T, int N> struct Pack {
     INLINE T& operator[](int i) { return reinterpret_cast<T*>(units)[i]; }
 };
 
-template <int N, class T> INLINE Values<Wide<T>, N> load(const T* from) {
-    Pack<T, N> pack;
-    UNROLL for (int i = 0; i < pack.UNITS; i++) pack.units[i] = reinterpret_cast<const typename Pack<T, N>::Unit*>(from)[i];
+template <class T, int N> INLINE Values<Wide<T>, N> widen(Pack<T, N> pack) {
     return generate<N>([&](int i) { return Wide<T>(pack[i]); });
 }
+
+template <class T, class A, int N> INLINE Pack<T, N> narrow(const Values<A, N>& values) {
+    Pack<T, N> pack;
+    UNROLL for (int i = 0; i < N; i++) pack[i] = T(values[i]);
+    return pack;
+}
+
+template <int N, class T> INLINE Pack<T, N> load_pack(const T* from) {
+    Pack<T, N> pack;
+    UNROLL for (int i = 0; i < pack.UNITS; i++) pack.units[i] = reinterpret_cast<const typename Pack<T, N>::Unit*>(from)[i];
+    return pack;
+}
+
+template <int N, class T> INLINE Values<Wide<T>, N> load(const T* from) { return widen(load_pack<N>(from)); }
 
 template <class Unit> INLINE void store_unit(Unit* to, Unit unit) { *to = unit; }
 
@@ -74,11 +86,11 @@ INLINE void store_unit(uint4* to, uint4 unit) {
     asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(to)), "r"(unit.x), "r"(unit.y), "r"(unit.z), "r"(unit.w) : "memory");
 }
 
-template <class T, class A, int N> INLINE void store(T* to, const Values<A, N>& values) {
-    Pack<T, N> pack;
-    UNROLL for (int i = 0; i < N; i++) pack[i] = T(values[i]);
+template <class T, int N> INLINE void store_pack(T* to, Pack<T, N> pack) {
     UNROLL for (int i = 0; i < pack.UNITS; i++) store_unit(reinterpret_cast<typename Pack<T, N>::Unit*>(to) + i, pack.units[i]);
 }
+
+template <class T, class A, int N> INLINE void store(T* to, const Values<A, N>& values) { store_pack(to, narrow<T>(values)); }
 
 // An array of T or of its compute type, or a null pointer.
 template <class T> struct Parameter {

@@ -12,6 +12,8 @@ template <> struct Code<float> { static constexpr char array = 's'; };
 template <> struct Code<double> { static constexpr char array = 'd', scalar = '.'; };
 template <> struct Code<i64> { static constexpr char array = 'l', scalar = '#'; };
 template <> struct Code<u64> : Code<i64> {};
+template <> struct Code<short> { static constexpr char array = 'i'; };
+template <> struct Code<unsigned char> { static constexpr char array = 'c'; };
 template <> struct Code<void> { static constexpr char array = 'v'; };
 
 // Initialises one field, and notes its type. It converts to no struct or array, so those take one

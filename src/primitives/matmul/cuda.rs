@@ -1,6 +1,7 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
 use super::{beside, stored_form};
+use crate::base::modes::{self, Precision};
 use crate::cuda::{Gpu, Matrices};
 
 pub(super) fn product(
@@ -33,13 +34,13 @@ fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) 
         let matrix = Matrices::new(stored.dims()[0], stored.dims()[1]);
         if *transposed { matrix.t() } else { matrix }
     };
-    let (product, a, b) = (Matrices::new(a.dim(0)?, b.dim(1)?), stored_form(a)?, stored_form(b)?);
+    let rows = a.dim(0)?;
+    let (product, a, b) = (Matrices::new(rows, b.dim(1)?), stored_form(a)?, stored_form(b)?);
     let (a_values, b_values) = (beside(&a.0, b.0.dtype())?, beside(&b.0, a.0.dtype())?);
-    gpu.multiply(
-        1,
-        (gpu.input(&a_values)?.data(), layout(&a)),
-        (gpu.input(&b_values)?.data(), layout(&b)),
-        (c, product),
-        adds,
-    )
+    let (left, right) = (gpu.input(&a_values)?, gpu.input(&b_values)?);
+    // Tensor cores gain nothing on a single row, such as the sum for a bias.
+    let precision = if rows == 1 { Precision::Full } else { modes::current().precision };
+    modes::with_precision(precision, || {
+        gpu.multiply(1, (left.data(), layout(&a)), (right.data(), layout(&b)), (c, product), adds)
+    })
 }

@@ -1,12 +1,11 @@
 use candle_core::{CpuStorage, Result, Storage, Tensor};
 
-use super::AdamStep;
 use crate::cpu::{
-    Input, Output, Real, Stored, Walk, map, modify, storage_from, sum, update, values, vectorized,
-    with_stored,
+    Input, Output, Real, Stored, Values, Walk, map, modify, storage_from, sum, update, values,
+    vectorized, with_stored,
 };
 
-pub(super) fn total<A: Real>(x: &Tensor, squares: bool) -> Result<Storage> {
+pub(in crate::primitives) fn total<A: Real>(x: &Tensor, squares: bool) -> Result<Storage> {
     let jobs = Walk::elements(x.elem_count()).run::<A, f64, 1, 0>(
         [&Input::new(x)?],
         [],
@@ -19,7 +18,7 @@ pub(super) fn total<A: Real>(x: &Tensor, squares: bool) -> Result<Storage> {
     Ok(storage_from(A::DTYPE, [jobs.iter().sum()]))
 }
 
-pub(super) fn scaled<A: Real>(x: &Tensor, factor: f64) -> Result<Storage> {
+pub(in crate::primitives) fn scaled<A: Real>(x: &Tensor, factor: f64) -> Result<Storage> {
     let mut y = Output::like(x)?;
     Walk::elements(x.elem_count()).run::<A, (), 1, 1>(
         [&Input::new(x)?],
@@ -37,9 +36,10 @@ pub(super) fn scale<A: Real>(x: &mut CpuStorage, len: usize, factor: &Tensor) ->
     if factor.to_f64() == 1.0 {
         return Ok(());
     }
-    modify(len, x, [], &Input::absent(), |x: &mut [A], [], _| {
+    modify(len, [Values::new(x, None)], &Input::absent(), &|[x]: [&mut [A]; 1], _| {
         x.iter_mut().for_each(|x| *x *= factor)
-    })
+    });
+    Ok(())
 }
 
 pub(super) fn add<A: Real>(a: &Tensor, b: &Tensor) -> Result<Storage> {
@@ -55,28 +55,16 @@ fn add_as<A: Real, T: Stored<Real = A>>(a: &Tensor, b: &Tensor) -> Result<Storag
     Ok(sum.finish())
 }
 
-pub(super) fn add_into<A: Real>(total: &mut CpuStorage, addend: &Tensor) -> Result<()> {
-    modify::<A, 0>(addend.elem_count(), total, [], &Input::new(addend)?, |total, [], addend| {
-        vectorized!(|simd| {
-            update!(simd, [total], |addend| ([total + addend], []));
-        })
-    })
-}
-
-pub(super) fn adamw<A: Real>(
-    p: &mut CpuStorage,
-    moments: [&mut CpuStorage; 2],
-    gradient: &Tensor,
-    step: AdamStep,
+pub(in crate::primitives) fn add_into<A: Real>(
+    total: &mut CpuStorage,
+    addend: &Tensor,
+    factor: f64,
 ) -> Result<()> {
-    let AdamStep { blend1, blend2, decay, rate, unbias, eps } = step;
-    modify::<A, 2>(gradient.elem_count(), p, moments, &Input::new(gradient)?, |p, [m, v], g| {
+    let (total, input) = (Values::<A>::new(total, None), Input::new(addend)?);
+    modify(addend.elem_count(), [total], &input, &|[total], addend| {
         vectorized!(|simd| {
-            update!(simd, [p, m, v], |g| {
-                let (m, v) =
-                    ((g - m).mul_add(blend1, m), (g * blend2).mul_add(g, v * (1.0 - blend2)));
-                ([(m / v.sqrt().mul_add(unbias, eps)).mul_add(-rate, p * decay), m, v], [])
-            });
+            update!(simd, [total], |addend| ([addend.mul_add(factor, total)], []));
         })
-    })
+    });
+    Ok(())
 }

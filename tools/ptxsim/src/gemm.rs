@@ -69,8 +69,20 @@ impl Operand {
     }
 }
 
+/// The types to which a product rounds.
+#[derive(Clone, Copy)]
+pub struct Arithmetic {
+    pub inputs: Type,
+}
+
 /// `c = alpha * a * b + beta * c`. As in BLAS, a factor of zero leaves its matrices unread.
-pub fn multiply(alpha: f64, [a, b, c]: [Operand; 3], beta: f64, batches: usize) -> Result<()> {
+pub fn multiply(
+    alpha: f64,
+    [a, b, c]: [Operand; 3],
+    beta: f64,
+    batches: usize,
+    arithmetic: Arithmetic,
+) -> Result<()> {
     let (rows, depth) = (c.rows, if alpha == 0. { 0 } else { a.columns });
     if rows == 0 || c.columns == 0 {
         return Ok(());
@@ -84,7 +96,13 @@ pub fn multiply(alpha: f64, [a, b, c]: [Operand; 3], beta: f64, batches: usize) 
     };
     let mut sums = vec![0.; rows];
     for batch in 0..batches {
-        let (left, right) = (read_if(depth > 0, a, batch)?, read_if(depth > 0, b, batch)?);
+        let (mut left, mut right) = (read_if(depth > 0, a, batch)?, read_if(depth > 0, b, batch)?);
+        if let ty @ Type { bits: ..32, .. } = arithmetic.inputs
+            && ty != a.ty
+        {
+            let round = |value: &mut f64| *value = ty.to_f64(ty.encode(*value, Rounding::Nearest));
+            left.iter_mut().chain(&mut right).for_each(round);
+        }
         let old = read_if(beta != 0., c, batch)?;
         for column in 0..c.columns {
             sums.fill(0.);

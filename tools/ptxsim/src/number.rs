@@ -53,6 +53,8 @@ impl Rounding {
 impl Type {
     pub const F16: Self = Self::float(16, 5);
     pub const BF16: Self = Self::float(16, 8);
+    /// Only for rounding: in memory it takes the upper bits of an f32.
+    pub const TF32: Self = Self::float(19, 8);
     pub const F32: Self = Self::float(32, 8);
     pub const F64: Self = Self::float(64, 11);
 

@@ -2,7 +2,7 @@
 
 use super::{Failure, HANDLE, OrStatus, fail};
 use crate::Result;
-use crate::gemm::{self, Operand};
+use crate::gemm::{self, Arithmetic, Operand};
 use crate::number::{Type, from_bytes};
 
 const INVALID_VALUE: u32 = 7;
@@ -20,16 +20,29 @@ pub const R_16BF: u32 = 14;
 pub const COMPUTE_16F: u32 = 64;
 pub const COMPUTE_32F: u32 = 68;
 pub const COMPUTE_64F: u32 = 70;
-/// The 32F types that allow a GPU to round the inputs to f16, bf16 or tf32 first.
-const COMPUTE_32F_FAST: [u32; 3] = [74, 75, 77];
+pub const COMPUTE_32F_FAST_16F: u32 = 74;
+pub const COMPUTE_32F_FAST_16BF: u32 = 75;
+pub const COMPUTE_32F_FAST_TF32: u32 = 77;
+
+/// The type to which a compute type lets a GPU round f32 inputs. The simulator always does.
+fn narrower_type(compute: u32) -> Option<Type> {
+    match compute {
+        COMPUTE_32F_FAST_16F => Some(Type::F16),
+        COMPUTE_32F_FAST_16BF => Some(Type::BF16),
+        COMPUTE_32F_FAST_TF32 => Some(Type::TF32),
+        _ => None,
+    }
+}
 
 /// A batch of matrices as cuBLAS takes it: address, data type, leading dimension and batch stride.
 struct Matrices(u64, u32, i32, i64);
 
 /// The types of the inputs, of the output, and of alpha and beta, if cuBLAS has this combination.
 fn types(a: u32, b: u32, c: u32, compute: u32) -> Option<[Type; 3]> {
-    let compute = if COMPUTE_32F_FAST.contains(&compute) { COMPUTE_32F } else { compute & !1 };
-    Some(match (compute, a, c) {
+    if narrower_type(compute).is_some() {
+        return ([a, b, c] == [R_32F; 3]).then_some([Type::F32; 3]);
+    }
+    Some(match (compute & !1, a, c) {
         _ if a != b => return None,
         (COMPUTE_16F, R_16F, R_16F) => [Type::F16; 3],
         (COMPUTE_32F, R_16F, R_16F) => [Type::F16, Type::F16, Type::F32],
@@ -87,7 +100,8 @@ unsafe fn multiply(
         // SAFETY: the caller vouches for a host value of the type that `compute` implies.
         factor.to_f64(from_bytes(unsafe { std::slice::from_raw_parts(pointer, factor.bytes()) }))
     });
-    gemm::multiply(alpha, operands, beta, batches as usize).or_status(EXECUTION_FAILED)
+    let arithmetic = Arithmetic { inputs: narrower_type(compute).unwrap_or(input) };
+    gemm::multiply(alpha, operands, beta, batches as usize, arithmetic).or_status(EXECUTION_FAILED)
 }
 
 export! {

@@ -150,3 +150,19 @@ fn the_typed_call_and_an_empty_sum() {
         assert_eq!(output.read(2).unwrap(), expected);
     }
 }
+
+#[test]
+fn a_fast_compute_type_rounds_f32_inputs_and_takes_no_others() {
+    let fine = 1. + 2f64.powi(-9) + 2f64.powi(-15);
+    for (compute, rounded) in [
+        (COMPUTE_32F, fine),
+        (COMPUTE_32F_FAST_TF32, 1. + 2f64.powi(-9)),
+        (COMPUTE_32F_FAST_16BF, 1.),
+    ] {
+        let [a, b, c] = [fine, 1., 0.].map(|value| Buffer::new(&encode(R_32F, &[value; 100])));
+        Product { types: [R_32F, R_32F, compute], ..DENSE }.run([&a, &b, &c]).unwrap();
+        assert_eq!(c.read(4).unwrap(), encode(R_32F, &[ALPHA * K as f64 * rounded]));
+        let halves = Product { types: [R_16BF, R_32F, compute], ..DENSE }.run([&a, &b, &c]);
+        assert_eq!(halves.is_ok(), compute == COMPUTE_32F);
+    }
+}

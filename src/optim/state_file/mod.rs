@@ -1,0 +1,87 @@
+//! An optimizer's state as a safetensors file. docs/formats.md describes it.
+
+mod settings;
+mod tensors;
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use candle_core::{Error, Result};
+use candle_nn::VarMap;
+use safetensors::SafeTensors;
+use settings::Settings;
+use tensors::Stored;
+
+use super::Driver;
+use super::driver::Slot;
+use super::rule::Rule;
+use crate::base::{Check, float_variables, require};
+
+impl<P: Rule> Driver<P> {
+    /// Writes all of the optimizer as a safetensors file: its state, groups, schedule and options, and what
+    /// it has accumulated. It uses the names that `vars` has for the variables, which `VarMap::save` saves.
+    ///
+    /// An existing file is replaced only once the new one is complete.
+    pub fn save(&self, vars: &VarMap, path: impl AsRef<Path>) -> Result<()> {
+        let mut entries = Vec::new();
+        for (name, slot) in self.names(&format!("{}::save", P::NAME), vars)?.iter().zip(&self.slots)
+        {
+            let named = |(key, tensor)| (format!("{name}.{key}"), tensor);
+            entries.extend(tensors::of_slot(slot, P::MOMENTS)?.into_iter().map(named));
+        }
+        safetensors::serialize_to_file(entries, Some(settings::of(self)), path.as_ref())
+            .map_err(|error| Error::from(error).with_path(path))
+    }
+
+    /// Becomes the optimizer that [`save`](Self::save) wrote for the same variables, with its groups, schedule
+    /// and options. After an error it is as it was.
+    pub fn load(&mut self, vars: &VarMap, path: impl AsRef<Path>) -> Result<()> {
+        *self = self.read(vars, path.as_ref()).map_err(|error| error.with_path(path))?;
+        Ok(())
+    }
+
+    fn read(&self, vars: &VarMap, path: &Path) -> Result<Self> {
+        let (check, names) = (Check(P::LOAD), self.names(P::LOAD, vars)?);
+        let bytes = std::fs::read(path)
+            .map_err(|error| Error::msg(format!("{}: cannot read the file: {error}", P::LOAD)))?;
+        let unreadable = |error| {
+            Error::msg(format!("{}: the file is damaged, or is not safetensors: {error}", P::LOAD))
+        };
+        let (_, header) = SafeTensors::read_metadata(&bytes).map_err(unreadable)?;
+        let settings = Settings::new::<P>(header.metadata().clone().unwrap_or_default())?;
+        let (groups, mut run) = settings.read(self)?;
+        let file = SafeTensors::deserialize(&bytes).map_err(unreadable)?;
+        let mut stored = Stored { check, views: file.tensors().into_iter().collect() };
+        let mut slots = Vec::new();
+        for (name, own) in names.iter().zip(&self.slots) {
+            let slot = stored.take_slot::<P>(name, own, settings.is_version_1())?;
+            let (group, count) = (slot.group, groups.len());
+            require!(check, group < count, "{name}.group is {group}, expected less than {count}");
+            slots.push(slot);
+        }
+        if let Some(key) = stored.views.keys().min() {
+            candle_core::bail!(
+                "{}: the file has {key}, expected state only for the optimizer's variables",
+                P::LOAD
+            )
+        }
+        if settings.is_version_1() {
+            run.steps = slots.iter().map(|slot| slot.steps).max().unwrap_or(0);
+        }
+        Ok(Self { slots, groups, run })
+    }
+
+    /// Each slot's name. A variable with several names goes by the first in alphabetical order.
+    fn names(&self, caller: &str, vars: &VarMap) -> Result<Vec<String>> {
+        let named = float_variables(vars).into_iter().rev();
+        let mut by_id: HashMap<_, _> = named.map(|(name, var)| (var.id(), name)).collect();
+        let name = |Slot { var, .. }: &Slot| match by_id.remove(&var.id()) {
+            Some(name) => Ok(name),
+            None => candle_core::bail!(
+                "{caller}: vars lacks a variable of shape {:?}, expected the VarMap that holds all of the optimizer's",
+                var.dims()
+            ),
+        };
+        self.slots.iter().map(name).collect()
+    }
+}
