@@ -70,7 +70,6 @@ pub use base::modes::{
     Mode, Precision, evaluating, is_grad_enabled, mode, no_grad, training, with_precision,
 };
 pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
-pub use cpu::keep_freed_memory;
 pub use hooks::{
     BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
     ForwardHookedT, LayerStats, Recorder, Stats,
@@ -93,11 +92,14 @@ pub use layers::pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv
 pub use op::checkpoint;
 pub use op::pass::backward;
 pub use optim::{AdamW, ParamsSGD, SGD};
+pub use primitives::checks::gather_checks;
+pub use primitives::keep_freed_memory;
 
 /// Compiles and runs the Rust snippets of the README and the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/checking.md")]
+#[doc = include_str!("../docs/cuda.md")]
 #[doc = include_str!("../docs/ops.md")]
 #[doc = include_str!("../docs/pretrained.md")]
 #[doc = include_str!("../docs/training.md")]

@@ -1,5 +1,6 @@
 //! What the simulator's counters say about the CUDA kernels. Run it under tools/with-cuda-sim.
 
+mod simulator;
 mod table;
 
 use std::collections::BTreeSet;
@@ -7,18 +8,19 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use candle_core::{DType, Tensor, Var};
 use candle_fused::loss::Reduction::Mean;
-use candle_fused::{AdamW, Optimizer, optim};
+use candle_fused::ops::Sdpa;
+use candle_fused::{AdamW, Optimizer, SGD, optim};
+use simulator::Launch;
 use table::ops::*;
 use table::results::views;
-use table::{Row, device, rows, variable};
+use table::{Row, rows, variable};
 
-struct Launch {
-    kernel: String,
-    requested: f64,
-    /// Bytes written, and distinct bytes read: a second read of a byte is the cache's business.
-    moved: f64,
-    sectors: f64,
-    is_parallel: bool,
+/// With few SMs, so that small tensors are as large for it as real ones are for an H100.
+fn device() -> candle_core::Device {
+    static FEW: std::sync::Once = std::sync::Once::new();
+    // SAFETY: every test comes here before it does anything that reads the environment.
+    FEW.call_once(|| unsafe { std::env::set_var("PTXSIM_MULTIPROCESSORS", "4") });
+    table::device()
 }
 
 /// The names of the crate's kernels.
@@ -38,39 +40,9 @@ fn kernels() -> BTreeSet<String> {
 /// This thread's launches of the crate's kernels and copies to the host, since the last call.
 fn launches() -> Vec<Launch> {
     static KERNELS: std::sync::LazyLock<BTreeSet<String>> = std::sync::LazyLock::new(kernels);
-    let mut log = vec![0u8; 1 << 20];
-    // SAFETY: the simulator exports the function with this signature, and it stays within the buffer.
-    let len = unsafe {
-        let symbol = libc::dlsym(libc::RTLD_DEFAULT, c"ptxsimTakeLaunches".as_ptr());
-        assert!(
-            !symbol.is_null(),
-            "this test needs the simulator: run it under tools/with-cuda-sim"
-        );
-        std::mem::transmute::<*mut libc::c_void, unsafe extern "C" fn(*mut u8, usize) -> usize>(
-            symbol,
-        )(log.as_mut_ptr(), log.len())
-    };
-    let parse = |line: &str| {
-        let (kernel, numbers) = line.split_once(' ').unwrap();
-        let [loaded, stored, distinct, sectors, warps, blocks] =
-            numbers.split(' ').map(|number| number.parse().unwrap()).collect::<Vec<f64>>()[..]
-        else {
-            panic!("{line}")
-        };
-        Launch {
-            kernel: kernel.to_owned(),
-            requested: loaded + stored,
-            moved: distinct + stored,
-            sectors,
-            is_parallel: warps > 1.0 && blocks > 1.0,
-        }
-    };
-    str::from_utf8(&log[..len])
-        .unwrap()
-        .lines()
-        .map(parse)
-        .filter(|launch| KERNELS.contains(&launch.kernel) || launch.kernel == "memcpy_dtoh")
-        .collect()
+    let is_ours =
+        |launch: &Launch| KERNELS.contains(&launch.kernel) || launch.kernel == "memcpy_dtoh";
+    simulator::launches().into_iter().filter(is_ours).collect()
 }
 
 /// The launches of a forward and of a backward pass.
@@ -108,9 +80,8 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
             .filter(|launch| launch.kernel == "memcpy_dtoh")
             .map(|launch| launch.requested)
             .sum();
-        let indices = leaves.iter().find(|leaf| leaf.dtype().is_int());
-        let allowed = indices
-            .map_or(0, |indices| if row.multiplies { 8 * indices.elem_count() + 128 } else { 8 });
+        // One flag says whether an index was out of range.
+        let allowed = if leaves.iter().any(|leaf| leaf.dtype().is_int()) { 8 } else { 0 };
         assert!(read_back <= allowed as f64, "{} read back {read_back} bytes", row.name());
         all.extend(launched);
         if row.op.starts_with("categorical") {
@@ -121,15 +92,30 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
             );
         }
     }
-    // The scores of attention are always aligned.
-    let unreachable = ["attention_softmax_scalar_f32"];
+    let var = Var::ones(1 << 17, DType::F32, &device())?;
+    let mut optimizer = SGD::new(vec![var.clone()], 0.1)?;
+    optimizer.accumulate(&var, 1)?;
+    optimizer.step_accumulated()?;
+    all.extend(launches());
+    let many_rows = linear_cross_entropy(&[2100, 4], 3, false, Classes::default());
+    all.extend(
+        passes(&many_rows, &many_rows.tracked(&many_rows.tensors(DType::F32, &device())?)?)?
+            .into_iter()
+            .flatten(),
+    );
+    for row in rows().iter().filter(|row| row.op.starts_with("sdpa") && !row.is_small()) {
+        all.extend(
+            passes(row, &row.tracked(&row.tensors(DType::F16, &device())?)?)?.into_iter().flatten(),
+        );
+    }
     let mut missed = kernels();
     missed.retain(|kernel| {
-        (kernel.ends_with("_f32") || kernel.ends_with("_i64"))
-            && !unreachable.contains(&kernel.as_str())
+        ["_f32", "_i64", "_64_f16", "_128_f16"].iter().any(|end| kernel.ends_with(end))
     });
-    missed
-        .retain(|kernel| !all.iter().any(|launch| launch.kernel == *kernel && launch.is_parallel));
+    missed.retain(|kernel| {
+        !all.iter()
+            .any(|launch| launch.kernel == *kernel && launch.warps > 1.0 && launch.blocks > 1.0)
+    });
     assert!(missed.is_empty(), "{missed:?}");
     Ok(())
 }
@@ -217,5 +203,39 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
     );
     let table = lines.join("\n");
     assert!(include_str!("../docs/cuda.md").contains(&table), "docs/cuda.md should hold:\n{table}");
+    Ok(())
+}
+
+#[test]
+fn fused_attention_takes_three_launches_reads_heads_in_place_and_writes_no_scores() -> Result<()> {
+    let device = device();
+    for dim in [64, 128] {
+        let (time, heads, kv_heads) = (384, 2, 1);
+        let vars = [heads, kv_heads, kv_heads]
+            .map(|heads| Var::ones((1, time, heads, dim), DType::BF16, &device).unwrap());
+        let [q, k, v] = vars.each_ref().map(|var| var.detach().transpose(1, 2).unwrap());
+        let requested = [false, true].map(|causal| {
+            simulator::launches();
+            Sdpa::new().causal(causal).forward(&q, &k, &v).unwrap();
+            let [launch] = &simulator::launches()[..] else { panic!("a strided head was copied") };
+            launch.requested
+        });
+        assert!(requested[1] < 0.8 * requested[0], "causal blocks are not skipped: {requested:?}");
+
+        let leaves = [q, k, v].map(|heads| variable(&heads.contiguous().unwrap()).unwrap());
+        let mask = Tensor::zeros((1, 1, 1, time), DType::F32, &device)?;
+        launches();
+        let y = Sdpa::new()
+            .causal(true)
+            .mask(&mask)
+            .dropout(0.1)
+            .forward(&leaves[0], &leaves[1], &leaves[2])?;
+        candle_fused::backward(&y)?;
+        let launched = launches();
+        // y and the three gradients, and six floats for each query.
+        let results = 2 * (2 * heads + 2 * kv_heads) * time * dim + 24 * heads * time;
+        assert_eq!(launched.len(), 3, "{launched:?}");
+        assert_eq!(launched.iter().map(|launch| launch.stored).sum::<f64>(), results as f64);
+    }
     Ok(())
 }

@@ -1,7 +1,7 @@
 """Checks the machine code of the CUDA kernels for sm_80 and sm_90, which needs no GPU.
 
-No f32, f16 or bf16 kernel may spill registers, and each aligned form must load and store 128 bits
-at a time. Run it under tools/with-cuda-sim, which provides ptxas and cuobjdump.
+No kernel may spill registers, row kernels must allow 50% occupancy, and each aligned form must load and
+store 128 bits at a time. Run it under tools/with-cuda-sim, which provides ptxas and cuobjdump.
 """
 
 import json
@@ -15,10 +15,13 @@ from pathlib import Path
 ARCHITECTURES = ["sm_80", "sm_90"]
 # These go an element at a time by design: windows, merges and gathers of single values.
 SCALAR = re.compile(
-    r"_scalar_|^(merge_|pool_(select|gather|backward)|rope_table_|attention_bias|conv_|resample|nll_)"
+    r"_scalar_|^(merge_|join_|pool_(select|gather|backward)|rope_table_|.*_i64$|attention_bias|conv_|resample|nll_)"
 )
 # These write one value for each row or block.
 REDUCING = re.compile(r"^(channel_moments|channel_gradient_sums|categorical_loss_rows|sum_)")
+ROW_KERNEL = re.compile(r"_(pack|scalar)_")
+# Half of an SM's 2,048 threads share its 65,536 registers.
+MAX_ROW_REGISTERS = 64
 
 
 def output_of(*command: str | Path) -> str:
@@ -45,15 +48,19 @@ def check(ptx: Path, architecture: str) -> tuple[int, list[str]]:
         listing = output_of("cuobjdump", "-sass", cubin.name)
     spills = dict(re.findall(r"properties for (\w+)\s+\d+ bytes stack frame, (\d+) bytes spill", report))
     kernels = {code.split()[0]: code for code in listing.split("Function : ")[1:]}
-    kernels = {name: code for name, code in kernels.items() if name.endswith(("_f32", "_f16", "_bf16"))}
+    registers = dict(re.findall(r"properties for (\w+)\n.*\n.*Used (\d+) registers", report))
     faults = []
     for name, code in kernels.items():
         if spills[name] != "0":
             faults.append(f"{name} spills {spills[name]} bytes on {architecture}")
+        if ROW_KERNEL.search(name) and int(registers[name]) > MAX_ROW_REGISTERS:
+            faults.append(f"{name} uses {registers[name]} registers on {architecture}")
+        if name.endswith("_f64"):
+            continue
         wanted = [] if SCALAR.search(name) else ["LDG"] if REDUCING.search(name) else ["LDG", "STG"]
-        faults += [
-            f"{name} has no 128-bit {op} on {architecture}" for op in wanted if f"{op}.E.128" not in code
-        ]
+        # LDGSTS, the asynchronous copy, counts as a load.
+        missing = [op for op in wanted if not re.search(rf"{op}[A-Z.0-9]*\.128", code)]
+        faults += [f"{name} has no 128-bit {op} on {architecture}" for op in missing]
     return len(kernels), faults
 
 

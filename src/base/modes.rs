@@ -40,6 +40,8 @@ pub(crate) struct Modes {
     pub no_grad: bool,
     pub purpose: Mode,
     pub precision: Precision,
+    /// Checks on a GPU wait for the end of `gather_checks`.
+    pub gathers_checks: bool,
     /// A checkpoint's segment is running again, and must skip its side effects.
     pub replaying: bool,
 }
@@ -138,7 +140,7 @@ pub(crate) fn allows_bf16(dtypes: [DType; 2]) -> bool {
 }
 
 /// Runs `work` under `modes`.
-fn scoped<T>(modes: Modes, work: impl FnOnce() -> T) -> T {
+pub(crate) fn scoped<T>(modes: Modes, work: impl FnOnce() -> T) -> T {
     let _restore = Restore(&MODES, MODES.replace(modes));
     work()
 }

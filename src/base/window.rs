@@ -143,8 +143,13 @@ impl Axis {
 
     /// The fields of the `Axis` in axis.cuh.
     #[cfg(feature = "cuda")]
-    pub fn fields(self) -> [usize; 6] {
-        [self.size, self.outputs, self.kernel, self.stride, self.padding, self.dilation]
+    pub fn fields(self) -> [i64; 9] {
+        let Self { size, outputs, kernel, stride, padding, dilation, .. } = self;
+        let reciprocal =
+            |divisor: usize| (u64::MAX / divisor.max(1) as u64).wrapping_add(1) as usize;
+        let [per_size, per_outputs, per_stride] = [size, outputs, stride].map(reciprocal);
+        [size, outputs, kernel, stride, padding, dilation, per_size, per_outputs, per_stride]
+            .map(|field| field as i64)
     }
 
     /// The input position of a window's `tap`. In the padding before the input, it wraps around.

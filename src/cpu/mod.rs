@@ -12,10 +12,10 @@ pub(crate) mod pool;
 mod simd;
 mod walk;
 
-pub use buffer::keep_freed_memory;
 pub(crate) use buffer::{
     Bytes, GROUP, Input, Output, Reader, Scratch, Values, WORTH_ASKING, Writer, allocate, copy_of,
-    filled, gradient_from, modify, require_room, storage_from, to_cache_line, values, wide,
+    filled, gradient_from, keep_freed_memory, modify, require_room, storage_from, to_cache_line,
+    values, wide,
 };
 pub(crate) use long_sum::LongSum;
 #[cfg(test)]

@@ -4,7 +4,7 @@ use candle_core::Result;
 
 use super::args::Field;
 use super::module::Kernel;
-use super::{Args, Gpu, args};
+use super::{Args, Gpu, Grid, args};
 
 // These agree with the header.
 const CHUNK: usize = 8192;
@@ -58,7 +58,13 @@ impl Gpu {
             // Chunks are small, so the hardware balances them best if each has a block.
             let blocks = table.chunks.min(1 << 20);
             let geometry = [table.rows, table.chunks];
-            self.launch(table.kernel, "", [blocks, THREADS], &geometry, args![self; &rows])?;
+            self.launch(
+                table.kernel,
+                "",
+                Grid::new(blocks, THREADS),
+                &geometry,
+                args![self; &rows],
+            )?;
         }
         Ok(())
     }

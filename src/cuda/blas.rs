@@ -9,8 +9,17 @@ use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIB
 use candle_core::{CudaStorage, DType, Result, bail};
 
 use super::args::storage_len;
+use super::sums::SUMS;
 use super::{Gpu, args};
 use crate::base::modes::{self, Precision};
+
+// cuBLAS may add all terms of a sum one after another, with several times the CPU's error. An f32 product
+// with so few outputs that most SMs would idle is therefore split into runs of terms, which run side by side.
+const FEW_OUTPUTS: usize = 1 << 16;
+const RUN: usize = 48;
+/// Each takes a launch.
+const MOST_SPLIT_MATRICES: usize = 4;
+const MOST_PARTIAL_SUMS: usize = 1 << 22;
 
 /// Where a batch of row-major matrices lies in a storage.
 #[derive(Clone, Copy)]
@@ -56,6 +65,21 @@ impl Matrices {
         Self { transposed: !self.transposed, ..self }
     }
 
+    /// `len` terms of each sum from `start` on, if this is the left operand.
+    fn terms(self, start: usize, len: usize) -> Self {
+        if self.transposed { self.rows(start, len) } else { self.skip_columns(start).columns(len) }
+    }
+
+    /// The runs of `len` terms of one matrix, as a batch.
+    fn runs(self, matrix: usize, len: usize) -> Self {
+        let batch_stride = self.terms(len, 0).offset - self.offset;
+        Self {
+            offset: self.offset + matrix * self.batch_stride,
+            batch_stride,
+            ..self.terms(0, len)
+        }
+    }
+
     fn depth(self) -> usize {
         self.shape[usize::from(!self.transposed)]
     }
@@ -86,6 +110,49 @@ impl Gpu {
     /// `c = a · b`, or `c += a · b`, for `batch` matrices. `c` has the dtype of the operands, or
     /// their compute type.
     pub fn multiply(
+        &self,
+        batch: usize,
+        (a, a_at): Placed,
+        (b, b_at): Placed,
+        (c, c_at): (&mut CudaStorage, Matrices),
+        adds: bool,
+    ) -> Result<()> {
+        let ([rows, columns], depth) = (c_at.shape, a_at.depth());
+        let (len, is_single) = (rows * columns, a.0.dtype() == DType::F32);
+        let splits = is_single && batch <= MOST_SPLIT_MATRICES && batch * len <= FEW_OUTPUTS;
+        if !splits || depth <= 2 * RUN || depth != b_at.height() || self.may_round()? {
+            return self.multiply_whole(batch, (a, a_at), (b, b_at), (c, c_at), adds);
+        }
+        c_at.check_within(batch, (c, 0))?;
+        let run = RUN.max(depth.div_ceil((MOST_PARTIAL_SUMS / (batch * len)).min(1024)));
+        let (whole_runs, runs) = (depth / run, depth.div_ceil(run));
+        let mut partials = self.buffer(DType::F32, batch * runs * len)?;
+        let partial = |first: usize, batch_stride| Matrices {
+            offset: first * len,
+            batch_stride,
+            ..Matrices::new(rows, columns)
+        };
+        for matrix in 0..batch {
+            let (left, right) = (a_at.runs(matrix, run), b_at.t().runs(matrix, run).t());
+            let to = (&mut partials, partial(matrix * runs, len));
+            self.multiply_whole(whole_runs, (a, left), (b, right), to, false)?;
+        }
+        if whole_runs < runs {
+            let rest = |at: Matrices| at.terms(whole_runs * run, depth % run);
+            let to = (&mut partials, partial(whole_runs, runs * len));
+            self.multiply_whole(batch, (a, rest(a_at)), (b, rest(b_at.t()).t()), to, false)?;
+        }
+        let Matrices { offset, row_stride, batch_stride, .. } = c_at;
+        let args =
+            args![self; &partials, runs, rows, columns, c, offset, row_stride, batch_stride, adds];
+        self.over_span(SUMS.kernel("join_products", DType::F32), self.span(batch * len, 1), args)
+    }
+
+    fn may_round(&self) -> Result<bool> {
+        Ok(self.single_compute_type(DType::F32)? != sys::cublasComputeType_t::CUBLAS_COMPUTE_32F)
+    }
+
+    fn multiply_whole(
         &self,
         batch: usize,
         (a, a_at): Placed,
@@ -135,6 +202,9 @@ impl Gpu {
             }
         };
         let blas = self.device.cublas_handle();
+        if matches!(c_dtype, DType::F16 | DType::BF16) {
+            forbid_half_sums(*blas.handle())?;
+        }
         // cuBLAS is column-major, so it computes cᵀ = bᵀ · aᵀ.
         // SAFETY: the matrices lie within the storages, which `pointers` borrows, and the factors
         // are of the compute type.
@@ -183,6 +253,23 @@ impl Gpu {
             _ if candle_core::cuda::gemm_reduced_precision_f32() => CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => CUBLAS_COMPUTE_32F,
         })
+    }
+}
+
+/// cuBLAS may split a long sum, and by default adds the parts in the type of the output. The handle is
+/// Candle's, and keeps the flag: another thread may be between setting it and its product.
+fn forbid_half_sums(handle: sys::cublasHandle_t) -> Result<()> {
+    // cudarc has the mode as an enum, which cannot hold a mode with a flag.
+    unsafe extern "C" {
+        fn cublasGetMathMode(handle: sys::cublasHandle_t, mode: *mut u32) -> sys::cublasStatus_t;
+        fn cublasSetMathMode(handle: sys::cublasHandle_t, mode: u32) -> sys::cublasStatus_t;
+    }
+    let (mut mode, flag) =
+        (0, sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION as u32);
+    // SAFETY: the handle is alive, and the pointer is to a local.
+    unsafe {
+        cublasGetMathMode(handle, &mut mode).result().w()?;
+        if mode & flag == 0 { cublasSetMathMode(handle, mode | flag).result().w() } else { Ok(()) }
     }
 }
 

@@ -11,9 +11,13 @@ mod batch;
 mod blas;
 #[allow(unsafe_code)]
 mod buffer;
+mod fibers;
 #[allow(unsafe_code)]
 mod launch;
 mod module;
+#[allow(unsafe_code)]
+mod pool;
+mod span;
 mod sums;
 #[cfg(test)]
 mod tests;
@@ -26,8 +30,11 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::CudaStream;
 use candle_core::cuda::cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 use candle_core::{CudaDevice, Result};
-pub(crate) use launch::{FiberPlan, Span, pack_len};
-pub(crate) use module::{Module, module};
+pub(crate) use fibers::FiberPlan;
+pub(crate) use launch::Grid;
+pub(crate) use module::{Kernel, Module, module};
+pub(crate) use pool::keep_freed_memory;
+pub(crate) use span::{Span, pack_len};
 
 /// One of Candle's CUDA devices, whose stream runs all kernels.
 pub(crate) struct Gpu {

@@ -14,6 +14,7 @@ pub(crate) struct Module {
     pub(super) ptx: &'static str,
     /// For each entry point, the codes of its fields.
     signatures: OnceLock<HashMap<&'static str, String>>,
+    constants: OnceLock<HashMap<&'static str, usize>>,
 }
 
 macro_rules! module {
@@ -38,11 +39,18 @@ impl Kernel {
     pub(super) fn entry(self, form: &str) -> String {
         format!("{}{form}_{}", self.name, self.dtype.as_str())
     }
+
+    /// The `CONSTANT` of one form. There is none if the kernel was not compiled for this GPU.
+    pub fn constant(self, form: &str, name: &str) -> Option<usize> {
+        let Module { constants, ptx, .. } = self.module;
+        let constants = constants.get_or_init(|| ptx.lines().filter_map(constant).collect());
+        constants.get(&*format!("{}_{name}", self.entry(form))).copied()
+    }
 }
 
 impl Module {
     pub const fn new(name: &'static str, ptx: &'static str) -> Self {
-        Self { name, ptx, signatures: OnceLock::new() }
+        Self { name, ptx, signatures: OnceLock::new(), constants: OnceLock::new() }
     }
 
     pub fn kernel(&'static self, name: &'static str, dtype: DType) -> Kernel {
@@ -76,4 +84,10 @@ fn signature(line: &str) -> Option<(&str, String)> {
     let bytes = rest.split(['{', '}']).nth(1)?.split(',');
     let codes = bytes.map(|byte| byte.trim().parse::<u8>().ok().map(char::from));
     Some((declaration.rsplit(' ').next()?, codes.collect::<Option<_>>()?))
+}
+
+/// Reads a line such as `.global .align 4 .u32 NAME = 16;`.
+fn constant(line: &str) -> Option<(&str, usize)> {
+    let (name, value) = line.split_once(".global .align 4 .u32 ")?.1.split_once(" = ")?;
+    Some((name, value.trim_end().strip_suffix(';')?.parse().ok()?))
 }

@@ -6,7 +6,7 @@ use candle_core::{CudaStorage, DType, Result};
 use super::{Any, Gpu, Input, Module, args, module};
 use crate::base::{Fibers, compute_dtype};
 
-static SUMS: Module = module!("sums");
+pub(super) static SUMS: Module = module!("sums");
 
 impl Gpu {
     /// Room for one sum and one weight from each block, as `store_block_totals` writes them.
@@ -37,25 +37,34 @@ impl Gpu {
         sums: &mut CudaStorage,
     ) -> Result<()> {
         let dtype = tensor.data().0.dtype();
-        let mut planes = self.buffer(compute_dtype(dtype), outer * len)?;
-        let plan = self.fibers(Fibers::rows(outer * len, inner), dtype);
-        self.over_fibers(
-            SUMS.kernel("sum_fibers", dtype),
-            plan,
-            args![self; tensor, Any(&mut planes)],
-        )?;
-        self.sum_rows(&planes, compute_dtype(dtype), [outer, len], sums)
+        let (wide, pieces) = (compute_dtype(dtype), self.pieces_of_rows(outer * len, inner));
+        let mut planes = self.buffer(wide, outer * len * pieces)?;
+        let rows = Fibers::rows(outer * len * pieces, inner / pieces);
+        self.sum_fibers(tensor.data(), rows, &mut planes)?;
+        if pieces > 1 {
+            let parts = std::mem::replace(&mut planes, self.buffer(wide, outer * len)?);
+            self.sum_fibers((&parts, 0), Fibers::rows(outer * len, pieces), &mut planes)?;
+        }
+        self.sum_rows(&planes, [outer, len], sums)
     }
 
-    /// Adds the rows of `partials`, which is of the compute type `wide`, in a fixed order.
+    /// Adds the rows of `partials` in a fixed order.
     pub fn sum_rows(
         &self,
         partials: &CudaStorage,
-        wide: DType,
         [rows, columns]: [usize; 2],
         sums: &mut CudaStorage,
     ) -> Result<()> {
-        let plan = self.fibers(Fibers { outer: 1, len: rows, inner: columns }, wide);
-        self.over_fibers(SUMS.kernel("sum_fibers", wide), plan, args![self; partials, Any(sums)])
+        self.sum_fibers((partials, 0), Fibers { outer: 1, len: rows, inner: columns }, sums)
+    }
+
+    fn sum_fibers(
+        &self,
+        terms: (&CudaStorage, usize),
+        fibers: Fibers,
+        sums: &mut CudaStorage,
+    ) -> Result<()> {
+        let plan = self.fibers(SUMS.kernel("sum_fibers", terms.0.dtype()), fibers)?;
+        self.over_fibers(plan, args![self; terms, Any(sums)])
     }
 }

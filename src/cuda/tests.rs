@@ -21,19 +21,13 @@ fn a_launch_checks_the_number_and_the_types_of_its_arguments() -> Result<()> {
     let gpu = &gpu()?;
     let (x, mut totals) = (gpu.zeros(DType::F32, 8)?, gpu.block_totals(1)?);
     let kernel = KERNELS.kernel("sum_elements", DType::F32);
-    gpu.over_elements(kernel, 8, args![gpu; &x, true, &mut totals])?;
-    assert_refused(
-        gpu.over_elements(kernel, 8, args![gpu; &x, true]),
-        "got 4 arguments, expected 5",
-    );
-    assert_refused(gpu.over_elements(kernel, 8, args![gpu; &x, 1.0, &mut totals]), "argument 3 of");
+    gpu.over_elements(kernel, 8, args![gpu; &x, &mut totals])?;
+    assert_refused(gpu.over_elements(kernel, 8, args![gpu; &x]), "got 3 arguments, expected 4");
+    assert_refused(gpu.over_elements(kernel, 8, args![gpu; &x, 1.0]), "argument 3 of");
     // The kernel writes the totals.
-    assert_refused(gpu.over_elements(kernel, 8, args![gpu; &x, true, &totals]), "argument 4 of");
+    assert_refused(gpu.over_elements(kernel, 8, args![gpu; &x, &totals]), "argument 3 of");
     let for_f64 = KERNELS.kernel("sum_elements", DType::F64);
-    assert_refused(
-        gpu.over_elements(for_f64, 8, args![gpu; &x, true, &mut totals]),
-        "argument 2 of",
-    );
+    assert_refused(gpu.over_elements(for_f64, 8, args![gpu; &x, &mut totals]), "argument 2 of");
     Ok(())
 }
 
@@ -51,4 +45,19 @@ fn a_product_checks_its_extents() -> Result<()> {
     assert_refused(multiply(2, 0, Matrices::new(4, 2).rows(1, 2)), "reaches element 14");
     assert_refused(multiply(1, 0, Matrices::new(2, 3)), "expected matrices that fit");
     Ok(())
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn keep_freed_memory_reaches_the_devices_pool() {
+    use candle_core::cuda::cudarc::driver::sys;
+    super::keep_freed_memory().unwrap();
+    let (mut pool, mut kept) = (std::ptr::null_mut(), 0u64);
+    let threshold = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD;
+    // SAFETY: the pointers are to locals, and this attribute is a u64.
+    unsafe {
+        sys::cuDeviceGetDefaultMemPool(&mut pool, 0).result().unwrap();
+        sys::cuMemPoolGetAttribute(pool, threshold, (&raw mut kept).cast()).result().unwrap();
+    }
+    assert_eq!(kept, u64::MAX);
 }

@@ -7,8 +7,8 @@ use super::isolated::isolated;
 use super::node::node;
 use super::{Gradient, Gradients, pass};
 use crate::base::modes::{self, Modes, ThreadState};
-use crate::base::{Check, Moment, random, require};
-use crate::primitives::{copy_of, filled, fingerprint, leaf};
+use crate::base::{Check, Moment, random};
+use crate::primitives::{copy_of, filled, fingerprint, leaf, require_same};
 
 const CHECK: Check = Check("checkpoint");
 
@@ -20,7 +20,7 @@ const CHECK: Check = Check("checkpoint");
 /// draws the same masks. It leaves [`BatchNorm`](crate::BatchNorm)'s running statistics alone, and
 /// fires no forward hook. None of that follows work that the segment hands to other threads. If one
 /// bit of the output differs, as after `Tensor::randn` or `Var::set`, backward fails. On a GPU that
-/// comparison waits for the device.
+/// comparison waits for the device, except under [`gather_checks`](crate::gather_checks).
 ///
 /// The segment may capture tracked tensors, but it is quicker to pass them in `inputs`: Candle's own
 /// ops above a captured tensor are backpropagated once more. Only the output leads back to the inputs: a
@@ -145,11 +145,12 @@ impl Replay {
         let again = isolated(self.state, grad.device().is_cuda(), || (self.segment)(&leaves))??;
         CHECK.shape("the output of the second run", &again, &self.dims)?;
         CHECK.float("the output of the second run", &again)?;
-        require!(
-            CHECK,
-            fingerprint(&again)?.to_scalar::<f64>()? == self.fingerprint.to_scalar::<f64>()?,
-            "the segment gave another output when it ran again, expected the same bits; it may not draw random numbers except through this crate's dropout on its own thread, and its variables may not change before backward"
-        );
+        require_same([fingerprint(&again)?, self.fingerprint.clone()], || {
+            bail!(
+                "{}: the segment gave another output when it ran again, expected the same bits; it may not draw random numbers except through this crate's dropout on its own thread, and its variables may not change before backward",
+                CHECK.0
+            )
+        })?;
         // What lies above a captured tensor belongs to the enclosing pass, which has the rest of its gradient.
         let stops = self.captured.iter().map(Tensor::id).collect();
         let mut collected = pass::run(

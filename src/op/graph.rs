@@ -17,7 +17,7 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use candle_core::{DType, Result, Shape, Storage, Tensor, TensorId};
 
 use super::node::node;
-use super::parcel::{self, PassId};
+use super::parcel::{self, Keeper, PassId};
 use super::{Gradient, Gradients, Upstream, pass};
 use crate::base::lock;
 use crate::primitives::{filled, filled_like, untracked};
@@ -74,7 +74,7 @@ fn attach_boxed(
     }
     let [token_entry, output_entry] = [(); 2].map(|()| Arc::new(Entry::default()));
     let held = Arc::clone(&token_entry);
-    let token = scalar_above(name, inputs, move |token, count| {
+    let token = node_above(name, inputs, token_shape(&inputs[0]), move |token, count| {
         let _held = &held;
         let incoming = match pass::begin(PassId::of(count)) {
             None => parcel::receive(name, token, count)?.pop().flatten(),
@@ -92,36 +92,61 @@ fn attach_boxed(
     token_entry.fill(&token, Role::Token { made, last_linked: made });
 
     let (held, to) = (Arc::clone(&output_entry), token.clone());
-    let output = node(name, &[&token], result, move |_, grad| {
-        let _held = &held;
-        Ok(vec![parcel::send(PassId::of(grad), &to, vec![Some(Gradient::Shared(grad.clone()))])?])
+    let anchor = anchor_beside(&token)?;
+    let arguments: Vec<&Tensor> = [&token].into_iter().chain(&anchor).collect();
+    let output = node(name, &arguments, result, move |_, grad| {
+        let (_held, pass) = (&held, PassId::of(grad));
+        // Any pass but the crate's own comes to its first token this way.
+        let needs_keeper = to.elem_count() == 0 && !pass::is_ours(pass);
+        let keeper = needs_keeper.then(|| Keeper::in_scalar(pass, to.device())).transpose()?;
+        Ok(vec![parcel::send(pass, &to, vec![Some(Gradient::Shared(grad.clone()))])?, keeper])
     })?;
     output_entry.fill(&output, Role::Output { token });
     Ok(output)
 }
 
+/// A scalar, or on CUDA an empty tensor: see [`parcel`].
+fn token_shape(input: &Tensor) -> Shape {
+    if input.device().is_cuda() { 0.into() } else { ().into() }
+}
+
+/// For an empty token, the constant whose gradient holds a [`Keeper`]. Nothing reads its value.
+fn anchor_beside(token: &Tensor) -> Result<Option<Tensor>> {
+    match token.device() {
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(device) => {
+            let storage = crate::cuda::Gpu::new(device)?.buffer(DType::F32, 1)?;
+            Ok(Some(untracked(Storage::Cuda(storage), ())))
+        }
+        _ => Ok(None),
+    }
+}
+
 /// The scalar at which a pass from `output` starts, and takes its gradient from [`pass::begin`].
 pub(super) fn start_for(output: &Tensor) -> Result<Tensor> {
-    if let Some(Role::Output { token }) = lock(&ROLES).get(&output.id()) {
+    if let Some(Role::Output { token }) = lock(&ROLES).get(&output.id())
+        && token.elem_count() > 0
+    {
         return Ok(token.clone());
     }
-    scalar_above("backward", std::slice::from_ref(output), |_, grad| {
+    node_above("backward", std::slice::from_ref(output), ().into(), |_, grad| {
         Ok(vec![pass::begin(PassId::of(grad))])
     })
 }
 
-/// A scalar that depends on `inputs`. `visit` maps it and its gradient in Candle to their gradients;
-/// an input that it leaves out gets none.
-fn scalar_above(
+/// A node of zeros that depends on `inputs`. `visit` maps it and its gradient in Candle to their
+/// gradients; an input that it leaves out gets none.
+fn node_above(
     name: &'static str,
     inputs: &[Tensor],
+    shape: Shape,
     visit: impl Fn(&Tensor, &Tensor) -> Result<Gradients> + Send + Sync + 'static,
 ) -> Result<Tensor> {
     let groups = inputs.chunks(inputs.len().div_ceil(3));
     let edges = groups.map(|group| Edge::to(name, group)).collect::<Result<Vec<_>>>()?;
     let ends: Vec<Tensor> = edges.iter().map(|edge| edge.end().clone()).collect();
-    let scalar = (filled(0.0, 1, DType::F32, inputs[0].device())?, ().into());
-    node(name, &ends.iter().collect::<Vec<_>>(), scalar, move |scalar, grad| {
+    let zeros = (filled(0.0, shape.elem_count(), DType::F32, inputs[0].device())?, shape);
+    node(name, &ends.iter().collect::<Vec<_>>(), zeros, move |scalar, grad| {
         let mut gradients = visit(scalar, grad)?.into_iter();
         edges.iter().map(|edge| edge.carry(PassId::of(grad), &mut gradients)).collect()
     })
@@ -151,8 +176,9 @@ impl Edge {
 
     /// A node has at most three arguments, so further ones hang from a scalar that passes theirs on.
     fn to_several(name: &'static str, inputs: &[Tensor]) -> Result<Self> {
-        let relay =
-            scalar_above(name, inputs, move |relay, count| parcel::receive(name, relay, count))?;
+        let relay = node_above(name, inputs, token_shape(&inputs[0]), move |relay, count| {
+            parcel::receive(name, relay, count)
+        })?;
         Ok(Self::Direct(relay, inputs.len()))
     }
 

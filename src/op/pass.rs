@@ -5,11 +5,12 @@
 
 use std::cell::RefCell;
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor, TensorId};
 
-use super::parcel::PassId;
+use super::parcel::{Keeper, PassId};
 use super::{Gradient, graph};
 use crate::base::{Check, is_real, modes, require};
 use crate::primitives::filled_like;
@@ -30,6 +31,7 @@ struct Pass {
     /// The first node that Candle visits takes the gradient, and sets the id.
     upstream: Option<Gradient>,
     id: Option<PassId>,
+    keeper: Option<Arc<Keeper>>,
     options: Options,
     gradients: Collected,
 }
@@ -109,7 +111,11 @@ pub(super) fn run(output: &Tensor, upstream: Gradient, options: Options) -> Resu
 
 /// The gradient that [`run`] starts with, if this is the first visit of its pass.
 pub(super) fn begin(id: PassId) -> Option<Gradient> {
-    CURRENT.with_borrow_mut(|pass| pass.upstream.take().inspect(|_| pass.id = Some(id)))
+    CURRENT.with_borrow_mut(|pass| {
+        let upstream = pass.upstream.take()?;
+        (pass.id, pass.keeper) = (Some(id), Some(Keeper::new(id)));
+        Some(upstream)
+    })
 }
 
 /// Whether [`run`] started this pass, so that it may [`collect`].

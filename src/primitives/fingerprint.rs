@@ -5,6 +5,9 @@ use candle_core::{DType, Device, Result, Tensor};
 use super::untracked;
 use crate::cpu::{Input, Real, Walk, storage_from, vectorized};
 
+#[cfg(feature = "cuda")]
+static KERNELS: crate::cuda::Module = crate::cuda::module!("fingerprint");
+
 /// The sum of a 32-bit hash of each element's bits and position, as an f64 scalar. It stays on a
 /// CUDA device, so that nothing waits for it.
 pub(crate) fn fingerprint(tensor: &Tensor) -> Result<Tensor> {
@@ -16,6 +19,27 @@ pub(crate) fn fingerprint(tensor: &Tensor) -> Result<Tensor> {
         _ => on_cpu::<f32>(&tensor.to_device(&Device::Cpu)?)?,
     };
     Ok(untracked(storage_from(DType::F64, [total]), ()))
+}
+
+/// Fails with `error` unless two fingerprints are equal. On a GPU this is one of the [`checks`](super::checks).
+pub(crate) fn require_same(pair: [Tensor; 2], error: fn() -> Result<()>) -> Result<()> {
+    let [a, b] = pair.clone();
+    let compare =
+        move || if a.to_scalar::<f64>()? == b.to_scalar::<f64>()? { Ok(()) } else { error() };
+    #[cfg(feature = "cuda")]
+    if let Device::Cuda(device) = pair[0].device()
+        && pair[1].device().same_device(pair[0].device())
+    {
+        use crate::cuda::{Gpu, InPlace, args};
+        let launch = |faults: &Tensor| {
+            let gpu = &Gpu::new(device)?;
+            let [a, b, faults] = [gpu.input(&pair[0])?, gpu.input(&pair[1])?, gpu.input(faults)?];
+            let args = args![gpu; &a, &b, InPlace(&faults)];
+            gpu.over_span(KERNELS.kernel("count_difference", DType::F64), gpu.span(1, 1), args)
+        };
+        return super::checks::on_gpu(pair[0].device(), launch, compare);
+    }
+    compare()
 }
 
 /// One to one in `bits`. fingerprint.cu has the same.
@@ -47,17 +71,12 @@ fn on_cpu<A: Real>(tensor: &Tensor) -> Result<f64> {
 
 #[cfg(feature = "cuda")]
 fn on_gpu(gpu: &crate::cuda::Gpu, tensor: &Tensor) -> Result<Tensor> {
-    use crate::cuda::{Module, args, module, pack_len};
-    static KERNELS: Module = module!("fingerprint");
+    use crate::cuda::{args, pack_len};
 
-    let (span, input) =
-        (gpu.span(tensor.elem_count(), pack_len(tensor.dtype())), gpu.input(tensor)?);
+    let (kernel, input) = (KERNELS.kernel("sum_hashes", tensor.dtype()), gpu.input(tensor)?);
+    let span = gpu.span(tensor.elem_count(), pack_len(tensor.dtype())).summing(gpu, kernel)?;
     let mut totals = gpu.block_totals(span.blocks)?;
-    gpu.over_span(
-        KERNELS.kernel("sum_hashes", tensor.dtype()),
-        span,
-        args![gpu; &input, &mut totals],
-    )?;
+    gpu.over_span(kernel, span, args![gpu; &input, &mut totals])?;
     let [total, _] = gpu.finish_totals(&totals, span.blocks, Some(1.0), DType::F64)?;
     Ok(untracked(candle_core::Storage::Cuda(total), ()))
 }

@@ -1,20 +1,23 @@
 //! Work on tensors outside the graph. Each function picks the device once, and records nothing.
 
+pub(crate) mod checks;
 mod fingerprint;
 pub(crate) mod gradients;
 mod in_place;
 mod indices;
 pub(crate) mod matmul;
+mod memory;
 pub(crate) mod step;
 mod tensors;
 pub(crate) mod update;
 
-pub(crate) use fingerprint::fingerprint;
+pub(crate) use fingerprint::{fingerprint, require_same};
 use in_place::StorageMut;
 pub(crate) use in_place::in_place;
 #[cfg(feature = "cuda")]
 pub(crate) use indices::cuda::sort_by_index;
 pub(crate) use indices::{Indices, SKIPPED};
+pub use memory::keep_freed_memory;
 pub(crate) use tensors::{
     converted, copy_of, filled, filled_like, home, leaf, require_room, to_host, untracked, widened,
     zeros,

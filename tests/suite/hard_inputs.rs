@@ -338,3 +338,35 @@ fn ids_of_every_integer_type_work_and_the_largest_gives_zeros() -> Result<()> {
     }
     Ok(())
 }
+
+/// transformers masks with the least float. A log-sum-exp in one float would make each weight 1 in backward.
+#[test]
+fn attention_under_a_huge_mask_on_every_key_has_the_gradient_of_a_mean() -> Result<()> {
+    for dtype in [DType::F32, DType::BF16] {
+        let [q, k, v] = [0, 1, 2].map(|seed| tracked(random(seed, &[1, 1, 4, 64], dtype)));
+        let mask = filled(f32::MIN.into(), (1, 4), DType::F32);
+        let y = ops::Sdpa::new().mask(&mask).forward(&q, &k, &v)?;
+        assert_eq!(gradient(&y, &v), [1.0; 256]);
+    }
+    Ok(())
+}
+
+#[test]
+fn half_attention_reads_heads_of_any_strides_and_gives_only_what_is_tracked() -> Result<()> {
+    let packed = tracked(random(0, &[2, 70, 3, 2, 64], DType::BF16));
+    let head = |which| packed.narrow(2, which, 1)?.squeeze(2)?.transpose(1, 2);
+    let attend = |[q, k, v]: [Tensor; 3]| ops::Sdpa::new().causal(true).forward(&q, &k, &v);
+    let heads = [head(0)?, head(1)?, head(2)?];
+    let dense = heads.clone().map(|head| tracked(head.contiguous().unwrap()));
+    let (strided, expected) = (attend(heads)?, attend(dense.clone())?);
+    assert_eq!(values(&strided), values(&expected));
+    let whole = strided.backward()?.remove(&packed).unwrap();
+    for which in 0..3 {
+        let alone = attend(
+            [0, 1, 2].map(|at| if at == which { dense[at].clone() } else { dense[at].detach() }),
+        )?;
+        let part = whole.narrow(2, which, 1)?.squeeze(2)?.transpose(1, 2)?;
+        assert_eq!(gradient(&alone, &dense[which]), values(&part));
+    }
+    Ok(())
+}

@@ -9,6 +9,7 @@ mod drop_in;
 mod errors;
 mod every_op;
 mod fixtures;
+mod gathered_checks;
 mod hard_inputs;
 mod hooks;
 mod images;

@@ -14,6 +14,7 @@ use crate::table::DTYPES;
 #[test]
 fn no_grad_holds_for_its_closure_on_its_thread() -> Result<()> {
     let x = tracked(random(0, &[3], F32));
+    x.device().synchronize()?;
     let records = || ops::silu(&x).unwrap().track_op();
     no_grad(|| {
         no_grad(|| assert!(!records()));

@@ -56,6 +56,8 @@ fn backward_survives_errors_nested_calls_and_other_threads() -> Result<()> {
         },
     );
     let loss = model(&weights, &nesting.forward(&inner)?)?;
+    // On CUDA each thread has a stream of its own.
+    loss.device().synchronize()?;
     std::thread::scope(|scope| {
         for _ in 0..3 {
             scope.spawn(|| {
@@ -96,6 +98,8 @@ fn a_checkpoint_changes_no_gradient() -> Result<()> {
     let outer =
         move |xs: &[Tensor]| inner(&[checkpoint(inner.clone(), &xs[..1])?])? * &captured * &xs[1];
     let loss = checkpoint(outer, &[x.sin()?, x.clone(), random(0, &[2], F64)])?;
+    // On CUDA each thread has a stream of its own.
+    loss.device().synchronize()?;
     std::thread::scope(|scope| {
         scope.spawn(|| assert_same(&loss.backward().unwrap(), &expected, &vars));
         scope.spawn(|| assert_same(&backward(&loss).unwrap(), &expected, &vars));

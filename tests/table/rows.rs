@@ -42,6 +42,9 @@ fn norms() -> Vec<Row> {
         group_norm(&[2, 6, 3, 2], 3),
         group_norm(&[3, 8], 2),
         group_norm(&[2, 4, 640], 2).on("mean 1e3", Values::Between(998.0, 1002.0)),
+        // On CUDA, so few planes are cut into pieces.
+        group_norm(&[1, 4, 96, 130], 2),
+        batch_norm(&[2, 2, 3, 4099], true, true),
         batch_norm(&[3, 2, 2, 3], true, true),
         batch_norm(&[5, 3], true, false),
         batch_norm(&[3, 2, 4], false, true),
@@ -89,6 +92,7 @@ fn lookups() -> Vec<Row> {
         embedding([4, 3], &[9], Some(2)),
         embedding([900, 136], &[3, 400], None),
         embedding([7, 5], &[2100], Some(0)),
+        embedding([3, 16], &[700], None),
     ];
     for op in ROPES {
         let time = |dims: [usize; 4]| dims[if op == "rope_thd" { 1 } else { 2 }];

@@ -99,7 +99,7 @@ def measure(options: argparse.Namespace) -> None:
         assert worker.stdin and worker.stdout
         listing = json.loads(worker.stdout.readline())
         device = "cuda" if listing["cuda"] else "cpu"
-        for case in listing["cases"]:
+        for number, case in enumerate(listing["cases"]):
             if case["size"] not in options.sizes or not any(part in case["op"] for part in options.ops):
                 continue
             for dtype in options.dtypes:
@@ -109,7 +109,7 @@ def measure(options: argparse.Namespace) -> None:
                 for _ in range(options.rounds or ROUNDS.get((options.measure, case["size"]), 1)):
                     # The pauses let the other side's spinning workers go to sleep.
                     time.sleep(0.02)
-                    print(case["size"], case["op"], dtype, file=worker.stdin, flush=True)
+                    print(number, dtype, file=worker.stdin, flush=True)
                     times = json.loads(worker.stdout.readline())
                     time.sleep(0.02)
                     times |= {name: median_seconds(work, device) for name, work in passes.items()}
@@ -126,11 +126,11 @@ def measure(options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ops", nargs="+", default=[""], help="only ops whose name has one of these")
-    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--sizes", nargs="+", choices=[*SIZES, "gpu"], default=SIZES)
     parser.add_argument("--dtypes", nargs="+", choices=list(DTYPES), default=["f32", "bf16"])
     parser.add_argument("--allocators", nargs="+", choices=["keep", "default"], default=["keep", "default"])
     parser.add_argument(
-        "--compile", nargs="*", choices=SIZES, default=["usual"], help="sizes for torch.compile"
+        "--compile", nargs="*", choices=[*SIZES, "gpu"], default=["usual"], help="sizes for torch.compile"
     )
     parser.add_argument("--rounds", type=int, help="for every case, in place of the defaults")
     parser.add_argument("--threads", type=int, default=2)

@@ -40,14 +40,8 @@ pub(crate) fn require_room(len: usize, dtype: DType) -> Result<()> {
     Ok(())
 }
 
-/// Makes the allocator keep the memory that this process frees, and returns whether it could. That
-/// takes Linux with glibc; elsewhere, choose a global allocator that does so, such as mimalloc.
-///
-/// By default glibc hands large blocks back to the system, and a training step then spends much of
-/// its time faulting the same pages in again. After this call the process stays at its peak size.
-/// It acts on the whole process and cannot be undone, so the crate never calls it for you. Threads
-/// other than the main one still hand back blocks of over 64 MiB.
-pub fn keep_freed_memory() -> bool {
+/// Whether glibc now keeps what is freed.
+pub(crate) fn keep_freed_memory() -> bool {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     {
         // No block gets a mapping of its own, the heap never shrinks, and the heaps of other

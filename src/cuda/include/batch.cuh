@@ -15,6 +15,8 @@ template <int N> struct Run {
 
     // Missing elements read as zero.
     template <class T> INLINE Pack<T, N> read(const T* array) const {
+        // The compiler cannot tell that of a pointer from the table.
+        __builtin_assume(__isGlobal(array));
         Pack<T, N> pack{};
         if (whole) return load_pack<N>(array + at);
         UNROLL for (int i = 0; i < N; i++) if (i < count) pack[i] = array[at + i];
@@ -73,7 +75,7 @@ template <class Args> INLINE void run_batch(Batch batch, Table table) {
 // Defines `name_suffix`, which calls `run` of the struct `name<T>` in each row.
 #define BATCH_KERNEL(name, suffix, T) \
     SIGNATURE(name##_##suffix, Batch, Table) SIGNATURE(name##_row_##suffix, RowHeader, name<T>) \
-    extern "C" __global__ void __launch_bounds__(BATCH_THREADS, 3) name##_##suffix(Batch batch, Table table) { \
+    extern "C" __global__ void __launch_bounds__(BATCH_THREADS, sizeof(T) == 8 ? 2 : 3) name##_##suffix(Batch batch, Table table) { \
         run_batch<name<T>>(batch, table); \
     }
 #define BATCH_KERNELS(name) FOR_EACH_DTYPE(BATCH_KERNEL, name)

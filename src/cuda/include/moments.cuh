@@ -22,7 +22,7 @@ template <class T, class F> INLINE Moments<Wide<T>> measure(const F& fiber, cons
     using A = Wide<T>;
     x = fiber.load(array, 0);
     A guess = 0, offsets = 0, squares = 0;
-    if (centred) guess = fiber.team.sum(fiber.sum(0, [&](int i) { return x[i]; })) / A(min(fiber.len, i64(F::TILE * fiber.lanes)));
+    if (centred) guess = fiber.team.sum(fiber.sum(0, [&](int i) { return x[i]; })) / A(min(fiber.len, F::TILE * fiber.lanes));
     FOR_CHUNKS(chunk, fiber) {
         if (chunk > 0) x = fiber.load(array, chunk);
         offsets += fiber.sum(chunk, [&](int i) { return x[i] - guess; });

@@ -10,15 +10,16 @@ template <class A> struct Normalizer {
     // Minus infinity is no use as a shift: it would turn the values that equal it into NaN.
     INLINE A shift() const { return max == -infinity<A>() ? 0 : max; }
 
-    // Takes in a tile that is padded with minus infinity, and returns its exp(x - shift()).
-    template <int N> INLINE Values<A, N> absorb(const Values<A, N>& x) {
-        A old = max;
+    // Takes in a tile that is padded with minus infinity. If it `replaces` it, that is by exp(x - shift()).
+    template <int N> INLINE void absorb(Values<A, N>& x, bool replaces) {
+        A old = max, added = 0;
         UNROLL for (int i = 0; i < N; i++) max = fmax(max, x[i]);
-        auto e = generate<N>([&](int i) { return exp(x[i] - shift()); });
-        A added = 0;
-        UNROLL for (int i = 0; i < N; i++) added += e[i];
+        UNROLL for (int i = 0; i < N; i++) {
+            A e = exp(x[i] - shift());
+            added += e;
+            if (replaces) x[i] = e;
+        }
         sum = sum * exp(old - shift()) + added;
-        return e;
     }
 
     // Becomes the whole team's, and returns the factor that moves this thread's terms to the new shift.

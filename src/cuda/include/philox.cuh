@@ -2,6 +2,12 @@
 #pragma once
 #include "common.cuh"
 
+// A position's word among the four of its group. An index that is not constant would put those in local memory.
+INLINE unsigned word_at(const Values<unsigned, 4>& group, i64 position) {
+    int place = position & 3;
+    return place == 0 ? group[0] : place == 1 ? group[1] : place == 2 ? group[2] : group[3];
+}
+
 struct Draw {
     u64 seed, number;
 
@@ -24,9 +30,7 @@ struct Draw {
         UNROLL for (int first = 0; first < N; first += 4) {
             auto group = words((at + first) / 4);
             UNROLL for (int i = 0; i < (N < 4 ? N : 4); i++) {
-                // Selects, since an index that is not constant would put the group in local memory.
-                int place = N < 4 ? (at + i) & 3 : i;
-                all[first + i] = place == 0 ? group[0] : place == 1 ? group[1] : place == 2 ? group[2] : group[3];
+                all[first + i] = word_at(group, N < 4 ? at + i : i);
             }
         }
         return all;

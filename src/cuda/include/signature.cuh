@@ -48,3 +48,6 @@ template <class Geometry, class Args> struct Signature {
 #define SIGNATURE(entry, Geometry, Args) \
     constexpr Signature<Geometry, Args> entry##_codes; \
     extern "C" { __device__ auto entry##_signature = entry##_codes; }
+
+// A number that the host reads from the PTX, so that it is written down once.
+#define CONSTANT(entry, name, value) extern "C" { __device__ unsigned entry##_##name = value; }

@@ -31,9 +31,9 @@ struct Span {
 #define SPAN_KERNEL_IN_BLOCKS(BLOCKS, name, suffix, T) \
     SIGNATURE(name##_##suffix, Span, name<T>) \
     extern "C" __global__ void __launch_bounds__(SPAN_THREADS, BLOCKS) name##_##suffix(Span span, name<T> args) { args.run(span); }
-#define SPAN_KERNEL(name, suffix, T) SPAN_KERNEL_IN_BLOCKS(4, name, suffix, T)
+#define SPAN_KERNEL(name, suffix, T) SPAN_KERNEL_IN_BLOCKS(sizeof(T) == 8 ? 3 : 4, name, suffix, T)
 #define SPAN_KERNELS(name) FOR_EACH_DTYPE(SPAN_KERNEL, name)
 
 // For a kernel whose half forms, with eight values to a thread, need more than 64 registers.
-#define ROOMY_SPAN_KERNEL(name, suffix, T) SPAN_KERNEL_IN_BLOCKS(sizeof(T) == 2 ? 3 : 4, name, suffix, T)
+#define ROOMY_SPAN_KERNEL(name, suffix, T) SPAN_KERNEL_IN_BLOCKS(sizeof(T) == 4 ? 4 : 3, name, suffix, T)
 #define ROOMY_SPAN_KERNELS(name) FOR_EACH_DTYPE(ROOMY_SPAN_KERNEL, name)

@@ -38,32 +38,41 @@ template <class T> struct attention_softmax {
     DropMask dropout;
     double scale, cap;
 
+    // Adds a row of a mask or a bias to `s`, in packs where it allows that.
+    template <class F> INLINE void add(const F& row, int chunk, const A* addends, i64 step, typename F::Tile& s) const {
+        i64 len = block.keys - block.first_key;
+        bool is_aligned = step == 1 && reinterpret_cast<u64>(addends) % 16 == 0;
+        auto tile = row.gather(chunk, 0, [&](i64 key) {
+            if (is_aligned && key + PACK<T> <= len) return load<PACK<T>>(addends + key);
+            return generate<PACK<T>>([&](int i) { return key + i < len ? addends[(key + i) * step] : 0; });
+        });
+        UNROLL for (int i = 0; i < F::TILE; i++) s[i] += tile[i];
+    }
+
+    INLINE A bent(A product) const { return tanh(product * A(scale / cap)); }
+
     template <class F> INLINE void run(const Fibers& all, F row) const {
         row.each(all, [&] {
-            i64 sample = block.sample(row.index), query = block.query(row.index);
-            // Keys count from the block's first.
-            i64 own = query + block.keys - block.queries - block.first_key;
-            i64 first = own - before, end = row.len > 0 ? min(block.keys - block.first_key, own + after + 1) : 0;
-            const A* shifts = static_cast<const A*>(mask.data) + sample * per_sample + block.head(row.index) * per_head + query * per_query + block.first_key * per_key;
-            const A* biases = static_cast<const A*>(bias.data) + block.position(shares_bias ? 0 : sample, row.index);
-            typename F::Tile s, slope, dp;
+            typename F::Tile s, dp;
             // A bit for each element of the tile.
             unsigned kept = ~0u;
             auto factor_of = [&](int i) { return kept >> i & 1 ? A(dropout.scale) : A(0); };
-            auto load = [&](i64 chunk) {
+            auto load = [&](int chunk) {
+                i64 sample = block.sample(row.index), query = block.query(row.index);
                 if (dropout.threshold > 0) kept = kept_bits(row, chunk, block.position(sample, row.index));
                 s = row.load(products, chunk);
-                if (dps) dp = row.load(dps, chunk);
+                UNROLL for (int i = 0; i < F::TILE; i++) s[i] = cap > 0 ? bent(s[i]) * A(cap) : s[i] * A(scale);
+                i64 in_mask = sample * per_sample + block.head(row.index) * per_head + query * per_query + block.first_key * per_key;
+                if (mask.data) add(row, chunk, static_cast<const A*>(mask.data) + in_mask, per_key, s);
+                if (bias.data) add(row, chunk, static_cast<const A*>(bias.data) + block.position(shares_bias ? 0 : sample, row.index), 1, s);
+                dp = dps ? row.load(dps, chunk) : typename F::Tile{};
+                // Keys count from the block's first.
+                i64 own = query + block.keys - block.queries - block.first_key;
+                i64 first = own - before, end = row.len > 0 ? min(block.keys - block.first_key, own + after + 1) : 0;
                 UNROLL for (int i = 0; i < F::TILE; i++) {
-                    i64 key = row.place(chunk, i);
-                    bool seen = key >= first && key < end;
-                    A bent = cap > 0 ? tanh(s[i] * A(scale / cap)) : 0;
-                    A score = cap > 0 ? bent * A(cap) : s[i] * A(scale);
-                    if (seen && mask.data) score += shifts[key * per_key];
-                    if (seen && bias.data) score += biases[key];
-                    s[i] = seen ? score : -infinity<A>();
-                    slope[i] = seen ? A(scale) * (1 - bent * bent) : 0;
-                    dp[i] = dps && seen ? dp[i] * factor_of(i) : 0;
+                    bool seen = row.place(chunk, i) >= first && row.place(chunk, i) < end;
+                    s[i] = seen ? s[i] : -infinity<A>();
+                    dp[i] = seen ? dp[i] * factor_of(i) : 0;
                 }
             };
             Normalizer<A> norm;
@@ -72,7 +81,7 @@ template <class T> struct attention_softmax {
             FOR_CHUNKS(chunk, row) {
                 load(chunk);
                 A old = norm.max;
-                s = norm.absorb(s);
+                norm.absorb(s, true);
                 weighted = weighted * exp(old - norm.shift()) + row.sum(chunk, [&](int i) { return s[i] * dp[i]; });
             }
             A factor = norm.share(row.team), inverse = norm.sum == 0 ? 0 : 1 / norm.sum;
@@ -86,13 +95,18 @@ template <class T> struct attention_softmax {
                 // Where one key has most of the weight, its dp - mean is little but the mean's rounding. The mean
                 // of what is left takes that away, unless the row is so long that it would be read again.
                 A rest = row.streams() ? 0 : row.team.sum(row.sum(chunk, [&](int i) { return s[i] * dp[i]; }));
-                row.store(dss, chunk, [&](int i) { return s[i] * (dp[i] - rest) * slope[i]; });
-                if (bias.data) row.store(dps, chunk, [&](int i) { return s[i] * (dp[i] - rest); });
+                UNROLL for (int i = 0; i < F::TILE; i++) dp[i] = s[i] * (dp[i] - rest);
+                if (bias.data) row.store(dps, chunk, [&](int i) { return dp[i]; });
+                if (cap > 0) {
+                    auto again = row.load(products, chunk);
+                    UNROLL for (int i = 0; i < F::TILE; i++) dp[i] = weigh(dp[i], 1 - bent(again[i]) * bent(again[i]));
+                }
+                row.store(dss, chunk, [&](int i) { return dp[i] * A(scale); });
             }
         });
     }
 
-    template <class F> INLINE unsigned kept_bits(const F& row, i64 chunk, i64 start) const {
+    template <class F> INLINE unsigned kept_bits(const F& row, int chunk, i64 start) const {
         unsigned bits = 0;
         _Pragma("unroll 1") for (int i = 0; i < F::TILE; i++) {
             bits |= unsigned(dropout.keeps(dropout.draw.words_at<1>(start + row.place(chunk, i))[0])) << i;
@@ -100,7 +114,9 @@ template <class T> struct attention_softmax {
         return bits;
     }
 };
-FIBER_KERNELS(attention_softmax)
+// The scores are always aligned, so there is no scalar form.
+#define PACK_FORM(name, suffix, T) FIBER_FORM(name##_pack_##suffix, name, T, PACK<T>, (PACK_TILE<T, 8>))
+FOR_EACH_DTYPE(PACK_FORM, attention_softmax)
 
 // Writes a block of the bias's gradient: the sum over `samples` of rows of `width`, `pitch` apart.
 template <class T> struct attention_bias_sum {

@@ -20,11 +20,11 @@ struct Sets {
 
     template <class F> INLINE void each_of_set(i64 set, F body) const {
         if (!group) return each_of_channel(set, body);
-        for (i64 i = threadIdx.x % 32; i < group; i += 32) body(set * group + i);
+        for (i64 i = threadIdx.x % 32; i < group * per_channel; i += 32) body(set * group * per_channel + i);
     }
 
     INLINE i64 channel_of_partial(i64 partial) const { return partial / per_channel % channels; }
-    INLINE i64 set_of_partial(i64 partial) const { return group ? partial / group : channel_of_partial(partial); }
+    INLINE i64 set_of_partial(i64 partial) const { return group ? partial / (group * per_channel) : channel_of_partial(partial); }
 
     // Calls `body(i, coefficients)` for N elements from `at` on, looking up each plane's only once.
     template <int N, class Lookup, class F> INLINE void walk(i64 at, Lookup lookup, F body) const {
@@ -79,7 +79,7 @@ template <class T> struct channel_moments {
         });
     }
 };
-FIBER_KERNELS(channel_moments)
+FIBER_KERNELS(channel_moments, 16)
 
 // The merges give each set a warp, so their span counts 32 for each.
 template <class A> struct merge_moments {
@@ -157,7 +157,7 @@ template <class T> struct channel_gradient_sums {
         });
     }
 };
-FIBER_KERNELS(channel_gradient_sums)
+FIBER_KERNELS(channel_gradient_sums, 8)
 
 // The first warps take a channel each, for dw and db. The others take a set each.
 template <class A> struct merge_gradient_sums {

@@ -12,7 +12,7 @@ struct Window {
 
     // Calls `body(tap, position)` for each tap of a window. In the padding, the position is negative.
     template <class F> INLINE void each_position_under(i64 window, F body) const {
-        i64 y = window / columns.outputs, x = window - y * columns.outputs;
+        i64 y = columns.over_outputs(window), x = window - y * columns.outputs;
         _Pragma("unroll 1") for (i64 row = 0; row < rows.kernel; row++) {
             _Pragma("unroll 1") for (i64 column = 0; column < columns.kernel; column++) {
                 body(row * columns.kernel + column, position(y, x, row, column));
@@ -22,7 +22,7 @@ struct Window {
 
     // Calls `body(tap, window)` for each window that covers a position.
     template <class F> INLINE void each_window_over(i64 position, F body) const {
-        i64 y = position / columns.size, x = position - y * columns.size;
+        i64 y = columns.over_size(position), x = position - y * columns.size;
         rows.each_tap_over(y, [&](i64 window_row, i64 row) {
             columns.each_tap_over(x, [&](i64 window_column, i64 column) {
                 body(row * columns.kernel + column, window_row * columns.outputs + window_column);

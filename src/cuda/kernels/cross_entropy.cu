@@ -16,7 +16,7 @@ template <class T> struct Targets {
     template <class F> INLINE i64 class_of(const F& row) const { return row.len == 0 ? -1 : classes ? classes[row.index] : 0; }
 
     // q without its one-hot part.
-    template <class F> INLINE typename F::Tile spread(const F& row, i64 chunk, const typename F::Tile& w) const {
+    template <class F> INLINE typename F::Tile spread(const F& row, int chunk, const typename F::Tile& w) const {
         auto t = soft ? row.load(soft, chunk) : typename F::Tile{};
         return generate<F::TILE>([&](int i) { return w[i] * (t[i] * A(sharp) + A(uniform)); });
     }
@@ -28,7 +28,7 @@ template <class T> struct cross_entropy_forward {
     using A = Wide<T>;
     const T* xs;
     Targets<T> targets;
-    // Each row's max, sum of exponentials and sum of q, and a spare.
+    // Each row's max, the log of its sum of exponentials, its sum of q over that sum, and a spare.
     A* saved;
     // One of these two is null.
     T* losses;
@@ -46,7 +46,7 @@ template <class T> struct cross_entropy_forward {
             FOR_CHUNKS(chunk, row) {
                 auto x = row.load(xs, chunk, -infinity<A>());
                 A old = norm.shift();
-                norm.absorb(x);
+                norm.absorb(x, false);
                 if (!targets.dense()) continue;
                 auto q = targets.spread(row, chunk, row.load(targets.weights, chunk, 1));
                 gaps += weigh(mass, norm.shift() - old) + row.sum(chunk, [&](int i) { return weigh(q[i], norm.shift() - x[i]); });
@@ -64,15 +64,15 @@ template <class T> struct cross_entropy_forward {
                 gaps += weigh(q, norm.shift() - A(xs[row.start + target * row.step]));
                 mass += q, total_weight += weight;
             }
-            A loss = gaps + weigh(mass, log(norm.sum));
-            if (saved) store(saved + 4 * row.index, Values<A, 4>{norm.max, norm.sum, mass, 0});
+            A log_sum = log(norm.sum), loss = gaps + weigh(mass, log_sum);
+            if (saved) store(saved + 4 * row.index, Values<A, 4>{norm.max, log_sum, weigh(mass, 1 / norm.sum), 0});
             if (losses) losses[row.index] = T(loss);
             total += loss;
         });
         if (totals) store_block_totals(totals, total, total_weight);
     }
 };
-FIBER_KERNELS(cross_entropy_forward)
+FIBER_KERNELS(cross_entropy_forward, 8)
 
 template <class T> struct cross_entropy_backward {
     using A = Wide<T>;
@@ -86,20 +86,23 @@ template <class T> struct cross_entropy_backward {
 
     template <class F> INLINE void run(const Fibers& all, F row) const {
         row.each(all, [&] {
-            i64 target = targets.class_of(row);
+            int target = targets.class_of(row);
             if (target < 0) {
                 if (dxs) FOR_CHUNKS(chunk, row) row.store(dxs, chunk, [](int) { return 0; });
                 return;
             }
             auto norm = load<4>(saved + 4 * row.index);
             A g = scale ? upstream.get<A>(0) * A(*scale) : upstream.get<A>(row.index);
-            A factor = weigh(norm[2], 1 / norm[1]), log_sum = log(norm[1]);
+            A log_sum = norm[1], factor = norm[2];
             A hit = targets.classes ? A(targets.sharp) * targets.weight(target) : 0;
             FOR_CHUNKS(chunk, row) {
                 auto x = row.load(xs, chunk);
-                typename F::Tile w{}, q{};
-                if (targets.dense()) w = row.load(targets.weights, chunk, 1), q = targets.spread(row, chunk, w);
-                if (dts) row.store(dts, chunk, [&](int i) { return weigh(g * w[i] * A(targets.sharp), norm[0] - x[i] + log_sum); });
+                typename F::Tile q{};
+                if (targets.dense()) {
+                    auto w = row.load(targets.weights, chunk, 1);
+                    if (dts) row.store(dts, chunk, [&](int i) { return weigh(g * w[i] * A(targets.sharp), norm[0] - x[i] + log_sum); });
+                    q = targets.spread(row, chunk, w);
+                }
                 if (dxs) row.store(dxs, chunk, [&](int i) {
                     return g * (weigh(factor, exp(x[i] - norm[0])) - (q[i] + (row.place(chunk, i) == target ? hit : 0)));
                 });
@@ -107,4 +110,4 @@ template <class T> struct cross_entropy_backward {
         });
     }
 };
-FIBER_KERNELS(cross_entropy_backward)
+FIBER_KERNELS(cross_entropy_backward, 8)

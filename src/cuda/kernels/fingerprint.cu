@@ -28,3 +28,13 @@ template <class T> struct sum_hashes {
     }
 };
 SPAN_KERNELS(sum_hashes)
+
+template <class T> struct count_difference {
+    const double *first, *second;
+    u64* faults;
+
+    INLINE void run(Span span) const {
+        span.each([&](i64) { *faults += *first != *second; });
+    }
+};
+SPAN_KERNEL(count_difference, f64, double)

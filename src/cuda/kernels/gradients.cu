@@ -24,6 +24,8 @@ BATCH_KERNELS(sum_squares)
 template <class T> struct sum_in_any_order {
     const double* terms;
     i64 count;
+    // Null, or the count of failed checks. Any of those makes the total NaN.
+    const i64* faults;
     double* total;
 
     INLINE void run(Span) const {
@@ -38,7 +40,7 @@ template <class T> struct sum_in_any_order {
             if (scales) low += rint((units - floor(units)) * LIMB);
         }
         auto sums = whole_block().sums(high, low);
-        if (threadIdx.x == 0) *total = (sums[0] + sums[1] / LIMB) / LIMB * largest;
+        if (threadIdx.x == 0) *total = faults && *faults ? __longlong_as_double(~0ull >> 1) : (sums[0] + sums[1] / LIMB) / LIMB * largest;
     }
 };
 SPAN_KERNEL(sum_in_any_order, f64, double)

@@ -5,15 +5,16 @@ template <class T> struct resolve_indices {
     Any raw;
     i64 bound, skipped_count, skipped[2];
     i64* resolved;
-    // Counts the indices that are out of range.
+    // Counts the indices that are out of range. Those are skipped, since the host may hear of them late.
     u64* faults;
 
     INLINE void run(Span span) const {
         span.each([&](i64 at) {
             i64 index = raw.integer(at);
             bool skips = (skipped_count > 0 && index == skipped[0]) || (skipped_count > 1 && index == skipped[1]);
-            if (!skips && (index < 0 || index >= bound)) atomicAdd(faults, 1ull);
-            resolved[at] = skips ? -1 : index;
+            bool is_bad = !skips && (index < 0 || index >= bound);
+            if (is_bad) atomicAdd(faults, 1ull);
+            resolved[at] = skips || is_bad ? -1 : index;
         });
     }
 };

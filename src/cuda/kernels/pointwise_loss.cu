@@ -100,7 +100,7 @@ template <class T> struct categorical_loss_rows {
         });
     }
 };
-FIBER_KERNELS(categorical_loss_rows)
+FIBER_KERNELS(categorical_loss_rows, 8)
 
 template <class T> struct pointwise_loss_backward {
     using A = Wide<T>;

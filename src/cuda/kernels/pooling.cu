@@ -12,15 +12,15 @@ struct Windows {
     // Each winner's place in its window, as u8 or u32. Null if nothing will need them.
     Any winners;
 
-    INLINE i64 input_plane() const { return rows.size * columns.size; }
     INLINE i64 output_plane() const { return rows.outputs * columns.outputs; }
 
+    INLINE i64 first_winner(i64 plane) const { return (sharing == 1 ? plane : plane / sharing) * output_plane(); }
     INLINE unsigned winner(i64 at) const { return winners.dtype == Any::U8 ? winners.as<unsigned char>(at) : winners.as<unsigned>(at); }
 
     // A reader of the rows of `xs` that lie under a run of outputs.
     template <class T> INLINE auto inputs_under(Range outputs, const T* xs) const {
         auto line_of = [&](i64 at, int tap) {
-            i64 line = at / columns.outputs, plane = line / rows.outputs;
+            i64 line = columns.over_outputs(at), plane = rows.over_outputs(line);
             return plane * rows.size + min(max(rows.position(line - plane * rows.outputs, tap), i64(0)), rows.size - 1);
         };
         Range inputs{line_of(outputs.begin, 0) * columns.size, (line_of(outputs.end - 1, rows.kernel - 1) + 1) * columns.size};
@@ -29,8 +29,8 @@ struct Windows {
 
     // The rows of outputs whose windows cover a run of inputs, where `planes` planes share them.
     INLINE Range outputs_over(Range inputs, i64 planes) const {
-        i64 first = inputs.begin / columns.size, first_plane = first / rows.size;
-        i64 last = (inputs.end - 1) / columns.size, last_plane = last / rows.size;
+        i64 first = columns.over_size(inputs.begin), first_plane = rows.over_size(first);
+        i64 last = columns.over_size(inputs.end - 1), last_plane = rows.over_size(last);
         i64 top = max(first - first_plane * rows.size - rows.position(0, rows.kernel - 1) + rows.stride - 1, i64(0)) / rows.stride;
         i64 bottom = min((last - last_plane * rows.size + rows.padding) / rows.stride + 1, rows.outputs);
         if (planes > 1 && first_plane < last_plane) top = 0, bottom = rows.outputs;
@@ -39,7 +39,7 @@ struct Windows {
 
     // Finds and saves the winner of output `at`, and returns its value.
     template <class T, class Read, class F> INLINE T choose(Read input, i64 at, F score_of) const {
-        i64 line = at / columns.outputs, x = at - line * columns.outputs, plane = line / rows.outputs, y = line - plane * rows.outputs;
+        i64 line = columns.over_outputs(at), x = at - line * columns.outputs, plane = rows.over_outputs(line), y = line - plane * rows.outputs;
         int place = -1;
         Wide<T> best = 0;
         T value{};
@@ -113,8 +113,8 @@ template <class T> struct pool_gather {
         each_run(span, [&](Range outputs) {
             auto input = windows.inputs_under(outputs, xs);
             outputs.each([&](i64 at) {
-                i64 plane = at / windows.output_plane(), output = at - plane * windows.output_plane(), y = output / columns.outputs;
-                unsigned place = windows.winner(plane / windows.sharing * windows.output_plane() + output), width = columns.kernel;
+                i64 line = columns.over_outputs(at), plane = rows.over_outputs(line), y = line - plane * rows.outputs, output = at - plane * windows.output_plane();
+                unsigned place = windows.winner(windows.first_winner(plane) + output), width = columns.kernel;
                 ys[at] = input((plane * rows.size + rows.position(y, place / width)) * columns.size + columns.position(output - y * columns.outputs, place % width));
             });
         });
@@ -133,11 +133,11 @@ template <class T> struct pool_backward {
             auto dy = staged<STAGED_OUTPUTS>(windows.outputs_over(inputs, 1), [&](i64 at) { return dys[at]; });
             auto winner = staged<STAGED_OUTPUTS>(windows.outputs_over(inputs, windows.sharing), [&](i64 at) { return windows.winner(at); });
             inputs.each([&](i64 at) {
-                i64 plane = at / windows.input_plane(), input = at - plane * windows.input_plane(), y = input / columns.size;
-                i64 first_winner = plane / windows.sharing * windows.output_plane();
+                i64 line = columns.over_size(at), plane = rows.over_size(line), y = line - plane * rows.size;
+                i64 first_winner = windows.first_winner(plane);
                 Wide<T> total = 0;
                 rows.each_window_over(y, [&](i64 output_row, unsigned row) {
-                    columns.each_window_over(input - y * columns.size, [&](i64 output_column, unsigned column) {
+                    columns.each_window_over(at - line * columns.size, [&](i64 output_column, unsigned column) {
                         i64 output = output_row * columns.outputs + output_column;
                         if (winner(first_winner + output) == row * columns.kernel + column) total += Wide<T>(dy(plane * windows.output_plane() + output));
                     });

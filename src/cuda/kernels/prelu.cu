@@ -44,4 +44,4 @@ template <class T> struct prelu_backward {
         });
     }
 };
-FIBER_KERNELS(prelu_backward)
+FIBER_KERNELS(prelu_backward, 8)

@@ -11,24 +11,25 @@ template <class T> struct softmax_forward {
 
     template <class F> INLINE void run(const Fibers& all, F fiber) const {
         fiber.each(all, [&] {
-            typename F::Tile x, e;
+            // The last chunk of x, or for softmax its exponentials.
+            typename F::Tile held;
             Normalizer<A> norm;
             FOR_CHUNKS(chunk, fiber) {
-                x = fiber.load(xs, chunk, -infinity<A>());
-                e = norm.absorb(x);
+                held = fiber.load(xs, chunk, -infinity<A>());
+                norm.absorb(held, !logarithmic);
             }
             A factor = norm.share(fiber.team), scale = 1 / norm.sum, log_sum = log(norm.sum);
             if (saved && fiber.leads()) store(saved + 2 * fiber.index, Values<A, 2>{norm.max, norm.sum});
             FOR_CHUNKS(chunk, fiber) {
-                if (fiber.streams()) x = fiber.load(xs, chunk);
-                if (logarithmic) fiber.store(ys, chunk, [&](int i) { return x[i] - norm.max - log_sum; });
-                else if (fiber.streams()) fiber.store(ys, chunk, [&](int i) { return exp(x[i] - norm.max) * scale; });
-                else fiber.store(ys, chunk, [&](int i) { return e[i] * (factor * scale); });
+                if (fiber.streams()) held = fiber.load(xs, chunk);
+                if (logarithmic) fiber.store(ys, chunk, [&](int i) { return held[i] - norm.max - log_sum; });
+                else if (fiber.streams()) fiber.store(ys, chunk, [&](int i) { return exp(held[i] - norm.max) * scale; });
+                else fiber.store(ys, chunk, [&](int i) { return held[i] * (factor * scale); });
             }
         });
     }
 };
-FIBER_KERNELS(softmax_forward)
+FIBER_KERNELS(softmax_forward, 16)
 
 template <class T> struct softmax_backward {
     using A = Wide<T>;
@@ -43,7 +44,7 @@ template <class T> struct softmax_backward {
             auto norm = saved && fiber.len > 0 ? load<2>(saved + 2 * fiber.index) : Values<A, 2>{0, 1};
             typename F::Tile p, dy;
             A scale = 1 / norm[1], total = 0;
-            auto load_p = [&](i64 chunk) {
+            auto load_p = [&](int chunk) {
                 auto x = fiber.load(xs, chunk);
                 p = generate<F::TILE>([&](int i) { return saved ? exp(x[i] - norm[0]) * scale : x[i]; });
             };
@@ -60,4 +61,4 @@ template <class T> struct softmax_backward {
         });
     }
 };
-FIBER_KERNELS(softmax_backward)
+FIBER_KERNELS(softmax_backward, 16)

@@ -24,6 +24,25 @@ template <class T> struct finish_totals {
 };
 SPAN_KERNEL(finish_totals, f64, double)
 
+// Adds up the runs of a split product. `partials` is [matrices, runs, rows, columns].
+template <class T> struct join_products {
+    const T* partials;
+    i64 runs, rows, columns;
+    T* products;
+    i64 offset, row_stride, matrix_stride, adds;
+
+    INLINE void run(Span span) const {
+        span.each([&](i64 at) {
+            int len = rows * columns, matrix = int(at) / len, place = int(at) % len;
+            T* product = products + offset + matrix * matrix_stride + place / int(columns) * row_stride + place % int(columns);
+            double total = adds ? *product : 0;
+            for (int run = 0; run < runs; run++) total += partials[(matrix * runs + run) * len + place];
+            *product = total;
+        });
+    }
+};
+SPAN_KERNEL(join_products, f32, float)
+
 template <class T> struct sum_fibers {
     const T* partials;
     Any sums;
@@ -40,4 +59,4 @@ template <class T> struct sum_fibers {
         });
     }
 };
-FIBER_KERNELS(sum_fibers)
+FIBER_KERNELS(sum_fibers, 16)

@@ -8,7 +8,8 @@
 //! ```
 //!
 //! A block holds whole rows of p, so backward makes it again and nothing is saved. A block leaves out
-//! the keys that are outside the windows of all its queries.
+//! the keys that are outside the windows of all its queries. The fused CUDA kernels go a tile of keys at a
+//! time instead, and save y and each query's log-sum-exp.
 
 mod cpu;
 #[cfg(feature = "cuda")]
@@ -36,6 +37,8 @@ struct Attention {
     /// Contiguous, of rank 4 and of the compute type, with size 1 where it broadcasts.
     mask: Option<Tensor>,
     dropout: Option<Mask>,
+    /// The output, which the fused CUDA backward reads.
+    y: Option<Tensor>,
     /// How many keys a query sees on each side of its place: at most `keys`, and at most `queries`.
     before: usize,
     after: usize,
@@ -106,7 +109,12 @@ impl Operator for Attention {
     }
 
     fn constants(&self) -> Vec<&Tensor> {
-        self.mask.iter().collect()
+        self.mask.iter().chain(&self.y).collect()
+    }
+
+    #[cfg(feature = "cuda")]
+    fn save(&mut self, output: &Tensor) {
+        self.y = self.fused_form().map(|_| output.clone());
     }
 
     fn output_shape(&self) -> Shape {

@@ -108,6 +108,7 @@ impl Sdpa {
             bias: bias.as_ref().map(Operand::new),
             mask,
             dropout,
+            y: None,
             before: before.min(keys),
             after: if self.causal { 0 } else { after.min(queries) },
             scale,

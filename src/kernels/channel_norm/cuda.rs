@@ -21,7 +21,7 @@ struct Partials {
 }
 
 impl ChannelNorm {
-    fn partials(&self, gpu: &Gpu) -> Partials {
+    fn partials(&self, gpu: &Gpu, kernel: &'static str) -> Result<Partials> {
         let Fibers { outer: samples, len: channels, inner: plane } = self.extent();
         let group = match self.sets {
             Sets::Groups(groups) => channels / groups,
@@ -36,14 +36,16 @@ impl ChannelNorm {
                 plane,
             )
         } else {
-            (Fibers::rows(samples * channels, plane), self.x.elem_count(), samples, 1)
+            let pieces = gpu.pieces_of_rows(samples * channels, plane);
+            let rows = Fibers::rows(samples * channels * pieces, plane / pieces);
+            (rows, self.x.elem_count(), samples, pieces)
         };
-        let plan = gpu.fibers(fibers, self.x.dtype()).ending_at(total_len);
-        Partials {
+        let plan = gpu.fibers(KERNELS.kernel(kernel, self.x.dtype()), fibers)?.ending_at(total_len);
+        Ok(Partials {
             plan,
             count: fibers.count(),
             sets: [channels, plane, group, self.set_size(), slabs, per_channel],
-        }
+        })
     }
 
     fn parameter(&self, which: usize) -> Option<&Operand> {
@@ -57,7 +59,7 @@ impl CudaKernel for ChannelNorm {
 
     fn forward(&self, gpu: &Gpu) -> Result<(Storage, CudaStorage)> {
         let (dtype, wide, Partials { plan, count, sets }) =
-            (self.x.dtype(), compute_dtype(self.x.dtype()), self.partials(gpu));
+            (self.x.dtype(), compute_dtype(self.x.dtype()), self.partials(gpu, "channel_moments")?);
         let (mut y, mut standards) = (gpu.like(&self.x)?, gpu.buffer(wide, 4 * self.set_count())?);
         let updated = self.running().filter(|running| running.training);
         let mut next = updated
@@ -76,11 +78,7 @@ impl CudaKernel for ChannelNorm {
             );
             let mut partials = gpu.buffer_if(self.frozen().is_none(), DType::F64, 3 * count)?;
             if let Some(partials) = &mut partials {
-                gpu.over_fibers(
-                    KERNELS.kernel("channel_moments", dtype),
-                    plan,
-                    args![gpu; &x, partials],
-                )?;
+                gpu.over_fibers(plan, args![gpu; &x, partials])?;
             }
             let mean = gpu.optional(self.running().map(|running| running.mean.as_tensor()))?;
             let variance =
@@ -108,8 +106,11 @@ impl CudaKernel for ChannelNorm {
     }
 
     fn backward(&self, gpu: &Gpu, standards: &CudaStorage, grad: &Tensor) -> Result<Storages> {
-        let (dtype, wide, Partials { plan, count, sets }) =
-            (self.x.dtype(), compute_dtype(self.x.dtype()), self.partials(gpu));
+        let (dtype, wide, Partials { plan, count, sets }) = (
+            self.x.dtype(),
+            compute_dtype(self.x.dtype()),
+            self.partials(gpu, "channel_gradient_sums")?,
+        );
         let (x, dy, weight) = (
             gpu.input(&self.x)?,
             gpu.input(grad)?,
@@ -126,11 +127,7 @@ impl CudaKernel for ChannelNorm {
             gpu.buffer_if(dx.is_some() && self.frozen().is_none(), wide, 2 * self.set_count())?;
         if corrections.is_some() || dw.is_some() || db.is_some() {
             let mut partials = gpu.buffer(wide, 2 * count)?;
-            gpu.over_fibers(
-                KERNELS.kernel("channel_gradient_sums", dtype),
-                plan,
-                layer().with(&mut partials),
-            )?;
+            gpu.over_fibers(plan, layer().with(&mut partials))?;
             let warps =
                 self.extent().len + if corrections.is_some() { self.set_count() } else { 0 };
             let args = args![gpu; sets, &partials, standards, Any(weight.as_ref()), Any(dw.as_mut()), Any(db.as_mut()), corrections.as_mut(), self.is_centred()];

@@ -243,7 +243,7 @@ impl Products<'_> {
         let args = self.depthwise_args().with([windows, part_len]).with([images, features]);
         let kernel = KERNELS.kernel("conv_depthwise_pair", self.dtype);
         gpu.over_span(kernel, gpu.span(WARP * parts * len, 1), args.with(&mut partials))?;
-        gpu.sum_rows(&partials, wide, [parts, len], &mut sums)?;
+        gpu.sum_rows(&partials, [parts, len], &mut sums)?;
         Ok(sums)
     }
 }

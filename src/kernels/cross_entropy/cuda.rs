@@ -60,7 +60,7 @@ impl CudaKernel for CrossEntropy {
         let mut rows =
             gpu.buffer_if(self.is_recorded(), compute_dtype(dtype), 4 * fibers.count())?;
         let (plan, reduces, operands) = (
-            gpu.fibers(fibers, dtype),
+            gpu.fibers(KERNELS.kernel("cross_entropy_forward", dtype), fibers)?,
             reduction != Reduction::None,
             self.operands(gpu, weights.as_ref())?,
         );
@@ -71,7 +71,7 @@ impl CudaKernel for CrossEntropy {
         };
         let outputs = if reduces { [None, Some(&mut results)] } else { [Some(&mut results), None] };
         let args = self.args(gpu, &operands, classes.as_ref()).with(rows.as_mut()).with(outputs);
-        gpu.over_fibers(KERNELS.kernel("cross_entropy_forward", dtype), plan, args)?;
+        gpu.over_fibers(plan, args)?;
         drop(operands);
         if !reduces {
             return Ok((Storage::Cuda(results), Saved { classes, weights, rows, scale: None }));
@@ -93,8 +93,7 @@ impl CudaKernel for CrossEntropy {
             .with(Any(&upstream));
         let args = args.with(saved.scale.as_ref()).with([dx.as_mut(), dt.as_mut()]);
         gpu.over_fibers(
-            KERNELS.kernel("cross_entropy_backward", dtype),
-            gpu.fibers(self.fibers(), dtype),
+            gpu.fibers(KERNELS.kernel("cross_entropy_backward", dtype), self.fibers())?,
             args,
         )?;
         Ok(cuda_gradients([dx, dt]))

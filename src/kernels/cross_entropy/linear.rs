@@ -50,6 +50,11 @@ pub(crate) fn linear_cross_entropy(
     if hidden.elem_count() == 0 || weight.elem_count() == 0 {
         return super::cross_entropy(&linear(hidden, weight, bias)?, target, dim, options);
     }
+    #[cfg(feature = "cuda")]
+    let checked = match checked {
+        Target::Classes(classes) => Target::Classes(classes.checked_once()?),
+        soft => soft,
+    };
     op::apply(LinearCrossEntropy {
         hidden: Operand::new(hidden),
         weight: Operand::new(weight),
@@ -147,25 +152,29 @@ impl LinearCrossEntropy {
         self.hidden.elem_count() / self.weight.dims()[1]
     }
 
-    /// The factor of the reduction, as a scalar. This also checks the range of the classes.
+    /// The factor of the reduction, as a scalar. On the CPU this also checks the range of the classes.
     fn scale(&self) -> Result<Tensor> {
         let (wide, device, reduction) =
             (compute_dtype(self.hidden.dtype()), self.hidden.device(), self.options.reduction);
         let constant =
             |weight: usize| Tensor::ones((), wide, device)? * reduction.scale(weight as f64);
-        match (&self.target, &self.options.weight) {
-            (Target::Soft(_), _) => constant(self.row_count()),
-            (Target::Classes(classes), Some(weights)) if reduction == Reduction::Mean => {
+        let Target::Classes(classes) = &self.target else { return constant(self.row_count()) };
+        let weights = self.options.weight.as_ref().filter(|_| reduction == Reduction::Mean);
+        let total = match weights {
+            Some(weights) => {
                 let (classes, kept) = classes.resolve_to_tensors()?;
                 let weights =
                     weights.detach().to_dtype(wide)?.contiguous()?.index_select(&classes, 0)?;
-                let total = update::sum(&kept.where_cond(&weights, &weights.zeros_like()?)?)?;
-                total.eq(0.0)?.where_cond(&total, &total.recip()?)
+                update::sum(&kept.where_cond(&weights, &weights.zeros_like()?)?)?
             }
-            (Target::Classes(classes), _) => constant(
-                classes.resolve_on_host()?.iter().filter(|&&class| class != SKIPPED).count(),
-            ),
-        }
+            None if !classes.is_resolved => {
+                let classes = classes.resolve_on_host()?;
+                return constant(classes.iter().filter(|&&class| class != SKIPPED).count());
+            }
+            None if reduction != Reduction::Mean => return constant(1),
+            None => update::sum(&classes.tensor.ne(SKIPPED)?.to_dtype(wide)?)?,
+        };
+        total.eq(0.0)?.where_cond(&total, &total.recip()?)
     }
 
     /// The loss of each row. Given the gradient of those, or one for all of them, also the gradients

@@ -40,6 +40,7 @@ impl CudaKernel for PointwiseLoss {
             gpu.span(self.prediction.elem_count(), pack_len(dtype)),
         );
         if self.reduction != Reduction::None {
+            let span = span.summing(gpu, kernel)?;
             let mut totals = gpu.block_totals(span.blocks)?;
             gpu.over_span(kernel, span, self.args(gpu, &operands).with([None, Some(&mut totals)]))?;
             let [loss, _] = gpu.finish_totals(&totals, span.blocks, Some(self.scale()), dtype)?;
@@ -49,9 +50,12 @@ impl CudaKernel for PointwiseLoss {
         if self.row_len() == 1 {
             gpu.over_span(kernel, span, self.args(gpu, &operands).with([Some(&mut losses), None]))?;
         } else {
-            let plan = gpu.fibers(Fibers::rows(self.term_count(), self.row_len()), dtype);
+            let plan = gpu.fibers(
+                KERNELS.kernel("categorical_loss_rows", dtype),
+                Fibers::rows(self.term_count(), self.row_len()),
+            )?;
             let args = args![gpu; operands[0].as_ref(), operands[1].as_ref(), &mut losses];
-            gpu.over_fibers(KERNELS.kernel("categorical_loss_rows", dtype), plan, args)?;
+            gpu.over_fibers(plan, args)?;
         }
         Ok((Storage::Cuda(losses), ()))
     }

@@ -33,11 +33,13 @@ impl CudaKernel for Prelu {
         let (x, weight, dy) = (gpu.input(&self.x)?, gpu.input(&self.weight)?, gpu.input(grad)?);
         let [mut dx, mut dw] = [gpu.gradient_of(&self.x)?, gpu.gradient_of(&self.weight)?];
         let mut partials = gpu.buffer_if(dw.is_some(), wide, pieces)?;
-        let plan = gpu.fibers(Fibers::rows(pieces, piece), dtype).ending_at(count);
+        let plan = gpu
+            .fibers(KERNELS.kernel("prelu_backward", dtype), Fibers::rows(pieces, piece))?
+            .ending_at(count);
         let args = args![gpu; &x, &dy, Any(&weight), channels, dx.as_mut(), partials.as_mut()];
-        gpu.over_fibers(KERNELS.kernel("prelu_backward", dtype), plan, args)?;
+        gpu.over_fibers(plan, args)?;
         if let Some((partials, dw)) = partials.zip(dw.as_mut()) {
-            gpu.sum_rows(&partials, wide, [pieces / channels, channels], dw)?;
+            gpu.sum_rows(&partials, [pieces / channels, channels], dw)?;
         }
         Ok(cuda_gradients([dx, dw]))
     }

@@ -20,13 +20,13 @@ impl CudaKernel for RowNorm {
             gpu.buffer_if(self.is_recorded(), compute_dtype(dtype), 4 * rows.outer)?,
         );
         let args = args![gpu; &x, Parameter(&w), Parameter(b.as_ref()), &mut y, saved.as_mut(), self.centred, self.eps];
-        gpu.over_fibers(KERNELS.kernel("row_norm_forward", dtype), gpu.fibers(rows, dtype), args)?;
+        gpu.over_fibers(gpu.fibers(KERNELS.kernel("row_norm_forward", dtype), rows)?, args)?;
         Ok((Storage::Cuda(y), saved))
     }
 
     fn backward(&self, gpu: &Gpu, saved: &Self::Saved, grad: &Tensor) -> Result<Storages> {
         let (rows, dtype, wide) = (self.rows(), self.x.dtype(), compute_dtype(self.x.dtype()));
-        let plan = gpu.fibers(rows, dtype);
+        let plan = gpu.fibers(KERNELS.kernel("row_norm_backward", dtype), rows)?;
         let plan = if self.trains_parameters() { plan.summing_columns(gpu) } else { plan };
         let (x, dy, w) = (gpu.input(&self.x)?, gpu.input(grad)?, gpu.input(&self.weight)?);
         let [mut dx, mut dw, mut db] = [
@@ -38,11 +38,11 @@ impl CudaKernel for RowNorm {
             |wanted: &Option<_>| gpu.buffer_if(wanted.is_some(), wide, plan.blocks * rows.len);
         let [mut dw_partials, mut db_partials] = [partials(&dw)?, partials(&db)?];
         let args = args![gpu; &x, &dy, Parameter(&w), saved.as_ref(), dx.as_mut(), dw_partials.as_mut(), db_partials.as_mut(), self.centred];
-        gpu.over_fibers(KERNELS.kernel("row_norm_backward", dtype), plan, args)?;
+        gpu.over_fibers(plan, args)?;
         for (partials, sums) in
             [dw_partials.zip(dw.as_mut()), db_partials.zip(db.as_mut())].into_iter().flatten()
         {
-            gpu.sum_rows(&partials, wide, [plan.blocks, rows.len], sums)?;
+            gpu.sum_rows(&partials, [plan.blocks, rows.len], sums)?;
         }
         Ok(cuda_gradients([dx, dw, db]))
     }

@@ -18,7 +18,7 @@ impl CudaKernel for Softmax {
             gpu.buffer_if(self.remakes_p(), compute_dtype(dtype), 2 * fibers.count())?,
         );
         let args = args![gpu; &x, &mut y, saved.as_mut(), self.log];
-        gpu.over_fibers(KERNELS.kernel("softmax_forward", dtype), gpu.fibers(fibers, dtype), args)?;
+        gpu.over_fibers(gpu.fibers(KERNELS.kernel("softmax_forward", dtype), fibers)?, args)?;
         Ok((Storage::Cuda(y), saved))
     }
 
@@ -27,8 +27,7 @@ impl CudaKernel for Softmax {
         let (dtype, dy, mut dx) = (grad.dtype(), gpu.input(grad)?, gpu.like(grad)?);
         let args = args![gpu; &x_or_y, &dy, saved.as_ref(), &mut dx, self.log];
         gpu.over_fibers(
-            KERNELS.kernel("softmax_backward", dtype),
-            gpu.fibers(self.fibers(), dtype),
+            gpu.fibers(KERNELS.kernel("softmax_backward", dtype), self.fibers())?,
             args,
         )?;
         Ok(cuda_gradients([Some(dx)]))

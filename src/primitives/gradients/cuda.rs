@@ -6,7 +6,11 @@ use crate::primitives::untracked;
 
 static KERNELS: Module = module!("gradients");
 
-pub(super) fn square_sum(device: &CudaDevice, gradients: &[&Tensor]) -> Result<Tensor> {
+pub(super) fn square_sum(
+    device: &CudaDevice,
+    gradients: &[&Tensor],
+    faults: Option<&Tensor>,
+) -> Result<Tensor> {
     let gpu = &Gpu::new(device)?;
     let inputs = gradients.iter().map(|x| gpu.input(x)).collect::<Result<Vec<_>>>()?;
     let chunks: usize = gradients.iter().map(|x| chunk_count(x.elem_count())).sum();
@@ -18,7 +22,8 @@ pub(super) fn square_sum(device: &CudaDevice, gradients: &[&Tensor]) -> Result<T
         first += chunk_count(x.elem_count());
     }
     gpu.over_batch(batch)?;
-    let args = args![gpu; &parts, chunks, &mut total];
+    let faults = gpu.optional(faults)?;
+    let args = args![gpu; &parts, chunks, faults.as_ref(), &mut total];
     gpu.over_span(KERNELS.kernel("sum_in_any_order", DType::F64), gpu.span(1, 1), args)?;
     Ok(untracked(Storage::Cuda(total), ()))
 }

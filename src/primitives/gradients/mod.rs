@@ -7,33 +7,53 @@ use candle_core::{Device, Result, Tensor};
 
 use super::tensors::by_device;
 use super::update::cpu;
-use super::{in_place, on_cpu, to_host, untracked, widened};
+use super::{checks, in_place, on_cpu, to_host, untracked, widened};
 
 /// Scalars that add up to the square of a norm, still on their devices.
-pub(crate) struct Squares(Vec<Tensor>);
+pub(crate) struct Squares {
+    sums: Vec<Tensor>,
+    /// Whether the gathered checks are in them: a fault makes a sum NaN. If not, those have passed.
+    holds_checks: bool,
+}
 
 impl Squares {
     pub fn of<'a>(gradients: impl IntoIterator<Item = &'a Tensor>) -> Result<Self> {
-        let mut sums = Vec::new();
+        let mut squares = Self { sums: Vec::new(), holds_checks: false };
         for (device, gradients) in by_device(gradients, |gradient| gradient) {
-            match device {
+            match &device {
                 #[cfg(feature = "cuda")]
-                Device::Cuda(device) => sums.push(cuda::square_sum(&device, &gradients)?),
-                _ => gradients.into_iter().try_for_each(|x| square_sum(x).map(|x| sums.push(x)))?,
+                Device::Cuda(gpu) => {
+                    let faults = checks::faults_on(&device);
+                    squares.sums.push(cuda::square_sum(gpu, &gradients, faults.as_ref())?);
+                    squares.holds_checks |= faults.is_some();
+                }
+                _ => {
+                    for gradient in gradients {
+                        squares.sums.push(square_sum(gradient)?);
+                    }
+                }
             }
         }
-        Ok(Self(sums))
+        if !squares.holds_checks {
+            checks::settle()?;
+        }
+        Ok(squares)
     }
 
     /// The f64 scalar that has them all, if one GPU has that.
     pub fn on_one_gpu(&self) -> Option<&Tensor> {
-        self.0.first().filter(|sum| self.0.len() == 1 && sum.device().is_cuda())
+        self.sums.first().filter(|sum| self.sums.len() == 1 && sum.device().is_cuda())
     }
 
     /// Waits for the devices. The order of the gradients does not change a bit of the result.
     pub fn norm(&self) -> Result<f64> {
-        let sums = self.0.iter().map(|sum| Ok(to_host(sum)?[0]));
+        let sums = self.sums.iter().map(|sum| Ok(to_host(sum)?[0]));
         let mut sums = sums.collect::<Result<Vec<f64>>>()?;
+        if sums.iter().any(|sum| sum.is_nan()) {
+            checks::settle()?;
+        } else if self.holds_checks {
+            checks::passed();
+        }
         sums.sort_by(f64::total_cmp);
         Ok(sums.iter().fold(0.0, |total, sum| total + sum).sqrt())
     }
@@ -84,6 +104,7 @@ pub(crate) fn accumulate(
     factor: f64,
     complete: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
+    checks::settle()?;
     for (device, additions) in by_device(additions, |addition| &addition.total) {
         match device {
             #[cfg(feature = "cuda")]

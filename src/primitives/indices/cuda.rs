@@ -1,9 +1,10 @@
 //! Checking and sorting indices on the device.
 
-use candle_core::{CudaStorage, DType, Result};
+use candle_core::{CudaStorage, DType, Device, Result, Storage, Tensor};
 
-use super::Indices;
-use crate::cuda::{Any, Gpu, Module, args, module};
+use super::{Indices, SKIPPED};
+use crate::cuda::{Any, Gpu, InPlace, Module, args, module};
+use crate::primitives::{checks, untracked};
 
 static KERNELS: Module = module!("indices");
 
@@ -11,21 +12,31 @@ static KERNELS: Module = module!("indices");
 const SORTED_RUN: usize = 256;
 
 impl Indices {
-    /// The indices as i64, each in range or [`SKIPPED`](super::SKIPPED). This waits for the
+    /// The indices as i64, each in range or [`SKIPPED`]. Unless checks are gathered, this waits for the
     /// device, to read whether one is out of range.
     pub fn resolve_on_gpu(&self, gpu: &Gpu) -> Result<CudaStorage> {
-        let (count, raw) = (self.tensor.elem_count(), gpu.input(&self.tensor)?);
-        let (mut resolved, mut fault) = (gpu.buffer(DType::I64, count)?, gpu.zeros(DType::I64, 1)?);
+        if self.is_resolved {
+            return gpu.copy_of(&self.tensor);
+        }
+        let count = self.tensor.elem_count();
+        let (mut resolved, again) = (gpu.buffer(DType::I64, count)?, self.clone());
         let skipped: Vec<i64> = self.skipped.into_iter().flatten().collect();
         let values = [0, 1].map(|which| skipped.get(which).copied().unwrap_or(0));
-        let args =
-            args![gpu; Any(&raw), self.bound, skipped.len(), values, &mut resolved, &mut fault];
-        gpu.over_span(KERNELS.kernel("resolve_indices", DType::I64), gpu.span(count, 1), args)?;
-        if fault.device.clone_dtoh(fault.as_cuda_slice::<i64>()?)?[0] != 0 {
-            // The host makes the message, so that it is the same on both devices.
-            self.resolve_on_host()?;
-        }
+        let launch = |faults: &Tensor| {
+            let (raw, faults) = (gpu.input(&self.tensor)?, gpu.input(faults)?);
+            let args = args![gpu; Any(&raw), self.bound, skipped.len(), values, &mut resolved, InPlace(&faults)];
+            gpu.over_span(KERNELS.kernel("resolve_indices", DType::I64), gpu.span(count, 1), args)
+        };
+        checks::on_gpu(self.tensor.device(), launch, move || again.resolve_on_host().map(drop))?;
         Ok(resolved)
+    }
+
+    /// On a GPU, the same indices after one check, so that none of their parts needs another.
+    pub fn checked_once(self) -> Result<Self> {
+        let Device::Cuda(device) = self.tensor.device() else { return Ok(self) };
+        let resolved = Storage::Cuda(self.resolve_on_gpu(&Gpu::new(device)?)?);
+        let tensor = untracked(resolved, self.tensor.shape());
+        Ok(Self { tensor, skipped: [Some(SKIPPED), None], is_resolved: true, ..self })
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Indices {
     pub bound: usize,
     /// Values that pick nothing instead of being an error.
     pub skipped: [Option<i64>; 2],
+    /// Whether they are i64 on a GPU, each in range or [`SKIPPED`].
+    pub is_resolved: bool,
     op: &'static str,
     name: &'static str,
 }
@@ -37,7 +39,7 @@ impl Indices {
             tensor.dtype().as_str()
         );
         check.size(name, tensor.dims())?;
-        Ok(Self { tensor: tensor.detach(), bound, skipped, op: check.0, name })
+        Ok(Self { tensor: tensor.detach(), bound, skipped, is_resolved: false, op: check.0, name })
     }
 
     /// Some rows of the flattened indices.
@@ -71,8 +73,12 @@ impl Indices {
         Error::Msg(message).bt()
     }
 
-    /// For compositions: the indices with 0 in place of skipped ones, and a mask of the others.
+    /// The indices with 0 in place of skipped ones, and a mask of the others.
     pub fn resolve_to_tensors(&self) -> Result<(Tensor, Tensor)> {
+        if self.is_resolved {
+            let indices = self.tensor.flatten_all()?;
+            return Ok((indices.maximum(0i64)?, indices.ne(SKIPPED)?));
+        }
         let (indices, device) = (self.resolve_on_host()?, self.tensor.device());
         let safe = Tensor::from_iter(indices.iter().map(|&index| index.max(0)), device)?;
         let kept =

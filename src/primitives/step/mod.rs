@@ -10,7 +10,7 @@ pub(crate) use state::{Moment, State};
 
 use super::gradients::{Squares, clip_factor};
 use super::tensors::by_device;
-use super::{copy_of, on_cpu, untracked};
+use super::{checks, copy_of, on_cpu, untracked};
 use crate::base::{has_kernels, note_change};
 
 /// An update of the variable p and its moments m and v by the gradient g.
@@ -77,6 +77,7 @@ pub(crate) fn apply(
     factor: f64,
     complete: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
+    checks::settle()?;
     run(updates, factor, None, complete)
 }
 

@@ -7,13 +7,10 @@ use crate::cuda::{Any, Gpu, Module, args, module, pack_len};
 static KERNELS: Module = module!("update");
 
 pub(super) fn sum(gpu: &Gpu, x: &Tensor) -> Result<Storage> {
-    let (span, input) = (gpu.span(x.elem_count(), pack_len(x.dtype())), gpu.input(x)?);
+    let (kernel, input) = (KERNELS.kernel("sum_elements", x.dtype()), gpu.input(x)?);
+    let span = gpu.span(x.elem_count(), pack_len(x.dtype())).summing(gpu, kernel)?;
     let mut totals = gpu.block_totals(span.blocks)?;
-    gpu.over_span(
-        KERNELS.kernel("sum_elements", x.dtype()),
-        span,
-        args![gpu; &input, &mut totals],
-    )?;
+    gpu.over_span(kernel, span, args![gpu; &input, &mut totals])?;
     let [total, _] =
         gpu.finish_totals(&totals, span.blocks, Some(1.0), compute_dtype(x.dtype()))?;
     Ok(Storage::Cuda(total))

@@ -1,6 +1,10 @@
-//! Batched matrix products on device memory, column-major as in BLAS. Sums are kept in f64.
+//! Batched matrix products on device memory, column-major as in BLAS.
+//!
+//! Each sum is one chain of fused multiply-adds over the whole depth, as in a kernel of cuBLAS that does not
+//! split it. That is the order with the largest error, and not that of any CPU library.
 
 use crate::memory::heap;
+use crate::memory::order::LastWrite;
 use crate::number::{Rounding, Type, from_bytes};
 use crate::{Result, lock};
 
@@ -56,6 +60,7 @@ impl Operand {
     fn write_column(&self, batch: usize, column: usize, values: &[f64]) -> Result<()> {
         let allocation = heap::find(self.address)?;
         let (mut region, size) = (lock(&allocation), self.ty.bytes());
+        region.last_write = LastWrite::now();
         let bytes = region.overwrite(self.run_offset(batch, column)?, values.len() * size)?;
         for (element, &value) in bytes.chunks_mut(size).zip(values) {
             element
@@ -73,6 +78,18 @@ impl Operand {
 #[derive(Clone, Copy)]
 pub struct Arithmetic {
     pub inputs: Type,
+    pub sums: Type,
+    /// Whether a long sum may be split, and its parts added in the type of the output.
+    pub may_reduce_in_output_type: bool,
+}
+
+const SPLIT_DEPTH: usize = 128;
+
+fn rounded(value: f64, ty: Type) -> f64 {
+    match ty {
+        Type::TF32 => Type::F32.to_f64(ty.encode(value, Rounding::Nearest) << 13),
+        _ => ty.to_f64(ty.encode(value, Rounding::Nearest)),
+    }
 }
 
 /// `c = alpha * a * b + beta * c`. As in BLAS, a factor of zero leaves its matrices unread.
@@ -97,17 +114,23 @@ pub fn multiply(
     let mut sums = vec![0.; rows];
     for batch in 0..batches {
         let (mut left, mut right) = (read_if(depth > 0, a, batch)?, read_if(depth > 0, b, batch)?);
-        if let ty @ Type { bits: ..32, .. } = arithmetic.inputs
-            && ty != a.ty
-        {
-            let round = |value: &mut f64| *value = ty.to_f64(ty.encode(*value, Rounding::Nearest));
-            left.iter_mut().chain(&mut right).for_each(round);
+        if arithmetic.inputs != a.ty {
+            left.iter_mut().chain(&mut right).for_each(|x| *x = rounded(*x, arithmetic.inputs));
         }
         let old = read_if(beta != 0., c, batch)?;
         for column in 0..c.columns {
             sums.fill(0.);
-            for (left_column, factor) in left.chunks(rows).zip(&right[column * depth..]) {
-                sums.iter_mut().zip(left_column).for_each(|(sum, value)| *sum += value * factor);
+            let terms = left.chunks(rows).zip(&right[column * depth..]);
+            for (at, (left_column, factor)) in terms.enumerate() {
+                if arithmetic.may_reduce_in_output_type && at % SPLIT_DEPTH == 0 {
+                    sums.iter_mut().for_each(|sum| *sum = rounded(*sum, c.ty));
+                }
+                let pairs = sums.iter_mut().zip(left_column);
+                match arithmetic.sums {
+                    Type::F64 => pairs.for_each(|(sum, value)| *sum += value * factor),
+                    _ => pairs
+                        .for_each(|(sum, value)| *sum = f64::from((*sum + value * factor) as f32)),
+                }
             }
             for (row, sum) in sums.iter_mut().enumerate() {
                 *sum = alpha * *sum + old.get(column * rows + row).map_or(0., |old| beta * old);

@@ -12,10 +12,11 @@ impl CudaKernel for Nll {
 
     fn forward(&self, gpu: &Gpu) -> Result<(Storage, Self::Saved)> {
         let (x, classes) = (gpu.input(&self.x)?, self.classes.resolve_on_gpu(gpu)?);
-        let span = gpu.span(self.classes.tensor.elem_count(), 1);
+        let kernel = KERNELS.kernel("nll_forward", self.x.dtype());
+        let span = gpu.span(self.classes.tensor.elem_count(), 1).summing(gpu, kernel)?;
         let mut totals = gpu.block_totals(span.blocks)?;
         let args = args![gpu; &x, &classes, self.classes.bound, &mut totals];
-        gpu.over_span(KERNELS.kernel("nll_forward", self.x.dtype()), span, args)?;
+        gpu.over_span(kernel, span, args)?;
         let [loss, scale] = gpu.finish_totals(&totals, span.blocks, None, self.x.dtype())?;
         Ok((Storage::Cuda(loss), [classes, scale]))
     }

@@ -56,6 +56,32 @@ pub fn decode(name: &str, modifiers: &[&str], ty: Type, mode: Mode) -> Option<Op
     })
 }
 
+/// `exact` with an error near the bound that PTX gives for its approximate form. Which way it errs depends
+/// on the operand. Powers of two, zeros, infinities and NaN stay as they are, as on a GPU.
+pub fn blurred(exact: Operation, name: &str, ty: Type, mode: Mode) -> Operation {
+    let ulps: u64 = match (name, ty) {
+        ("tanh", Type::F32) => 1 << 12,
+        // With its rounding, one more would pass their bound of 1.
+        ("rcp" | "sqrt", Type::F32) => return exact,
+        (_, Type::F32) => 1,
+        // These give only the upper half of the bits, to start an iteration from.
+        (_, Type::F64) if mode.flush => {
+            return Box::new(move |operands| exact(operands).map(|x| x >> 32 << 32));
+        }
+        _ => return exact,
+    };
+    Box::new(move |operands| {
+        let mut results = exact(operands);
+        for (result, operand) in results.iter_mut().zip(operands[0]) {
+            if f32::from_bits(*result as u32).is_normal() && *result & 0x7f_ffff != 0 {
+                let steps = u64::from((*operand as u32).wrapping_mul(0x9e37_79b1) >> 16) % 3;
+                *result = *result + steps * ulps - ulps;
+            }
+        }
+        results
+    })
+}
+
 fn in_f32(function: impl Fn([f32; 3]) -> f32 + Send + Sync + 'static) -> Operation {
     lanewise(move |[a, b, c, _]| {
         let read = |value| f32::from_bits(value as u32);

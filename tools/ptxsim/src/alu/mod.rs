@@ -46,11 +46,13 @@ pub fn decode(opcode: &str) -> Option<Operation> {
     let mut words = opcode.split('.');
     let name = words.next()?;
     let (mut types, mut modifiers, mut mode) = (vec![], vec![], Mode::PLAIN);
+    let mut is_approximate = false;
     for word in words {
         match word {
             "ftz" => mode.flush = true,
             "sat" => mode.saturate = true,
-            "approx" | "full" | "noftz" => {} // Approximations are computed exactly.
+            "approx" | "full" => is_approximate = true,
+            "noftz" => {}
             "rn" | "rni" => mode.rounding = Rounding::Nearest,
             "rz" | "rzi" => mode.rounding = Rounding::Zero,
             "rm" | "rmi" => mode.rounding = Rounding::Down,
@@ -77,6 +79,9 @@ pub fn decode(opcode: &str) -> Option<Operation> {
         }
         ("testp", [class]) => compare::decode_class(ty, class),
         ("cvt", []) => convert::decode(ty, source, mode),
+        _ if is_approximate => {
+            Some(float::blurred(float::decode(name, &modifiers, ty, mode)?, name, ty, mode))
+        }
         _ if ty.kind == Kind::Float => float::decode(name, &modifiers, ty, mode),
         _ if mode != Mode::PLAIN => None,
         _ => integer::decode(name, &modifiers, ty),

@@ -1,9 +1,11 @@
 //! cuBLAS's matrix products, with its checks of their arguments.
 
-use super::{Failure, HANDLE, OrStatus, fail};
-use crate::Result;
+use super::{Failure, OrStatus, fail};
+use crate::counts::{self, Call};
 use crate::gemm::{self, Arithmetic, Operand};
 use crate::number::{Type, from_bytes};
+use crate::{Result, lock};
+use std::sync::Mutex;
 
 const INVALID_VALUE: u32 = 7;
 const EXECUTION_FAILED: u32 = 13;
@@ -32,6 +34,16 @@ fn narrower_type(compute: u32) -> Option<Type> {
         COMPUTE_32F_FAST_TF32 => Some(Type::TF32),
         _ => None,
     }
+}
+
+/// The flag of `cublasMath_t`.
+pub const DISALLOW_REDUCED_PRECISION_REDUCTION: u32 = 16;
+
+/// The math mode of each handle, which is its position here. A test may use handle 1 without making it.
+static MATH_MODES: Mutex<Vec<u32>> = Mutex::new(vec![]);
+
+fn math_mode(handle: usize) -> u32 {
+    lock(&MATH_MODES).get(handle).copied().unwrap_or(0)
 }
 
 /// A batch of matrices as cuBLAS takes it: address, data type, leading dimension and batch stride.
@@ -77,6 +89,7 @@ fn operand(
 }
 
 unsafe fn multiply(
+    handle: usize,
     [operation_a, operation_b]: [u32; 2],
     [m, n, k, batches]: [i32; 4],
     factors: [*const u8; 2],
@@ -100,18 +113,30 @@ unsafe fn multiply(
         // SAFETY: the caller vouches for a host value of the type that `compute` implies.
         factor.to_f64(from_bytes(unsafe { std::slice::from_raw_parts(pointer, factor.bytes()) }))
     });
-    let arithmetic = Arithmetic { inputs: narrower_type(compute).unwrap_or(input) };
+    let arithmetic = Arithmetic {
+        inputs: narrower_type(compute).unwrap_or(input),
+        sums: factor,
+        may_reduce_in_output_type: math_mode(handle) & DISALLOW_REDUCED_PRECISION_REDUCTION == 0,
+    };
+    if !counts::record(Call::Launch) {
+        return Ok(());
+    }
     gemm::multiply(alpha, operands, beta, batches as usize, arithmetic).or_status(EXECUTION_FAILED)
 }
 
 export! {
-    fn cublasCreate_v2(handle: *mut usize) { *handle = HANDLE }
+    fn cublasCreate_v2(handle: *mut usize) {
+        let mut modes = lock(&MATH_MODES);
+        *handle = modes.len().max(2);
+        modes.resize(*handle + 1, 0);
+    }
     fn cublasDestroy_v2() {}
     fn cublasSetStream_v2() {}
-    fn cublasSetMathMode() {}
+    fn cublasGetMathMode(handle: usize, mode: *mut u32) { *mode = math_mode(handle) }
+    fn cublasSetMathMode(handle: usize, mode: u32) { lock(&MATH_MODES)[handle] = mode }
 
     fn cublasGemmStridedBatchedEx(
-        _handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
+        handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
         alpha: *const u8,
         a: u64, type_a: u32, lda: i32, stride_a: i64,
         b: u64, type_b: u32, ldb: i32, stride_b: i64,
@@ -124,16 +149,16 @@ export! {
             Matrices(b, type_b, ldb, stride_b),
             Matrices(c, type_c, ldc, stride_c),
         ];
-        multiply([operation_a, operation_b], [m, n, k, batches], [alpha, beta], matrices, compute)?;
+        multiply(handle, [operation_a, operation_b], [m, n, k, batches], [alpha, beta], matrices, compute)?;
     }
     fn cublasGemmEx(
-        _handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
+        handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
         alpha: *const u8, a: u64, type_a: u32, lda: i32, b: u64, type_b: u32, ldb: i32,
         beta: *const u8, c: u64, type_c: u32, ldc: i32, compute: u32,
     ) {
         let matrices =
             [Matrices(a, type_a, lda, 0), Matrices(b, type_b, ldb, 0), Matrices(c, type_c, ldc, 0)];
-        multiply([operation_a, operation_b], [m, n, k, 1], [alpha, beta], matrices, compute)?;
+        multiply(handle, [operation_a, operation_b], [m, n, k, 1], [alpha, beta], matrices, compute)?;
     }
 }
 
@@ -142,24 +167,24 @@ macro_rules! export_typed {
     ($plain:ident, $batched:ident, $ty:expr, $compute:expr) => {
         export! {
             fn $plain(
-                _handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
+                handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
                 alpha: *const u8, a: u64, lda: i32, b: u64, ldb: i32,
                 beta: *const u8, c: u64, ldc: i32,
             ) {
                 let matrices = [(a, lda), (b, ldb), (c, ldc)]
                     .map(|(address, leading)| Matrices(address, $ty, leading, 0));
                 let operations = [operation_a, operation_b];
-                multiply(operations, [m, n, k, 1], [alpha, beta], matrices, $compute)?;
+                multiply(handle, operations, [m, n, k, 1], [alpha, beta], matrices, $compute)?;
             }
             fn $batched(
-                _handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
+                handle: usize, operation_a: u32, operation_b: u32, m: i32, n: i32, k: i32,
                 alpha: *const u8, a: u64, lda: i32, stride_a: i64, b: u64, ldb: i32, stride_b: i64,
                 beta: *const u8, c: u64, ldc: i32, stride_c: i64, batches: i32,
             ) {
                 let matrices = [(a, lda, stride_a), (b, ldb, stride_b), (c, ldc, stride_c)]
                     .map(|(address, leading, stride)| Matrices(address, $ty, leading, stride));
                 let operations = [operation_a, operation_b];
-                multiply(operations, [m, n, k, batches], [alpha, beta], matrices, $compute)?;
+                multiply(handle, operations, [m, n, k, batches], [alpha, beta], matrices, $compute)?;
             }
         }
     };

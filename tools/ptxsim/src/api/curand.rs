@@ -2,6 +2,7 @@
 
 use super::{Failure, OrStatus, fail};
 use crate::Result;
+use crate::counts::{self, Call};
 use crate::memory::heap;
 use crate::number::{Rounding, Type};
 
@@ -46,6 +47,9 @@ fn fill(
     count: usize,
     mut draw: impl FnMut() -> f64,
 ) -> Result<(), Failure> {
+    if !counts::record(Call::Launch) {
+        return Ok(());
+    }
     let size = ty.bytes();
     let outcome = heap::write(address, count.saturating_mul(size), |bytes| {
         for element in bytes.chunks_mut(size) {

@@ -1,10 +1,25 @@
 //! The one device and its context.
 
 use super::{Failure, HANDLE, INVALID_DEVICE, NOT_SUPPORTED, fail};
-use crate::exec::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS};
+use crate::exec::{MAX_BLOCK, MAX_GRID, MAX_OPT_IN_BYTES, MAX_SHARED_BYTES, MAX_THREADS};
 use crate::memory::heap;
 use crate::{Result, WARP_SIZE};
 use std::ffi::c_char;
+use std::sync::LazyLock;
+
+// Of a multiprocessor, as on an A100.
+pub(super) const RESIDENT_BLOCKS: usize = 32;
+pub(super) const RESIDENT_THREADS: usize = 2048;
+pub(super) const REGISTERS: usize = 64 << 10;
+pub(super) const SHARED_BYTES: usize = 164 << 10;
+
+fn setting(variable: &str, default: usize) -> usize {
+    std::env::var(variable).ok().and_then(|text| text.parse().ok()).unwrap_or(default)
+}
+
+/// As in `sm_80`. The device is the one that Candle was told to compile for.
+pub(super) static CAPABILITY: LazyLock<usize> = LazyLock::new(|| setting("CUDA_COMPUTE_CAP", 80));
+static MULTIPROCESSORS: LazyLock<usize> = LazyLock::new(|| setting("PTXSIM_MULTIPROCESSORS", 132));
 
 /// `attribute` is a `CUdevice_attribute`.
 fn attribute_value(attribute: usize) -> Result<usize, Failure> {
@@ -12,16 +27,18 @@ fn attribute_value(attribute: usize) -> Result<usize, Failure> {
         1 => MAX_THREADS,
         2..=4 => MAX_BLOCK[attribute - 2] as usize,
         5..=7 => MAX_GRID[attribute - 5] as usize,
-        8 | 81 | 97 => MAX_SHARED_BYTES, // Per block, per multiprocessor and by opting in.
+        8 => MAX_SHARED_BYTES,
         10 => WARP_SIZE,
-        12 | 82 => 64 << 10, // Registers per block and per multiprocessor.
-        16 => 4,             // Multiprocessors: few, so that small tensors fill the device.
-        38 => 4 << 20,       // Bytes of L2 cache.
-        39 => 2048,          // Threads per multiprocessor.
-        75 => 8,             // Compute capability, major.
-        76 => 0,             // Compute capability, minor.
-        106 => 32,           // Blocks per multiprocessor.
-        115 => 1,            // Memory pools, which make cudarc allocate asynchronously.
+        12 | 82 => REGISTERS,
+        16 => *MULTIPROCESSORS,
+        38 => 4 << 20, // Bytes of L2 cache.
+        39 => RESIDENT_THREADS,
+        75 => *CAPABILITY / 10,
+        76 => *CAPABILITY % 10,
+        81 => SHARED_BYTES,
+        97 => MAX_OPT_IN_BYTES,
+        106 => RESIDENT_BLOCKS,
+        115 => 1, // Memory pools, which make cudarc allocate asynchronously.
         _ => return fail(NOT_SUPPORTED, format!("device attribute {attribute} is not modelled")),
     })
 }
@@ -54,6 +71,5 @@ export! {
     fn cuCtxGetCurrent(context: *mut usize) { *context = HANDLE }
     fn cuCtxSetCurrent() {}
     fn cuCtxSetFlags() {}
-    fn cuCtxSynchronize() {}
     fn cuCtxDestroy_v2() {}
 }

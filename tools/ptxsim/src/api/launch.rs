@@ -1,21 +1,62 @@
 //! Loading modules and launching their kernels.
 
+use super::device::{CAPABILITY, REGISTERS, RESIDENT_BLOCKS, RESIDENT_THREADS, SHARED_BYTES};
 use super::{Failure, OrStatus, TRACE, fail};
 use super::{INVALID_PTX, INVALID_VALUE, LAUNCH_FAILED, NOT_FOUND, NOT_SUPPORTED};
-use crate::exec::{self, MAX_SHARED_BYTES, MAX_THREADS, Shape};
+use crate::counts::{self, Call};
+use crate::exec::{self, MAX_OPT_IN_BYTES, MAX_THREADS, Shape};
 use crate::ptx::{Kernel, Module, Space};
 use crate::{Result, traffic};
 use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
 fn load(image: &[u8]) -> Result<*const c_void, Failure> {
-    match str::from_utf8(image) {
-        Ok(text) if text.contains(".version") => Ok(ptr::from_ref(Module::load(text)).cast()),
-        _ => fail(INVALID_PTX, "the module is not PTX text"),
+    let Some(text) = str::from_utf8(image).ok().filter(|text| text.contains(".version")) else {
+        return fail(INVALID_PTX, "the module is not PTX text");
+    };
+    let (module, device) = (Module::load(text), *CAPABILITY);
+    match module.target {
+        Some(target) if target as usize <= device => Ok(ptr::from_ref(module).cast()),
+        Some(target) => {
+            fail(INVALID_PTX, format!("the target is sm_{target}, and the device sm_{device}"))
+        }
+        None => fail(INVALID_PTX, "the module has no target"),
     }
 }
 
-/// The driver is told neither the number of the arguments nor their sizes, so a null pointer is the
+/// Arguments in one buffer, whose size must be that of the kernel's parameters.
+unsafe fn split_buffer<'a>(kernel: &Kernel, extra: *const usize) -> Result<Vec<&'a [u8]>> {
+    // SAFETY: the caller vouches for keys and values, which point to a buffer and to its size.
+    let buffer = unsafe {
+        let [1, start, 2, size, 0] = extra.cast::<[usize; 5]>().read() else {
+            return Err("invalid launch: `extra` is not a buffer and its size".into());
+        };
+        slice::from_raw_parts(start as *const u8, *(size as *const usize))
+    };
+    let layouts: Vec<_> = (0..).map_while(|index| parameter_layout(kernel, index)).collect();
+    let expected = layouts.last().map_or(0, |(offset, size)| offset + size);
+    if buffer.len() != expected {
+        return Err(format!(
+            "invalid launch: {} bytes of arguments, expected {expected}",
+            buffer.len()
+        ));
+    }
+    Ok(layouts.into_iter().map(|(offset, size)| &buffer[offset..][..size]).collect())
+}
+
+/// Only ptxas knows a kernel's registers, so this takes the most that its launch bounds allow.
+fn resident_blocks(kernel: &Kernel, threads: usize, dynamic_bytes: usize) -> usize {
+    let promised =
+        kernel.max_threads.unwrap_or(MAX_THREADS as u32) * kernel.min_blocks.unwrap_or(1);
+    let registers = (REGISTERS / promised as usize).min(256) / 8 * 8;
+    // The driver takes a kilobyte of each block for itself.
+    let shared_bytes = kernel.sizes(Space::Shared).sum::<usize>() + dynamic_bytes + 1024;
+    let by_threads = RESIDENT_THREADS.min(REGISTERS / registers) / threads.next_multiple_of(32);
+    RESIDENT_BLOCKS.min(by_threads).min(SHARED_BYTES / shared_bytes)
+}
+
+/// In this form the driver is told neither the number of the arguments nor their sizes, so a null pointer is the
 /// only mistake that can be seen here.
 unsafe fn read_arguments<'a>(kernel: &Kernel, pointers: *const *const u8) -> Result<Vec<&'a [u8]>> {
     let read = |(index, size)| {
@@ -30,14 +71,24 @@ unsafe fn read_arguments<'a>(kernel: &Kernel, pointers: *const *const u8) -> Res
     kernel.sizes(Space::Param).enumerate().map(read).collect()
 }
 
-unsafe fn launch(kernel: &Kernel, shape: Shape, pointers: *const *const u8) -> Result<(), Failure> {
+unsafe fn launch(
+    kernel: &Kernel,
+    shape: Shape,
+    pointers: *const *const u8,
+    extra: *const usize,
+) -> Result<(), Failure> {
     let name = kernel.name;
     let named = |message| format!("{name}: {message}");
     shape.check(kernel).map_err(named).or_status(INVALID_VALUE)?;
     // SAFETY: the contract is the same.
-    let arguments = unsafe { read_arguments(kernel, pointers) };
+    let arguments = unsafe {
+        if extra.is_null() { read_arguments(kernel, pointers) } else { split_buffer(kernel, extra) }
+    };
     let arguments = arguments.map_err(named).or_status(INVALID_VALUE)?;
-    let traffic = exec::run(kernel, shape, &arguments).map_err(named).or_status(LAUNCH_FAILED)?;
+    let traffic = match counts::record(Call::Launch) {
+        true => exec::run(kernel, shape, &arguments).map_err(named).or_status(LAUNCH_FAILED)?,
+        false => shape.traffic(),
+    };
     if *TRACE {
         eprintln!(
             "ptxsim: launch {name} {:?} {:?} loaded={} stored={} distinct_loaded={} sectors={}",
@@ -103,11 +154,19 @@ export! {
             _ => return fail(NOT_SUPPORTED, format!("attribute {attribute} is not modelled")),
         };
     }
-    fn cuFuncSetAttribute(_function: *const c_void, attribute: u32, value: i32) {
+    fn cuFuncSetAttribute(function: *const c_void, attribute: u32, value: i32) {
         const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
-        if attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES && value as usize > MAX_SHARED_BYTES {
-            return fail(INVALID_VALUE, format!("{value} bytes of shared memory are too many"));
+        if attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES {
+            if value as usize > MAX_OPT_IN_BYTES {
+                return fail(INVALID_VALUE, format!("{value} bytes of shared memory are too many"));
+            }
+            (*function.cast::<Kernel>()).opted_in_bytes.store(value as usize, Relaxed);
         }
+    }
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
+        blocks: *mut i32, function: *const c_void, threads: i32, dynamic_bytes: usize,
+    ) {
+        *blocks = resident_blocks(&*function.cast(), threads as usize, dynamic_bytes) as i32;
     }
 
     fn cuLaunchKernel(
@@ -115,12 +174,13 @@ export! {
         grid_x: u32, grid_y: u32, grid_z: u32,
         block_x: u32, block_y: u32, block_z: u32,
         dynamic_shared_bytes: u32, _stream: usize, arguments: *const *const u8,
+        extra: *const usize,
     ) {
         let shape = Shape {
             grid: [grid_x, grid_y, grid_z],
             block: [block_x, block_y, block_z],
             dynamic_shared_bytes: dynamic_shared_bytes as usize,
         };
-        launch(&*function.cast(), shape, arguments)?;
+        launch(&*function.cast(), shape, arguments, extra)?;
     }
 }

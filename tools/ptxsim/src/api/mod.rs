@@ -26,7 +26,7 @@ pub mod launch;
 pub mod memory;
 pub mod stream;
 
-use crate::{Result, traffic};
+use crate::{Result, counts, traffic};
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -117,4 +117,12 @@ export! {
 pub unsafe extern "C" fn ptxsimTakeLaunches(buffer: *mut c_char, capacity: usize) -> usize {
     // SAFETY: the caller vouches for `capacity` bytes, and the log is no longer.
     traffic::take(capacity, |log| unsafe { buffer.copy_from(log.as_ptr().cast(), log.len()) })
+}
+
+/// Writes the calling thread's launches, fills, waits, uploads and allocations since its last call. From
+/// now on it only counts them, or carries them out too.
+#[unsafe(no_mangle)]
+pub extern "C" fn ptxsimTakeCounts(counts: &mut [u64; 5], only_counting: bool) {
+    *counts = counts::take();
+    counts::ONLY_COUNTING.set(only_counting);
 }

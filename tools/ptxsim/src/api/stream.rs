@@ -1,7 +1,9 @@
-//! Streams and events. Work is done by the time its call returns, so there is nothing to wait for.
+//! Streams and events. Work is done by the time its call returns, so a wait only counts, and orders streams.
 
 use super::{INVALID_VALUE, fail};
+use crate::counts::{self, Call};
 use crate::lock;
+use crate::memory::order;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Instant;
@@ -15,22 +17,31 @@ fn new_stream() -> usize {
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
+fn wait() {
+    counts::record(Call::Wait);
+    order::flush();
+}
+
 export! {
+    fn cuCtxSynchronize() { wait() }
     fn cuStreamCreate(stream: *mut usize) { *stream = new_stream() }
     fn cuStreamCreateWithPriority(stream: *mut usize) { *stream = new_stream() }
     fn cuCtxGetStreamPriorityRange(least: *mut i32, greatest: *mut i32) {
         (*least, *greatest) = (0, 0);
     }
     fn cuStreamQuery() {}
-    fn cuStreamSynchronize() {}
+    fn cuStreamSynchronize() { wait() }
     fn cuStreamWaitEvent() {}
     fn cuStreamIsCapturing(_stream: usize, status: *mut u32) { *status = 0 }
     fn cuStreamDestroy_v2() {}
 
     fn cuEventCreate(event: *mut *mut Event) { *event = Box::into_raw(Box::default()) }
-    fn cuEventRecord(event: *const Event) { *lock(&*event) = Some(Instant::now()) }
+    fn cuEventRecord(event: *const Event) {
+        *lock(&*event) = Some(Instant::now());
+        order::flush();
+    }
     fn cuEventQuery() {}
-    fn cuEventSynchronize() {}
+    fn cuEventSynchronize() { wait() }
     /// Gives the time that the host took, which says nothing about a GPU.
     fn cuEventElapsedTime(milliseconds: *mut f32, start: *const Event, end: *const Event) {
         let [Some(start), Some(end)] = [start, end].map(|event| *lock(&*event)) else {

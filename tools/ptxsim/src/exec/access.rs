@@ -4,7 +4,7 @@ use super::registers::{Mask, lanes};
 use super::storage::{Storage, Target};
 use super::warp::Warp;
 use super::{Fault, Launch};
-use crate::memory::race::{Access, Clock};
+use crate::memory::race::{Access, Clock, Thread};
 use crate::memory::{Region, heap};
 use crate::number::{Kind, from_bytes};
 use crate::ptx::{Instruction, Place, Space};
@@ -32,16 +32,15 @@ impl Launch<'_> {
         active: Mask,
     ) -> Result<(), Fault> {
         let Instruction { inputs, outputs, .. } = instruction;
-        // A shared address may be in a 32-bit register, whose upper bits are garbage.
-        let valid_bits = if place.space == Some(Space::Shared) { 0xffff_ffff } else { u64::MAX };
+        let valid_bits = valid_bits(place.space);
         let addresses =
             warp.registers[inputs[0]].map(|base| base.wrapping_add(place.offset) & valid_bits);
-        let count = match place.access {
+        let elements = match place.access {
             Access::Read => outputs.len(),
             Access::Write => inputs.len() - 1,
             Access::Atomic => 1,
         };
-        let width = count * place.ty.bytes();
+        let width = elements * place.ty.bytes();
         let request = Request { instruction, place, addresses, width, clock: self.clock };
 
         // The lanes nearly always share one target, which is then looked up and locked just once.
@@ -59,9 +58,59 @@ impl Launch<'_> {
             remaining = later;
         }
         if matches!(place.space, None | Some(Space::Global)) {
-            request.count(&mut self.traffic, active);
+            count(&mut self.traffic, place.access, (&addresses, width), active);
         }
         Ok(())
+    }
+
+    /// Checks one lane's access to `width` bytes, and calls `visit` with their region and offset.
+    pub(super) fn touch(
+        &mut self,
+        warp: &Warp,
+        lane: usize,
+        (space, address, width): (Space, u64, usize),
+        access: Access,
+        visit: impl FnOnce(&mut Region, u64) -> Result<()>,
+    ) -> Result<(), Fault> {
+        let (address, clock) = (address & valid_bits(Some(space)), self.clock);
+        let checked = |mut target: Target| {
+            if target.variable.map_or(Space::Global, |variable| variable.space) != space {
+                return Err(format!("{space:?} access elsewhere"));
+            }
+            let offset = target.check((address, width), access, warp.thread(lane), clock)?;
+            visit(target.region, offset as u64).map_err(|message| format!("{message} in {space:?}"))
+        };
+        self.storage
+            .with_target(address, checked)
+            .flatten()
+            .map_err(|message| Fault { lane, message })
+    }
+}
+
+/// A shared address may be in a 32-bit register, whose upper bits are garbage.
+fn valid_bits(space: Option<Space>) -> u64 {
+    if space == Some(Space::Shared) { 0xffff_ffff } else { u64::MAX }
+}
+
+impl Target<'_> {
+    /// Returns the offset of an access.
+    #[inline(always)]
+    fn check(
+        &mut self,
+        (address, width): (u64, usize),
+        access: Access,
+        thread: Thread,
+        clock: Clock,
+    ) -> Result<usize> {
+        let offset =
+            Region::check_bounds(address.wrapping_sub(self.start), width, self.size)?.start;
+        if address & (width as u64 - 1) != 0 {
+            return Err(format!("misaligned {width}-byte access at offset {offset}"));
+        }
+        if let Some(history) = &mut self.history {
+            history.record(access, offset, width, thread, clock)?;
+        }
+        Ok(offset)
     }
 }
 
@@ -115,28 +164,14 @@ impl Request<'_> {
         let per_thread = target.variable.is_some_and(|variable| variable.space.is_per_thread());
         for lane in lanes(mask) {
             let copy_start = if per_thread { (warp.first_thread + lane) * target.size } else { 0 };
-            (self.check(warp, target, lane))
+            let bytes = (self.addresses[lane], self.width);
+            (target.check(bytes, self.place.access, warp.thread(lane), self.clock))
                 .and_then(|offset| {
                     self.move_bytes::<SIZE>(warp, target.region, (copy_start + offset) as u64, lane)
                 })
                 .map_err(|message| Fault { lane, message })?;
         }
         Ok(())
-    }
-
-    /// Returns the lane's offset into the target.
-    #[inline(always)]
-    fn check(&self, warp: &Warp, target: &mut Target, lane: usize) -> Result<usize> {
-        let (address, width) = (self.addresses[lane], self.width);
-        let offset =
-            Region::check_bounds(address.wrapping_sub(target.start), width, target.size)?.start;
-        if address & (width as u64 - 1) != 0 {
-            return Err(format!("misaligned {width}-byte access at offset {offset}"));
-        }
-        if let Some(history) = &mut target.history {
-            history.record(self.place.access, offset, width, warp.thread(lane), self.clock)?;
-        }
-        Ok(offset)
     }
 
     #[inline(always)]
@@ -172,31 +207,34 @@ impl Request<'_> {
         }
         Ok(())
     }
+}
 
-    /// Adds the part of the request that went to the heap. An aligned access is in one sector.
-    fn count(&self, traffic: &mut Traffic, active: Mask) {
-        let (mut sectors, mut sector_count, mut highest) = ([0; WARP_SIZE], 0, 0);
-        let mut bytes = 0;
-        for address in lanes(active).map(|lane| self.addresses[lane]) {
-            if heap::window(address) != 0 {
-                bytes += self.width as u64;
-                let sector = address / SECTOR_BYTES;
-                // Addresses mostly ascend, which spares the search.
-                if sector > highest
-                    || sector < highest && !sectors[..sector_count].contains(&sector)
-                {
-                    sectors[sector_count] = sector;
-                    sector_count += 1;
-                    highest = highest.max(sector);
-                }
+/// Adds the part of a request that went to the heap. An aligned access is in one sector.
+pub fn count(
+    traffic: &mut Traffic,
+    access: Access,
+    (addresses, width): (&Lanes, usize),
+    active: Mask,
+) {
+    let (mut sectors, mut sector_count, mut highest) = ([0; WARP_SIZE], 0, 0);
+    let mut bytes = 0;
+    for address in lanes(active).map(|lane| addresses[lane]) {
+        if heap::window(address) != 0 {
+            bytes += width as u64;
+            let sector = address / SECTOR_BYTES;
+            // Addresses mostly ascend, which spares the search.
+            if sector > highest || sector < highest && !sectors[..sector_count].contains(&sector) {
+                sectors[sector_count] = sector;
+                sector_count += 1;
+                highest = highest.max(sector);
             }
         }
-        traffic.sectors += sector_count as u64;
-        if self.place.access != Access::Write {
-            traffic.loaded += bytes;
-        }
-        if self.place.access != Access::Read {
-            traffic.stored += bytes;
-        }
+    }
+    traffic.sectors += sector_count as u64;
+    if access != Access::Write {
+        traffic.loaded += bytes;
+    }
+    if access != Access::Read {
+        traffic.stored += bytes;
     }
 }

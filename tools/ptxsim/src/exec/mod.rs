@@ -2,12 +2,14 @@
 
 mod access;
 mod collective;
+mod copies;
+mod matrix;
 mod registers;
 mod shape;
 mod storage;
 mod warp;
 
-pub use shape::{MAX_BLOCK, MAX_GRID, MAX_SHARED_BYTES, MAX_THREADS, Shape};
+pub use shape::{MAX_BLOCK, MAX_GRID, MAX_OPT_IN_BYTES, MAX_SHARED_BYTES, MAX_THREADS, Shape};
 
 use crate::memory::race::{Clock, Thread};
 use crate::ptx::{Kernel, Op, Vote};
@@ -32,17 +34,17 @@ pub fn run(kernel: &Kernel, shape: Shape, arguments: &[&[u8]]) -> Result<Traffic
     if blocks > Thread::MAX_BLOCKS {
         return Err(format!("the simulator runs at most {} blocks", Thread::MAX_BLOCKS));
     }
-    let warps_per_block = shape.threads().div_ceil(WARP_SIZE) as u64;
     let mut launch = Launch {
         kernel,
         storage: Storage::new(kernel, shape, arguments),
         clock: Clock::default(),
-        traffic: Traffic { warps_per_block, blocks, ..Traffic::default() },
+        traffic: shape.traffic(),
         spare_registers: vec![],
     };
     for block in 0..blocks as u32 {
         launch.run_block(shape, block)?;
     }
+    launch.storage.finish();
     Ok(Traffic { distinct_loaded: launch.storage.distinct_bytes_read(), ..launch.traffic })
 }
 

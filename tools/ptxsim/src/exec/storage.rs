@@ -3,6 +3,7 @@
 use super::Shape;
 use crate::memory::Region;
 use crate::memory::heap::{self, Allocation};
+use crate::memory::order::LastWrite;
 use crate::memory::race::{History, Scope};
 use crate::ptx::{Kernel, Space, Variable};
 use crate::{Result, lock};
@@ -75,6 +76,12 @@ impl<'a> Storage<'a> {
                 instance.region.forget();
             }
         }
+    }
+
+    /// Notes which buffers this thread's stream has written.
+    pub fn finish(&self) {
+        let written = self.buffers.iter().filter(|buffer| buffer.history.was_written);
+        written.for_each(|buffer| lock(&buffer.allocation).last_write = LastWrite::now());
     }
 
     pub fn distinct_bytes_read(&self) -> u64 {

@@ -1,8 +1,9 @@
 //! Runs one warp. When its lanes diverge, those earliest in the code go first, so that the others
 //! wait where the paths meet again.
 
+use super::copies::Copies;
 use super::registers::{Mask, RegisterFile, lanes};
-use super::{Fault, Launch, collective};
+use super::{Fault, Launch, collective, matrix};
 use crate::memory::race::Thread;
 use crate::ptx::{Collective, Instruction, Op};
 use crate::{Result, WARP_SIZE};
@@ -19,6 +20,7 @@ pub struct Group {
 
 pub struct Warp {
     pub registers: RegisterFile,
+    pub copies: Copies,
     block: u32,
     pub first_thread: usize,
     /// The lanes that have not exited.
@@ -34,8 +36,18 @@ impl Warp {
     pub fn new(registers: RegisterFile, block: u32, first_thread: usize, threads: usize) -> Self {
         let live = Mask::MAX >> WARP_SIZE.saturating_sub(threads - first_thread);
         let ready = vec![Group { position: 0, mask: live }];
-        let (parked, at_barrier) = (vec![], vec![]);
-        Self { registers, block, first_thread, live, ready, parked, at_barrier, branches: 0 }
+        let (parked, at_barrier, copies) = (vec![], vec![], Copies::default());
+        Self {
+            registers,
+            copies,
+            block,
+            first_thread,
+            live,
+            ready,
+            parked,
+            at_barrier,
+            branches: 0,
+        }
     }
 
     pub fn thread(&self, lane: usize) -> Thread {
@@ -130,6 +142,15 @@ impl Launch<'_> {
                 }
                 Op::ActiveMask => registers.set(outputs[0], &[active.into(); WARP_SIZE], active),
                 Op::Memory(place) => self.access(warp, instruction, place, active)?,
+                &Op::MultiplyMatrices(ty) => matrix::multiply(registers, instruction, ty, active)?,
+                &Op::LoadMatrices { offset, transposed } => {
+                    self.load_matrices(warp, instruction, (offset, transposed), active)?
+                }
+                &Op::StartCopy { offsets, width } => {
+                    self.start_copy(warp, instruction, (offsets, width), active)?
+                }
+                Op::CommitCopies => warp.copies.commit(active),
+                &Op::AwaitCopies(spared) => self.await_copies(warp, spared, active)?,
                 Op::Collective(kind) => {
                     if !collective::all_arrived(registers, instruction, active, warp.live)? {
                         warp.parked.push(*group);

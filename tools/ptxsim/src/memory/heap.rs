@@ -2,6 +2,7 @@
 //! a stray or stale pointer cannot land in another allocation.
 
 use super::Region;
+use super::order::LastWrite;
 use crate::{Result, lock};
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -50,7 +51,7 @@ pub fn allocate(size: usize) -> Result<u64> {
 }
 
 pub fn free(address: u64) -> Result<()> {
-    let size = lock(&*find(address)?).size();
+    let size = lock(&*look_up(address)?).size();
     if address != start(address) {
         return Err(format!("free of the interior pointer {address:#x}"));
     }
@@ -60,7 +61,14 @@ pub fn free(address: u64) -> Result<()> {
     Ok(())
 }
 
+/// The allocation at `address`, for use on this thread's stream.
 pub fn find(address: u64) -> Result<Allocation> {
+    let allocation = look_up(address)?;
+    lock(&allocation).last_write.require_visible()?;
+    Ok(allocation)
+}
+
+fn look_up(address: u64) -> Result<Allocation> {
     let heap = lock(&HEAP);
     heap.live.get(&window(address)).cloned().ok_or_else(|| {
         let was_live = (1..=heap.last_window).contains(&window(address));
@@ -77,7 +85,10 @@ pub fn read(address: u64, length: usize, consume: impl FnOnce(&[u8])) -> Result<
 
 pub fn write(address: u64, length: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
     if length != 0 {
-        fill(lock(&*find(address)?).overwrite(address.wrapping_sub(start(address)), length)?);
+        let allocation = find(address)?;
+        let mut region = lock(&allocation);
+        fill(region.overwrite(address.wrapping_sub(start(address)), length)?);
+        region.last_write = LastWrite::now();
     }
     Ok(())
 }

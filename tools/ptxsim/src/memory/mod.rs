@@ -1,6 +1,7 @@
 //! Checked device memory.
 
 pub mod heap;
+pub mod order;
 pub mod race;
 mod region;
 

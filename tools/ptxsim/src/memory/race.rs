@@ -103,12 +103,13 @@ pub struct History {
     scope: Scope,
     pages: Vec<Page>,
     pub distinct_bytes_read: u64,
+    pub was_written: bool,
 }
 
 impl History {
     pub fn new(scope: Scope, region_size: usize) -> Self {
         let pages = vec![Page::default(); region_size.div_ceil(PAGE_BYTES)];
-        Self { scope, pages, distinct_bytes_read: 0 }
+        Self { scope, pages, distinct_bytes_read: 0, was_written: false }
     }
 
     /// The access must be aligned and in bounds.
@@ -124,6 +125,7 @@ impl History {
         if access == Access::Atomic {
             thread.0 |= Thread::ATOMIC;
         }
+        self.was_written |= access != Access::Read;
         let scope = self.scope;
         let unordered = |old: Stamp| {
             let synced = match thread.distance(old.thread) {

@@ -1,5 +1,6 @@
 //! A run of bytes that knows its bounds and which of its bytes have been written.
 
+use super::order::LastWrite;
 use crate::Result;
 use std::ops::Range;
 
@@ -8,15 +9,16 @@ pub struct Region {
     written: Vec<bool>,
     /// Most regions are soon written in full, and from then on skip `written`.
     unwritten_count: usize,
+    pub last_write: LastWrite,
 }
 
 impl Region {
     pub fn unwritten(size: usize) -> Self {
-        Self { bytes: vec![0; size], written: vec![false; size], unwritten_count: size }
+        Self { written: vec![false; size], unwritten_count: size, ..Self::holding(vec![0; size]) }
     }
 
     pub fn holding(bytes: Vec<u8>) -> Self {
-        Self { bytes, written: vec![], unwritten_count: 0 }
+        Self { bytes, written: vec![], unwritten_count: 0, last_write: LastWrite::default() }
     }
 
     pub fn size(&self) -> usize {
@@ -28,6 +30,14 @@ impl Region {
         self.written.clear();
         self.written.resize(self.size(), false);
         self.unwritten_count = self.size();
+    }
+
+    pub fn forget_part(&mut self, offset: u64, length: usize) -> Result<()> {
+        let range = Self::check_bounds(offset, length, self.size())?;
+        for written in &mut self.written[range] {
+            self.unwritten_count += usize::from(std::mem::take(written));
+        }
+        Ok(())
     }
 
     /// An offset before the start of the region is a wrapped negative number.

@@ -19,7 +19,7 @@ struct Scope {
 }
 
 pub struct Builder<'a> {
-    module: &'a Module,
+    pub module: &'a Module,
     kernel: Kernel,
     /// The scopes of the function being walked, innermost last.
     scopes: Vec<Scope>,
@@ -40,6 +40,7 @@ pub fn build_kernel(module: &Module, name: Name, text: &'static str) -> Result<K
         kernel: Kernel {
             name,
             max_threads: extents(function.directives, ".maxntid").map(|axes| axes.iter().product()),
+            min_blocks: extents(function.directives, ".minnctapersm").map(|axes| axes[0]),
             required_block: extents(function.directives, ".reqntid"),
             ..Kernel::default()
         },

@@ -29,6 +29,7 @@ impl Builder<'_> {
             (["ld" | "ldu" | "st" | "atom" | "red", ..], _) => {
                 return self.decode_memory(&words, &operands);
             }
+            (["mma" | "ldmatrix" | "cp", ..], _) => return self.decode_ampere(&words, &operands),
             (["call", ..], _) => return self.decode_call(&operands),
             (["addc" | "subc" | "madc", ..] | [.., "cc", _], _) => {
                 return self.decode_carry(opcode, &operands);
@@ -92,6 +93,70 @@ impl Builder<'_> {
         names.map(resolve).collect()
     }
 
+    /// The parts of `[base+offset]`.
+    fn address(&mut self, operand: Operand) -> Option<(Register, u64)> {
+        let address = operand.strip_prefix('[')?.strip_suffix(']')?;
+        let (base, offset) = address.split_once('+').unwrap_or((address, "0"));
+        Some((self.register(base.trim())?, parse_number(offset.trim())?))
+    }
+
+    /// The instructions that feed and drive the tensor cores of sm_80.
+    fn decode_ampere(&mut self, words: &[&str], operands: &[Operand]) -> Option<()> {
+        self.module.target.filter(|&target| target >= 80)?;
+        let is_shared = |space: &str| Space::parse(space) == Some(Space::Shared);
+        let (op, outputs, inputs) = match (words, operands) {
+            (
+                &[
+                    "mma",
+                    "sync",
+                    "aligned",
+                    "m16n8k16",
+                    "row",
+                    "col",
+                    "f32",
+                    a @ ("f16" | "bf16"),
+                    b,
+                    "f32",
+                ],
+                &[d, ref sources @ ..],
+            ) if a == b => {
+                let (outputs, inputs) = (self.registers(&[d])?, self.registers(sources)?);
+                let fits = (outputs.len(), inputs.len()) == (4, 10);
+                (Op::MultiplyMatrices(Type::parse(a).filter(|_| fits)?), outputs, inputs)
+            }
+            (
+                &["ldmatrix", "sync", "aligned", "m8n8", count, ref rest @ .., space, "b16"],
+                &[d, address],
+            ) if is_shared(space) && matches!(rest, [] | ["trans"]) => {
+                let (outputs, (base, offset)) = (self.registers(&[d])?, self.address(address)?);
+                let op = Op::LoadMatrices { offset, transposed: !rest.is_empty() };
+                ((count == format!("x{}", outputs.len())).then_some(op)?, outputs, vec![base])
+            }
+            (
+                &["cp", "async", "ca" | "cg", space, "global", ..],
+                &[to, from, width, ref filled @ ..],
+            ) if is_shared(space) && filled.len() < 2 => {
+                let ((to, to_offset), (from, from_offset)) =
+                    (self.address(to)?, self.address(from)?);
+                let inputs = vec![to, from, self.register(filled.first().unwrap_or(&width))?];
+                let width =
+                    parse_number(width).filter(|width| matches!(width, 4 | 8 | 16))? as usize;
+                (Op::StartCopy { offsets: [to_offset, from_offset], width }, vec![], inputs)
+            }
+            (["cp", "async", "commit_group"], []) => (Op::CommitCopies, vec![], vec![]),
+            (["cp", "async", "wait_group"], [count]) => {
+                (Op::AwaitCopies(count.parse().ok()?), vec![], vec![])
+            }
+            (["cp", "async", "wait_all"], []) => {
+                self.emit(Op::CommitCopies, vec![], vec![]);
+                (Op::AwaitCopies(0), vec![], vec![])
+            }
+            _ => return None,
+        };
+        self.emit(op, outputs, inputs);
+        Some(())
+    }
+
     fn decode_memory(&mut self, words: &[&str], operands: &[Operand]) -> Option<()> {
         let (access, output_count) = match words[0] {
             "ld" | "ldu" => (Access::Read, 1),
@@ -100,8 +165,7 @@ impl Builder<'_> {
         };
         let (outputs, rest) = operands.split_at_checked(output_count)?;
         let (address, values) = rest.split_first()?;
-        let address = address.strip_prefix('[')?.strip_suffix(']')?;
-        let (base, offset) = address.split_once('+').unwrap_or((address, "0"));
+        let (base, offset) = self.address(address)?;
 
         let ty = Type::parse(words.last()?)?;
         let update = if access == Access::Atomic {
@@ -114,10 +178,10 @@ impl Builder<'_> {
             None
         };
         let space = words.iter().find_map(|word| Space::parse(word));
-        let place = Place { access, space, offset: parse_number(offset.trim())?, ty, update };
+        let place = Place { access, space, offset, ty, update };
 
         let outputs = self.registers(outputs)?;
-        let mut inputs = vec![self.register(base.trim())?];
+        let mut inputs = vec![base];
         inputs.extend(self.registers(values)?);
         let count = match access {
             Access::Read => outputs.len(),

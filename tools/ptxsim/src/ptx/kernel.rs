@@ -5,6 +5,7 @@ use crate::alu::Operation;
 use crate::memory::race::Access;
 use crate::number::Type;
 use std::fmt;
+use std::sync::atomic::AtomicUsize;
 
 /// Constants, variables' addresses and special values all get a register, so that every operand is
 /// an index into the register file.
@@ -24,6 +25,10 @@ pub struct Kernel {
     pub specials: Vec<(Register, Special)>,
     /// From `.maxntid`, which `__launch_bounds__` sets.
     pub max_threads: Option<u32>,
+    /// From `.minnctapersm`, which it sets too.
+    pub min_blocks: Option<u32>,
+    /// The dynamic shared memory that `cuFuncSetAttribute` has allowed.
+    pub opted_in_bytes: AtomicUsize,
     /// From `.reqntid`.
     pub required_block: Option<[u32; 3]>,
 }
@@ -96,6 +101,21 @@ pub enum Op {
     Memory(Place),
     /// The last input is the mask of the lanes that must all arrive first.
     Collective(Collective),
+    /// `mma.m16n8k16` on pairs of this type. The inputs are four registers of A, two of B and four of C.
+    MultiplyMatrices(Type),
+    /// `ldmatrix`, of as many matrices as there are outputs. The input is the address of a row.
+    LoadMatrices {
+        offset: u64,
+        transposed: bool,
+    },
+    /// `cp.async`. The inputs are both addresses, and how many of the bytes are not zeros.
+    StartCopy {
+        offsets: [u64; 2],
+        width: usize,
+    },
+    CommitCopies,
+    /// Finishes all but so many of the newest groups of copies.
+    AwaitCopies(u32),
     ActiveMask,
     /// `__syncthreads`, perhaps with a vote on the input.
     Barrier(Option<Vote>),

@@ -10,6 +10,8 @@ use std::sync::{Mutex, OnceLock};
 #[derive(Default)]
 pub struct Module {
     text: &'static str,
+    /// The number in `.target sm_80`.
+    pub target: Option<u32>,
     kernels: HashMap<&'static str, Entry>,
     /// The text from each device function's header on.
     pub(super) functions: HashMap<&'static str, &'static str>,
@@ -50,6 +52,9 @@ impl Module {
                 module.files.extend(number.zip(name));
             } else if !line.starts_with('.') {
                 continue;
+            } else if let Some(name) = line.strip_prefix(".target") {
+                let digits = name.split(|character: char| !character.is_ascii_digit());
+                module.target = digits.filter_map(|digits| digits.parse().ok()).next();
             } else if let Some(at) = line.find(".entry ") {
                 let text = &text[start + at + ".entry ".len()..];
                 module.kernels.insert(split_name(text).1, Entry { text, decoded: OnceLock::new() });

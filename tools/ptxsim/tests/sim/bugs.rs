@@ -73,6 +73,7 @@ fn invalid_launches() {
 fn threads_share_an_input_and_keep_their_errors_apart() {
     let values = Vec::from_iter(0..64);
     let x = Buffer::new(&values);
+    unsafe { ptxsim::api::stream::cuStreamSynchronize() };
     let succeed = || {
         let y = Buffer::<i32>::unwritten(64);
         BUGS.kernel("write_past_end").run(1, 64, &[&x, &y, &0]).unwrap();

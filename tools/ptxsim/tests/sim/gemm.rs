@@ -4,7 +4,7 @@ use crate::harness::{Buffer, Outcome, assert_fails, outcome, random};
 use ptxsim::api::cublas::*;
 
 /// Encodes small integers, which every type holds exactly.
-fn encode(data_type: u32, values: &[f64]) -> Vec<u8> {
+pub fn encode(data_type: u32, values: &[f64]) -> Vec<u8> {
     let one = |&value: &f64| {
         let bits = (value as f32).to_bits();
         let f16_magnitude = ((bits & 0x7fff_ffff) >> 13).saturating_sub(112 << 10);
@@ -18,7 +18,7 @@ fn encode(data_type: u32, values: &[f64]) -> Vec<u8> {
     values.iter().flat_map(one).collect()
 }
 
-fn integers(count: usize, seed: u64) -> Vec<f64> {
+pub fn integers(count: usize, seed: u64) -> Vec<f64> {
     random(count, seed).into_iter().map(|bits| (bits % 7) as f64 - 3.).collect()
 }
 
@@ -165,4 +165,50 @@ fn a_fast_compute_type_rounds_f32_inputs_and_takes_no_others() {
         let halves = Product { types: [R_16BF, R_32F, compute], ..DENSE }.run([&a, &b, &c]);
         assert_eq!(halves.is_ok(), compute == COMPUTE_32F);
     }
+}
+
+#[test]
+fn sums_are_one_f32_chain_and_split_in_the_output_type_unless_that_is_forbidden() {
+    // One large term, and then 512 ones.
+    let sum = |data_type, first: f64, mode| {
+        let mut terms = vec![1.; 513];
+        let ones = Buffer::new(&encode(data_type, &terms));
+        terms[0] = first;
+        let (terms, c) = (Buffer::new(&encode(data_type, &terms)), Buffer::<u8>::unwritten(4));
+        let (mut handle, [alpha, beta]) = (0, [1f32, 0.].map(f32::to_le_bytes));
+        outcome(unsafe {
+            cublasCreate_v2(&mut handle);
+            cublasSetMathMode(handle, mode);
+            let (a, b, ty) = (terms.address, ones.address, data_type);
+            let (alpha, beta) = (alpha.as_ptr(), beta.as_ptr());
+            cublasGemmEx(
+                handle,
+                0,
+                0,
+                1,
+                1,
+                513,
+                alpha,
+                a,
+                ty,
+                1,
+                b,
+                ty,
+                513,
+                beta,
+                c.address,
+                ty,
+                1,
+                COMPUTE_32F,
+            )
+        })
+        .unwrap();
+        c.read(if data_type == R_32F { 4 } else { 2 }).unwrap()
+    };
+    assert_eq!(sum(R_32F, 16777216., 0), encode(R_32F, &[16777216.]));
+    assert_eq!(sum(R_16BF, 65536., 0), encode(R_16BF, &[65536.]));
+    assert_eq!(
+        sum(R_16BF, 65536., DISALLOW_REDUCED_PRECISION_REDUCTION),
+        encode(R_16BF, &[66048.])
+    );
 }

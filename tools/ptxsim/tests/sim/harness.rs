@@ -85,10 +85,7 @@ impl Source {
     }
 
     pub fn kernel(&self, name: &str) -> Kernel {
-        let (mut module, mut function, name) = (null(), null(), CString::new(name).unwrap());
-        outcome(unsafe { cuModuleLoadData(&mut module, self.ptx().as_ptr()) }).unwrap();
-        outcome(unsafe { cuModuleGetFunction(&mut function, module, name.as_ptr()) }).unwrap();
-        Kernel { function, shared_bytes: 0 }
+        Kernel::load(self.ptx(), name)
     }
 
     pub fn assert_fully_supported(&self) {
@@ -105,6 +102,13 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    pub fn load(ptx: &CStr, name: &str) -> Self {
+        let (mut module, mut function, name) = (null(), null(), CString::new(name).unwrap());
+        outcome(unsafe { cuModuleLoadData(&mut module, ptx.as_ptr()) }).unwrap();
+        outcome(unsafe { cuModuleGetFunction(&mut function, module, name.as_ptr()) }).unwrap();
+        Self { function, shared_bytes: 0 }
+    }
+
     pub fn run(&self, blocks: u32, threads: u32, arguments: &[&dyn Argument]) -> Outcome {
         self.run_3d([blocks, 1, 1], [threads, 1, 1], arguments)
     }
@@ -114,7 +118,19 @@ impl Kernel {
         pointers.push(null());
         let ([gx, gy, gz], [bx, by, bz], shared) = (grid, block, self.shared_bytes);
         outcome(unsafe {
-            cuLaunchKernel(self.function, gx, gy, gz, bx, by, bz, shared, 0, pointers.as_ptr())
+            cuLaunchKernel(
+                self.function,
+                gx,
+                gy,
+                gz,
+                bx,
+                by,
+                bz,
+                shared,
+                0,
+                pointers.as_ptr(),
+                null(),
+            )
         })
     }
 }

@@ -6,4 +6,5 @@ mod gemm;
 mod harness;
 mod language;
 mod numbers;
+mod tensor_cores;
 mod traffic;

@@ -33,6 +33,7 @@ fn launches_and_downloads_are_counted() {
 #[test]
 fn a_log_starts_when_asked_is_private_and_drains_only_if_it_fits() {
     let x = Buffer::new(&[0u8; 4]);
+    unsafe { ptxsim::api::stream::cuStreamSynchronize() };
     let test = || {
         x.read(1).unwrap();
         assert_eq!(take_log(), "");

@@ -1,14 +1,16 @@
+//! Attention as cuBLAS products around a softmax kernel, which takes every case.
+//!
 //! Each product is batched over samples and key-value heads, and takes a block of the queries of
 //! one member of each group of heads.
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CudaStorage, Layout, Result, Storage, Tensor};
+use candle_core::{CudaStorage, Layout, Result, Tensor};
 
-use super::Attention;
 use crate::base::{Fibers, Operand, compute_dtype};
 use crate::cuda::{Any, Gpu, Input, Matrices, Module, args, module};
+use crate::kernels::attention::Attention;
 use crate::kernels::dropout::Mask;
-use crate::op::{CudaKernel, Storages, cuda_gradients};
+use crate::op::{Storages, cuda_gradients};
 
 static KERNELS: Module = module!("attention");
 
@@ -132,14 +134,12 @@ impl<'a> Call<'a> {
         ];
         let rows =
             Fibers::rows(op.matrices() * block.rows, block.keys.next_multiple_of(ROW_ALIGNMENT));
-        gpu.over_fibers(KERNELS.kernel("attention_softmax", dtype), gpu.fibers(rows, dtype), args)
+        gpu.over_fibers(gpu.fibers(KERNELS.kernel("attention_softmax", dtype), rows)?, args)
     }
 }
 
-impl CudaKernel for Attention {
-    type Saved = ();
-
-    fn forward(&self, gpu: &Gpu) -> Result<(Storage, ())> {
+impl Attention {
+    pub(super) fn forward_by_blocks(&self, gpu: &Gpu) -> Result<CudaStorage> {
         let mut y =
             gpu.buffer(self.q.dtype(), self.batch * self.heads * self.queries * self.v_dim)?;
         let mut call = Call::new(self, gpu)?;
@@ -154,10 +154,10 @@ impl CudaKernel for Attention {
                 false,
             )?;
         }
-        Ok((Storage::Cuda(y), ()))
+        Ok(y)
     }
 
-    fn backward(&self, gpu: &Gpu, _: &(), grad: &Tensor) -> Result<Storages> {
+    pub(super) fn backward_by_blocks(&self, gpu: &Gpu, grad: &Tensor) -> Result<Storages> {
         let (dtype, wide, batch) = (self.q.dtype(), compute_dtype(self.q.dtype()), self.matrices());
         let (mut call, dy) = (Call::new(self, gpu)?, gpu.input(grad)?);
         let (mut dp, mut ds) =
