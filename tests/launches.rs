@@ -57,17 +57,17 @@ fn count_both_ways(
 #[test]
 fn a_transformer_step_has_at_most_2000_launches_and_few_waits() -> Result<()> {
     let device = device()?;
-    let model = smollm2::new(&device, |dims| Tensor::zeros(dims, BF16, &device))?;
+    let (model, vars) = smollm2::new(&device)?;
     for length in [128, 2048] {
         let tokens = Tensor::zeros((2, length + 1), U32, &device)?;
         let name = format!("SmolLM2, 2 x {length}");
         let [released, gathered] =
-            count_both_ways(&name, model.vars.all_vars(), || model.loss(&tokens, false))?;
+            count_both_ways(&name, vars.clone(), || model.loss(&tokens, false))?;
         assert!(released.launches <= 2000 && gathered.launches <= 2000);
         assert!(released.waits <= 4 && gathered.waits <= 2);
         assert!(gathered.fills <= 50 && gathered.uploads <= 50 && gathered.allocations <= 3000);
         let [released, gathered] =
-            count_both_ways(&format!("{name}, checkpointed"), model.vars.all_vars(), || {
+            count_both_ways(&format!("{name}, checkpointed"), vars.clone(), || {
                 model.loss(&tokens, true)
             })?;
         assert!(released.waits <= 4 + 30 && gathered.waits <= 2);
@@ -78,7 +78,6 @@ fn a_transformer_step_has_at_most_2000_launches_and_few_waits() -> Result<()> {
 #[test]
 fn a_resnet_18_step_has_few_launches_and_waits() -> Result<()> {
     let (device, vars) = (device()?, VarMap::new());
-    // Weights of zeros, since cuRAND would write to memory that is only counted.
     let layer = |name: String, [inputs, outputs, kernel, stride]: [usize; 4]| {
         let vb = VarBuilder::from_varmap(&vars, F32, &device).pp(name);
         let weight = vb.get((outputs, inputs, kernel, kernel), "weight").unwrap();

@@ -33,10 +33,8 @@ fn main() -> Result<()> {
     };
     candle_fused::keep_freed_memory();
     let device = Device::cuda_if_available(0)?;
-    let random = |dims: &[usize]| Tensor::randn(0f32, 0.02, dims, &device)?.to_dtype(DType::BF16);
-    let model = smollm2::new(&device, random)?;
+    let (model, vars) = smollm2::new(&device)?;
     let tokens = Tensor::rand(0f32, 49151.0, (batch, length + 1), &device)?.to_dtype(DType::U32)?;
-    let vars = model.vars.all_vars();
 
     let mut optimizer = AdamW::new_lr(vars.clone(), 1e-5)?;
     let released = median(&device, || {

@@ -6,12 +6,12 @@
 #[path = "../../examples/finetune/llama.rs"]
 mod llama;
 mod memory;
-#[allow(dead_code, reason = "the tokens come ready made")]
-#[path = "../../examples/finetune/model_files.rs"]
-mod model_files;
 #[path = "../profile/mod.rs"]
 mod profile;
 mod renamed;
+#[allow(dead_code, reason = "nothing is saved")]
+#[path = "../../examples/finetune/trainee.rs"]
+mod trainee;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -58,8 +58,9 @@ fn main() -> Result<()> {
     };
     let precision =
         if variant == Variant::Bf16Products { Precision::Bf16 } else { Precision::Full };
-    let lora_rank = (variant == Variant::Lora).then_some(8);
-    let model = model_files::ModelFiles::find(&options.model)?.load(lora_rank, dtype, &device)?;
+    let lora = (variant == Variant::Lora).then(|| trainee::adapters(8, &options.model));
+    let trainee::Trainee { model, vars, .. } =
+        trainee::Trainee::load(options.model.as_ref(), lora, dtype, &device)?;
     let file = candle_core::safetensors::load(&options.tokens, &device)?;
     let [tokens, held_out] = ["tokens", "held_out"].map(|key| file.get(key).context(key));
     let (tokens, held_out) = (tokens?, held_out?);
@@ -72,12 +73,12 @@ fn main() -> Result<()> {
     let loss_at = |step: usize| loss_of(&tokens.get(step)?);
     let number = |loss: Tensor| loss.to_dtype(DType::F32)?.to_scalar::<f32>();
     if let Some(path) = &options.gradients {
-        let (grads, vars) = (loss_at(0)?.backward()?, model.vars.data().lock().unwrap());
+        let (grads, vars) = (loss_at(0)?.backward()?, vars.data().lock().unwrap());
         let named: HashMap<_, _> =
             vars.iter().filter_map(|(name, var)| Some((name, grads.get(var)?.clone()))).collect();
         return Ok(candle_core::safetensors::save(&named, path)?);
     }
-    let mut optimizer = AdamW::new_lr(model.vars.all_vars(), 5e-5)?;
+    let mut optimizer = AdamW::new_lr(vars.all_vars(), 5e-5)?;
     if matches!(variant, Variant::ByteMoments | Variant::Lean) {
         optimizer = optimizer.with_8_bit_moments();
     }

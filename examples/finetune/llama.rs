@@ -1,11 +1,11 @@
-//! A Llama model for training, with optional LoRA adapters and checkpointing.
+//! A Llama model for training, written with the crate's fused calls.
 
-use std::collections::HashMap;
+use std::f64::consts::TAU;
 
 use anyhow::ensure;
-use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_core::{Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
-use candle_fused::{Embedding, Init, Linear, Module, RmsNorm, VarBuilder, VarMap, ops, rotary_emb};
+use candle_fused::{Activation, Embedding, Linear, Module, RmsNorm, VarBuilder, ops, rotary_emb};
 use serde::Deserialize;
 
 /// The part of a Hugging Face `config.json` that matters here.
@@ -17,10 +17,13 @@ pub struct Config {
     num_hidden_layers: usize,
     num_attention_heads: usize,
     num_key_value_heads: Option<usize>,
+    head_dim: Option<usize>,
+    hidden_act: Option<Activation>,
     rms_norm_eps: f64,
     rope_theta: Option<f64>,
-    #[serde(alias = "rope_parameters")]
     rope_scaling: Option<Rope>,
+    /// The same, in newer files.
+    rope_parameters: Option<Rope>,
     #[serde(default)]
     tie_word_embeddings: bool,
     #[serde(default)]
@@ -30,42 +33,67 @@ pub struct Config {
     model_type: String,
 }
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
 struct Rope {
     rope_type: Option<String>,
+    r#type: Option<String>,
     rope_theta: Option<f64>,
+    factor: f64,
+    low_freq_factor: f64,
+    high_freq_factor: f64,
+    original_max_position_embeddings: f64,
+}
+
+impl Rope {
+    fn kind(&self) -> &str {
+        self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
+    }
+
+    /// Llama 3 slows down only the pairs that turn few times within its original context.
+    fn scaled(&self, speed: f64) -> f64 {
+        let turns = self.original_max_position_embeddings * speed / TAU;
+        let kept = (turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor);
+        match self.kind() {
+            "linear" => speed / self.factor,
+            "llama3" => speed * (kept.clamp(0.0, 1.0) + (1.0 - kept.clamp(0.0, 1.0)) / self.factor),
+            _ => speed,
+        }
+    }
 }
 
 impl Config {
     pub fn parse(json: &str) -> anyhow::Result<Self> {
-        let config: Self = serde_json::from_str(json)?;
+        let config: Self = serde_json::from_str(json.trim_start_matches('\u{feff}'))?;
         ensure!(
             config.model_type == "llama",
             "the model_type is {:?}, expected \"llama\"",
             config.model_type
         );
-        let is_scaled = config
-            .rope_scaling
-            .as_ref()
-            .is_some_and(|rope| rope.rope_type.as_deref() != Some("default"));
-        ensure!(!is_scaled, "the model has scaled rotary embeddings, which this example lacks");
+        let kind = config.rope().kind().to_owned();
+        ensure!(
+            ["default", "linear", "llama3"].contains(&&*kind),
+            "the model has rotary embeddings of type {kind}, which this example lacks"
+        );
         ensure!(config.num_attention_heads > 0, "the model has no attention heads");
         Ok(config)
     }
 
     pub fn head_dim(&self) -> usize {
-        self.hidden_size / self.num_attention_heads
+        self.head_dim.unwrap_or(self.hidden_size / self.num_attention_heads)
+    }
+
+    fn rope(&self) -> Rope {
+        self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default()
     }
 
     /// The cosines and sines of the rotary embedding.
     pub fn angles(&self, length: usize, device: &Device) -> Result<[Tensor; 2]> {
-        let theta = self
-            .rope_theta
-            .or(self.rope_scaling.as_ref().and_then(|rope| rope.rope_theta))
-            .unwrap_or(1e4);
-        let pairs = self.head_dim() / 2;
-        let angles = (0..length * pairs)
-            .map(|at| (at / pairs) as f64 * theta.powf(-((at % pairs) as f64) / pairs as f64));
+        let (rope, pairs) = (self.rope(), self.head_dim() / 2);
+        let theta = rope.rope_theta.or(self.rope_theta).unwrap_or(1e4);
+        let speeds: Vec<f64> =
+            (0..pairs).map(|pair| rope.scaled(theta.powf(-(pair as f64) / pairs as f64))).collect();
+        let angles = (0..length * pairs).map(|at| (at / pairs) as f64 * speeds[at % pairs]);
         let table = |wave: fn(f64) -> f64| {
             Tensor::from_iter(angles.clone().map(|angle| wave(angle) as f32), device)?
                 .reshape((length, pairs))
@@ -74,56 +102,30 @@ impl Config {
     }
 }
 
-/// A linear layer, plus a low-rank update if it is adapted.
-#[derive(Clone)]
-pub struct Projection {
-    base: Linear,
-    adapter: Option<[Linear; 2]>,
-}
-
-impl Module for Projection {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        let y = self.base.forward(x)?;
-        self.adapter
-            .as_ref()
-            .map_or(Ok(y.clone()), |[down, up]| ops::add(&y, &x.apply(down)?.apply(up)?))
-    }
-}
-
 #[derive(Clone)]
 pub struct Block {
     pub attention_norm: RmsNorm,
     /// Queries, keys, values and output.
-    pub attention: [Projection; 4],
+    pub attention: [Linear; 4],
     pub mlp_norm: RmsNorm,
     /// Gate, up and down.
     pub mlp: [Linear; 3],
+    activation: Activation,
 }
 
 impl Block {
-    fn new(config: &Config, vb: VarBuilder, lora: Option<(usize, VarBuilder)>) -> Result<Self> {
-        let (hidden, wide) = (config.hidden_size, config.intermediate_size);
-        let kv =
-            config.num_key_value_heads.unwrap_or(config.num_attention_heads) * config.head_dim();
-        let projection = |name: &str, outputs: usize, adapted: bool| -> Result<Projection> {
-            let base = candle_fused::linear_b(
-                hidden,
+    fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
+        let (hidden, wide, heads) =
+            (config.hidden_size, config.intermediate_size, config.num_attention_heads);
+        let [q, kv] = [heads, config.num_key_value_heads.unwrap_or(heads)]
+            .map(|heads| heads * config.head_dim());
+        let projection = |name: &str, inputs, outputs| {
+            candle_fused::linear_b(
+                inputs,
                 outputs,
                 config.attention_bias,
                 vb.pp("self_attn").pp(name),
-            )?;
-            let Some((rank, vb)) = lora.as_ref().filter(|_| adapted) else {
-                return Ok(Projection { base, adapter: None });
-            };
-            let (vb, bound) = (vb.pp("self_attn").pp(name), 1.0 / (hidden as f64).sqrt());
-            let down = vb.get_with_hints(
-                (*rank, hidden),
-                "lora_A.weight",
-                Init::Uniform { lo: -bound, up: bound },
-            )?;
-            // Zeros, so that training starts from the model as it is.
-            let up = vb.get_with_hints((outputs, *rank), "lora_B.weight", Init::Const(0.0))?;
-            Ok(Projection { base, adapter: Some([Linear::new(down, None), Linear::new(up, None)]) })
+            )
         };
         let mlp = |name: &str, inputs, outputs| {
             candle_fused::linear_b(inputs, outputs, config.mlp_bias, vb.pp("mlp").pp(name))
@@ -132,10 +134,10 @@ impl Block {
         Ok(Self {
             attention_norm: norm("input_layernorm")?,
             attention: [
-                projection("q_proj", hidden, true)?,
-                projection("k_proj", kv, false)?,
-                projection("v_proj", kv, true)?,
-                projection("o_proj", hidden, false)?,
+                projection("q_proj", hidden, q)?,
+                projection("k_proj", hidden, kv)?,
+                projection("v_proj", hidden, kv)?,
+                projection("o_proj", q, hidden)?,
             ],
             mlp_norm: norm("post_attention_layernorm")?,
             mlp: [
@@ -143,6 +145,7 @@ impl Block {
                 mlp("up_proj", hidden, wide)?,
                 mlp("down_proj", wide, hidden)?,
             ],
+            activation: config.hidden_act.unwrap_or(Activation::Silu),
         })
     }
 
@@ -150,7 +153,7 @@ impl Block {
         let head_dim = 2 * cos.dim(1)?;
         let ([q, k, v, output], [gate, up, down]) = (&self.attention, &self.mlp);
         let normed = x.apply(&self.attention_norm)?;
-        let heads = |layer: &Projection| {
+        let heads = |layer: &Linear| {
             let projected = normed.apply(layer)?;
             ops::split_heads(&projected, projected.dim(2)? / head_dim.max(1))
         };
@@ -160,7 +163,8 @@ impl Block {
             ops::sdpa(&q, &k, &heads(v)?, None, true, 1.0 / (head_dim as f32).sqrt(), 1.0)?;
         let x = ops::add(x, &ops::merge_heads(&attended)?.apply(output)?)?;
         let normed = x.apply(&self.mlp_norm)?;
-        ops::add(&x, &ops::silu_mul(&normed.apply(gate)?, &normed.apply(up)?)?.apply(down)?)
+        let gated = ops::activate_mul(&normed.apply(gate)?, &normed.apply(up)?, self.activation)?;
+        ops::add(&x, &gated.apply(down)?)
     }
 }
 
@@ -170,39 +174,12 @@ pub struct Llama {
     pub blocks: Vec<Block>,
     pub norm: RmsNorm,
     pub head: Tensor,
-    /// What is trained: every weight, or with LoRA the adapters alone.
-    pub vars: VarMap,
 }
 
 impl Llama {
-    /// Trains in the dtype of `weights`, which all have the same.
-    pub fn new(
-        config: Config,
-        weights: impl Iterator<Item = Result<(String, Tensor)>>,
-        lora_rank: Option<usize>,
-        device: &Device,
-    ) -> Result<Self> {
-        let (vars, mut tensors, mut dtype) = (VarMap::new(), HashMap::new(), DType::F32);
-        for entry in weights {
-            let (name, weight) = entry?;
-            let mut weight = weight.to_device(device)?;
-            dtype = weight.dtype();
-            let is_unused = name.ends_with("inv_freq")
-                || config.tie_word_embeddings && name == "lm_head.weight";
-            if lora_rank.is_none() && !is_unused {
-                let var = Var::from_tensor(&weight)?;
-                weight = var.as_tensor().clone();
-                vars.data().lock().expect("no other thread has the map").insert(name.clone(), var);
-            }
-            tensors.insert(name, weight);
-        }
-        let vb = VarBuilder::from_tensors(tensors, dtype, device);
-        // The adapters have the names that the PEFT library expects.
-        let adapters = VarBuilder::from_varmap(&vars, dtype, device).pp("base_model.model");
-        let block = |layer: usize| {
-            let path = format!("model.layers.{layer}");
-            Block::new(&config, vb.pp(&path), lora_rank.map(|rank| (rank, adapters.pp(&path))))
-        };
+    /// Whether a weight trains, and whether it has an adapter, is up to `vb`.
+    pub fn new(config: Config, vb: VarBuilder) -> Result<Self> {
+        let block = |layer: usize| Block::new(&config, vb.pp("model.layers").pp(layer));
         let embedding = candle_fused::embedding(
             config.vocab_size,
             config.hidden_size,
@@ -223,7 +200,6 @@ impl Llama {
             )?,
             embedding,
             config,
-            vars,
         })
     }
 

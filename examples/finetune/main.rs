@@ -5,29 +5,29 @@
 //! ```
 
 mod llama;
-mod model_files;
-mod saving;
 mod text;
+mod trainee;
 
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
+use candle_fused::pretrained::{self, Checkpoints};
 use candle_fused::{AdamW, Optimizer, gradcheck, optim};
 use clap::Parser;
-use model_files::ModelFiles;
-use saving::{Checkpoints, Settings};
+use serde_json::json;
 use text::Batches;
+use trainee::Trainee;
 
 /// Fine-tunes a Llama model on a text file, and saves it as safetensors.
 #[derive(Parser)]
 struct Options {
     /// A UTF-8 text file. Without one, a short story that comes with the example is used.
     text: Option<PathBuf>,
-    /// A folder with config.json, tokenizer.json and model.safetensors, or a name on the Hugging Face Hub.
+    /// A folder with config.json, tokenizer.json and safetensors files, or a name on the Hugging Face Hub.
     #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     model: String,
     /// Where the checkpoint goes, as a folder step-N. Only the latest is kept.
@@ -63,56 +63,57 @@ fn main() -> Result<()> {
     let options = Options::parse();
     let text = text::read(options.text.as_deref())?;
     let (output, lora_rank) = (&options.output, options.lora.map(usize::from));
+    let checkpoints = Checkpoints::new(output);
+    let latest = checkpoints.latest()?;
     ensure!(
-        options.resume || saving::list(output).is_empty(),
+        options.resume || latest.is_none(),
         "{} has a checkpoint already; pass --resume, or another --output",
         output.display()
     );
+    ensure!(
+        !options.resume || latest.is_some(),
+        "{} has no checkpoint to resume",
+        output.display()
+    );
     eprintln!("loading {}", options.model);
-    let files = ModelFiles::find(&options.model)?;
-    let tokenizer = tokenizers::Tokenizer::from_file(&files.tokenizer)
-        .map_err(|error| anyhow!("cannot use {}: {error}", files.tokenizer.display()))?;
-    let tokens = tokenizer
-        .encode(text, false)
-        .map_err(|error| anyhow!("cannot tokenize the text: {error}"))?
-        .get_ids()
-        .to_vec();
-    drop(tokenizer);
+    let folder = pretrained::find(&options.model)?;
     let (batch_size, seq_len) = (options.batch_size.into(), options.seq_len.get());
-    let batches = Batches::new(tokens, batch_size, seq_len)?;
+    let batches = Batches::new(text::tokenize(text, &folder)?, batch_size, seq_len)?;
     fs::create_dir_all(output).with_context(|| format!("cannot create {}", output.display()))?;
-    let settings = Settings {
-        model: options.model.clone(),
-        lora_rank,
-        batch_size,
-        seq_len,
-        text_fingerprint: batches.fingerprint(),
-    };
-    let checkpoints = Checkpoints {
-        folder: output.clone(),
-        companions: companions(&files, &settings)?,
-        settings,
-    };
+    // What a resumed run must have in common with the one that saved.
+    let settings = json!({
+        "model": one_spelling(&options.model), "lora_rank": lora_rank, "batch_size": batch_size,
+        "seq_len": seq_len, "text_fingerprint": batches.fingerprint(),
+    });
 
     let device = Device::cuda_if_available(0)?;
-    let mut model = files.load(lora_rank, DType::F32, &device)?;
-    let vars = model.vars.all_vars();
+    let lora = lora_rank.map(|rank| trainee::adapters(rank, &one_spelling(&options.model)));
+    let mut trainee = Trainee::load(&folder, lora, DType::F32, &device)?;
+    let vars = trainee.vars.all_vars();
     let mut optimizer = AdamW::new_lr(vars.clone(), if lora_rank.is_some() { 1e-3 } else { 5e-5 })?;
-    let (done, steps) = (
-        if options.resume { checkpoints.resume(&mut model.vars, &mut optimizer)? } else { 0 },
-        options.steps.get(),
-    );
+    let (done, steps) = (latest.as_ref().map_or(0, |latest| latest.step), options.steps.get());
+    if let Some(mut latest) = latest {
+        if let Some(model) = latest.settings.get_mut("model") {
+            *model = model.as_str().map(one_spelling).into();
+        }
+        ensure!(
+            latest.settings == settings,
+            "resume with the same model, text and options:\n  saved: {}\n  given: {settings}",
+            latest.settings
+        );
+        trainee.restore(&mut optimizer, &latest.path)?;
+    }
     ensure!(done < steps, "the checkpoint is at step {done} already; pass a larger --steps");
     options.lr.into_iter().for_each(|lr| optimizer.set_learning_rate(lr));
 
     for step in done + 1..=steps {
         let started = Instant::now();
-        let loss = model.loss(&batches.at(step - 1, &device)?, options.checkpointing)?;
+        let loss = trainee.model.loss(&batches.at(step - 1, &device)?, options.checkpointing)?;
         let (mut grads, value) = (candle_fused::backward(&loss)?, loss.to_scalar::<f32>()?);
         // The loss holds the whole graph.
         drop(loss);
         if step == done + 1 {
-            let audit = gradcheck::audit(&model.vars, &grads)?;
+            let audit = gradcheck::audit(&trainee.vars, &grads)?;
             ensure!(audit.passed(), "{audit}");
             println!("all {} trained tensors have a gradient", audit.parameters);
         }
@@ -125,31 +126,15 @@ fn main() -> Result<()> {
             started.elapsed().as_secs_f64()
         );
         if step == steps || options.save_every.is_some_and(|every| step % every == 0) {
-            let saved = checkpoints
-                .save(step, &model.vars, &optimizer)
-                .with_context(|| format!("cannot save to {}", output.display()))?;
+            let write = |folder: &_| trainee.save(&optimizer, folder);
+            let saved = checkpoints.save(step, &trainee.vars, &settings, write)?;
             println!("saved {}", saved.display());
         }
     }
     Ok(())
 }
 
-/// What transformers needs beside the weights, or PEFT beside the adapters.
-fn companions(files: &ModelFiles, settings: &Settings) -> Result<Vec<(&'static str, Vec<u8>)>> {
-    let Some(rank) = settings.lora_rank else {
-        // transformers would round the weights to the dtype that the config names.
-        let mut config: serde_json::Map<_, _> = serde_json::from_slice(&fs::read(&files.config)?)?;
-        for key in ["dtype", "torch_dtype"] {
-            config.entry(key).and_modify(|dtype| *dtype = "float32".into());
-        }
-        return Ok(vec![
-            ("config.json", serde_json::to_vec_pretty(&config)?),
-            ("tokenizer.json", fs::read(&files.tokenizer)?),
-        ]);
-    };
-    let config = serde_json::json!({
-        "peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": settings.model,
-        "r": rank, "lora_alpha": rank, "target_modules": ["q_proj", "v_proj"],
-    });
-    Ok(vec![("adapter_config.json", serde_json::to_vec_pretty(&config)?)])
+/// A folder's one true path, or a name on the Hub as it is.
+fn one_spelling(model: &str) -> String {
+    fs::canonicalize(model).map_or(model.to_owned(), |path| path.display().to_string())
 }

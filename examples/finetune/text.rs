@@ -25,6 +25,20 @@ fn decode(bytes: &[u8]) -> Result<String> {
     Ok(text)
 }
 
+pub fn tokenize(text: String, model_folder: &Path) -> Result<Vec<u32>> {
+    let path = model_folder.join("tokenizer.json");
+    let encode = || {
+        let mut tokenizer = tokenizers::Tokenizer::from_file(&path)?;
+        // Some files ask for these, which would cut the text short or train on padding.
+        tokenizer.with_truncation(None)?.with_padding(None);
+        tokenizer.encode(text, false)
+    };
+    Ok(encode()
+        .map_err(|error| anyhow!("cannot use {}: {error}", path.display()))?
+        .get_ids()
+        .to_vec())
+}
+
 pub struct Batches {
     tokens: Vec<u32>,
     size: usize,
@@ -61,6 +75,19 @@ impl Batches {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_tokenizer_file_neither_truncates_nor_pads() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = r#"{
+            "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0},
+            "padding": {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "a"},
+            "pre_tokenizer": {"type": "Whitespace"},
+            "model": {"type": "WordLevel", "vocab": {"a": 0, "b": 1}, "unk_token": "a"}
+        }"#;
+        std::fs::write(folder.path().join("tokenizer.json"), file).unwrap();
+        assert_eq!(tokenize("b a b b".to_owned(), folder.path()).unwrap(), [1, 0, 1, 1]);
+    }
 
     #[test]
     fn usual_variants_of_text_are_read_and_the_rest_explained() {

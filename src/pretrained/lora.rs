@@ -31,6 +31,8 @@ pub struct LoraConfig {
     pub(super) dropout: f32,
     /// Whether alpha is divided by the root of the rank, as PEFT's `use_rslora` asks.
     pub(super) is_rank_stabilized: bool,
+    /// The base model's name, and PEFT's name for its task.
+    pub(super) base: Option<[String; 2]>,
 }
 
 impl LoraConfig {
@@ -43,6 +45,7 @@ impl LoraConfig {
             alpha: 8.0,
             dropout: 0.0,
             is_rank_stabilized: false,
+            base: None,
         }
     }
 
@@ -65,6 +68,12 @@ impl LoraConfig {
     /// to one of them stays tied here, and PEFT by default unties it.
     pub fn modules_to_save(self, modules: &[impl AsRef<str>]) -> Self {
         Self { whole: names::owned(modules), ..self }
+    }
+
+    /// Names the base model and PEFT's `task_type`, such as `CAUSAL_LM`, in the saved config. With those,
+    /// transformers loads the adapter's folder like a model's.
+    pub fn for_model(self, name_or_path: &str, task_type: &str) -> Self {
+        Self { base: Some([name_or_path, task_type].map(str::to_owned)), ..self }
     }
 
     fn scale(&self) -> f64 {

@@ -2,7 +2,9 @@
 //!
 //! Both stand behind a `VarBuilder`, so the model needs no edit. docs/pretrained.md has recipes.
 
+mod checkpoints;
 mod files;
+mod hub;
 mod lora;
 mod names;
 mod peft;
@@ -11,6 +13,8 @@ mod saving;
 mod seeded;
 mod weights;
 
+pub use checkpoints::{Checkpoint, Checkpoints};
+pub use hub::find;
 pub use lora::{Lora, LoraConfig};
 pub use report::Report;
 pub use weights::Weights;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_core::Result;
-use candle_nn::VarBuilder;
+use candle_nn::{VarBuilder, VarMap};
 use serde_json::{Value, json};
 
 use super::files::{self, about};
@@ -52,6 +52,15 @@ impl<'a> Lora<'a> {
         Ok(lora)
     }
 
+    /// [`trainable`](Self::trainable) under the keys that [`save`](Self::save) writes, so that `VarMap::load`
+    /// takes a run's adapters back from its `adapter_model.safetensors`.
+    pub fn trainable_as_saved(&self) -> Result<VarMap> {
+        let (plain, saved) = (self.trainable()?, VarMap::new());
+        lock(saved.data())
+            .extend(lock(plain.data()).drain().map(|(key, var)| (format!("{PREFIX}{key}"), var)));
+        Ok(saved)
+    }
+
     /// Writes the adapters as a folder for PEFT's `PeftModel.from_pretrained`. Nothing in the folder is
     /// replaced until both files have been written.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
@@ -60,6 +69,8 @@ impl<'a> Lora<'a> {
         let config = &state.config;
         let json = json!({
             "peft_type": "LORA",
+            "base_model_name_or_path": config.base.as_ref().map(|[name, _]| name),
+            "task_type": config.base.as_ref().map(|[_, task]| task),
             "r": config.rank,
             "lora_alpha": config.alpha,
             "lora_dropout": config.dropout.to_string().parse::<f64>().ok(),
@@ -103,5 +114,7 @@ fn read_config(path: &Path, layers: &[&str]) -> Result<LoraConfig> {
         alpha,
         dropout: json["lora_dropout"].as_f64().unwrap_or(0.0) as f32,
         is_rank_stabilized: json["use_rslora"] == true,
+        base: (json["base_model_name_or_path"].as_str().zip(json["task_type"].as_str()))
+            .map(|(name, task)| [name, task].map(str::to_owned)),
     })
 }

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use candle_core::{DType, Result, Tensor};
 use safetensors::{Dtype, View};
@@ -16,7 +16,7 @@ use crate::base::lock;
 
 pub(super) const CONFIG_FILE: &str = "config.json";
 /// What else transformers reads from a model's folder.
-const COMPANION_FILES: [&str; 16] = [
+pub(super) const COMPANION_FILES: [&str; 16] = [
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -54,18 +54,28 @@ impl Weights {
                 tensors.insert(key.clone(), carried_over(&state, stored)?);
             }
         }
-        let mut files = Vec::new();
-        for name in COMPANION_FILES {
-            let path = state.folder.join(name);
-            if path.is_file() {
-                files.push((name, fs::read(&path).map_err(|error| about(&path, error))?));
-            }
-        }
+        let mut files = companions(&state)?;
         if let Some(config) = state.config.clone() {
             files.push((CONFIG_FILE, pretty(&updated(config, self.dtype, &state.labels))));
         }
         write_folder(folder.as_ref(), (WEIGHTS_FILE, tensors), &files)
     }
+
+    /// Copies only the tokenizer's and the generator's files into a folder, such as an adapter's.
+    pub fn save_tokenizer(&self, folder: impl AsRef<Path>) -> Result<()> {
+        companions(&lock(&self.state))?.into_iter().try_for_each(|(name, bytes)| {
+            let path = folder.as_ref().join(name);
+            fs::write(&path, bytes).map_err(|error| about(&path, error))
+        })
+    }
+}
+
+fn companions(state: &State) -> Result<Vec<(&'static str, Vec<u8>)>> {
+    let paths = COMPANION_FILES.into_iter().map(|name| (name, state.folder.join(name)));
+    let read = |(name, path): (_, PathBuf)| {
+        Ok((name, fs::read(&path).map_err(|error| about(&path, error))?))
+    };
+    paths.filter(|(_, path)| path.is_file()).map(read).collect()
 }
 
 /// A tensor that the model does not use.

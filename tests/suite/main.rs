@@ -1,7 +1,12 @@
 //! The tests of the public API. They run on CUDA when that feature is on, and on the CPU otherwise.
 
+#[allow(dead_code, reason = "the example and the benchmark use the rest")]
+#[path = "../../examples/finetune/llama.rs"]
+mod llama;
 #[path = "../table/mod.rs"]
 mod table;
+#[path = "../../examples/finetune/trainee.rs"]
+mod trainee;
 
 mod checker;
 mod checkpoints;
@@ -24,5 +29,6 @@ mod pretrained;
 mod random_graphs;
 mod reexports;
 mod state_files;
+mod step_folders;
 mod support;
 mod training;

@@ -1,9 +1,5 @@
 //! Whole models against PyTorch, from the fixtures of tools/pytorch/make_model_fixtures.py.
 
-#[allow(dead_code, reason = "the example and the benchmark use the rest")]
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
-
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -13,11 +9,12 @@ use candle_core::{DType, Tensor};
 use candle_fused::{
     AdamW, Conv2dConfig, MaxPool2d, Optimizer, SGD, VarBuilder, VarMap, Window, gradcheck, loss,
 };
-use llama::{Config, Llama};
 
-use crate::support::values;
+use crate::llama::{Config, Llama};
+use crate::support::{assert_close, values};
 use crate::table::device;
 use crate::table::results::error;
+use crate::trainee::{self, Trainee};
 
 #[test]
 fn a_resnet_stem_matches_pytorch_over_three_steps() -> Result<()> {
@@ -56,7 +53,7 @@ fn a_resnet_stem_matches_pytorch_over_three_steps() -> Result<()> {
 }
 
 struct Run {
-    model: Llama,
+    trainee: Trainee,
     optimizer: AdamW,
     tokens: Tensor,
     pytorch_losses: Vec<f64>,
@@ -67,15 +64,17 @@ impl Run {
         let mut weights =
             load_buffer(include_bytes!("../fixtures/tiny-llama.safetensors"), &device())?;
         let [tokens, losses] = ["tokens", "losses"].map(|name| weights.remove(name).unwrap());
-        let model = Llama::new(
-            Config::parse(include_str!("../fixtures/tiny-llama.json"))?,
-            weights.into_iter().map(Ok),
-            lora_rank,
-            &device(),
+        let folder = tempfile::tempdir()?;
+        candle_core::safetensors::save(&weights, folder.path().join("model.safetensors"))?;
+        std::fs::write(
+            folder.path().join("config.json"),
+            include_str!("../fixtures/tiny-llama.json"),
         )?;
+        let lora = lora_rank.map(|rank| trainee::adapters(rank, "tiny"));
+        let trainee = Trainee::load(folder.path(), lora, DType::F32, &device())?;
         Ok(Self {
-            optimizer: AdamW::new_lr(model.vars.all_vars(), 1e-2)?,
-            model,
+            optimizer: AdamW::new_lr(trainee.vars.all_vars(), 1e-2)?,
+            trainee,
             tokens,
             pytorch_losses: values(&losses),
         })
@@ -83,7 +82,7 @@ impl Run {
 
     fn train(&mut self, steps: Range<usize>, checkpointing: bool) -> Result<Vec<f64>> {
         let step = |step| {
-            let loss = self.model.loss(&self.tokens.get(step)?, checkpointing)?;
+            let loss = self.trainee.model.loss(&self.tokens.get(step)?, checkpointing)?;
             self.optimizer.backward_step(&loss)?;
             Ok(values(&loss)[0])
         };
@@ -91,7 +90,7 @@ impl Run {
     }
 
     fn weights(&self) -> BTreeMap<String, Vec<f64>> {
-        self.model
+        self.trainee
             .vars
             .data()
             .lock()
@@ -117,24 +116,35 @@ fn a_tiny_llama_follows_pytorchs_loss_curve() -> Result<()> {
 
 #[test]
 fn a_resumed_run_equals_an_unbroken_one_bit_for_bit() -> Result<()> {
-    let (mut unbroken, mut resumed, folder) =
-        (Run::new(None)?, Run::new(None)?, tempfile::tempdir()?);
-    let [weights, state] = ["weights", "state"].map(|name| folder.path().join(name));
-    unbroken.train(0..10, false)?;
-    unbroken.model.vars.save(&weights)?;
-    unbroken.optimizer.save(&unbroken.model.vars, &state)?;
-    resumed.model.vars.load(&weights)?;
-    resumed.optimizer.load(&resumed.model.vars, &state)?;
-    assert_eq!(resumed.train(10..20, false)?, unbroken.train(10..20, false)?);
-    assert_eq!(resumed.weights(), unbroken.weights());
+    for lora_rank in [None, Some(2)] {
+        let (mut unbroken, mut resumed) = (Run::new(lora_rank)?, Run::new(lora_rank)?);
+        let folder = tempfile::tempdir()?;
+        unbroken.train(0..10, false)?;
+        unbroken.trainee.save(&unbroken.optimizer, folder.path())?;
+        resumed.trainee.restore(&mut resumed.optimizer, folder.path())?;
+        assert_eq!(resumed.train(10..20, false)?, unbroken.train(10..20, false)?);
+        assert_eq!(resumed.weights(), unbroken.weights());
+    }
+    Ok(())
+}
+
+#[test]
+fn the_examples_llama_takes_rope_scaling_a_head_size_and_another_activation() -> Result<()> {
+    let mut tensors = load_buffer(include_bytes!("../fixtures/odd-llama.safetensors"), &device())?;
+    let [tokens, loss] = ["tokens", "loss"].map(|name| tensors.remove(name).unwrap());
+    let vb = VarBuilder::from_tensors(tensors, DType::F32, &device());
+    let model = Llama::new(Config::parse(include_str!("../fixtures/odd-llama.json"))?, vb)?;
+    assert_close(&values(&model.loss(&tokens, false)?), &values(&loss), 1e-5);
     Ok(())
 }
 
 #[test]
 fn lora_starts_from_the_model_and_trains_only_its_adapters() -> Result<()> {
     let mut run = Run::new(Some(2))?;
-    let audit =
-        gradcheck::audit(&run.model.vars, &run.model.loss(&run.tokens.get(0)?, true)?.backward()?)?;
+    let audit = gradcheck::audit(
+        &run.trainee.vars,
+        &run.trainee.model.loss(&run.tokens.get(0)?, true)?.backward()?,
+    )?;
     assert!(audit.passed() && audit.parameters == 8 && audit.all_zero.len() == 4, "{audit}");
     let losses = run.train(0..7, false)?;
     assert!(

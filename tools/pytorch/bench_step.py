@@ -150,7 +150,9 @@ def main() -> None:
                 continue
             pytorch = [sys.executable, __file__, "--model", folder, "--pytorch-on", tokens]
             commands = {"PyTorch": pytorch} | {
-                variant: [*pytorch, "--autocast"] if variant == "autocast" else [worker, folder, tokens, variant]
+                variant: [*pytorch, "--autocast"]
+                if variant == "autocast"
+                else [worker, folder, tokens, variant]
                 for variant in options.variants or VARIANTS[length]
             }
             results = take_turns(commands, ["step"] * options.steps + ["evaluate"] * options.held_out)

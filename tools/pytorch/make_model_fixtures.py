@@ -3,7 +3,7 @@
 import json
 
 import torch
-from bench_step import train
+from bench_step import loss_of, train
 from cargo import ROOT
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -43,7 +43,17 @@ def tiny_llama() -> dict[str, Tensor]:
     return saved | {"tokens": tokens, "losses": torch.tensor(losses, dtype=torch.float64)}
 
 
+def odd_llama() -> dict[str, Tensor]:
+    config = json.loads((FIXTURES / "odd-llama.json").read_text())
+    model: nn.Module = LlamaForCausalLM(LlamaConfig(**config))
+    saved = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    tokens = torch.randint(config["vocab_size"], (2, 17))
+    return saved | {"tokens": tokens, "loss": loss_of(model.double(), tokens).detach()}
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     save_file(resnet_stem(), FIXTURES / "resnet-stem.safetensors")
     save_file(tiny_llama(), FIXTURES / "tiny-llama.safetensors")
+    torch.manual_seed(0)
+    save_file(odd_llama(), FIXTURES / "odd-llama.safetensors")

@@ -23,7 +23,7 @@ from cargo import ROOT
 from reference import dropout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers_cases import CASES, Case
+from transformers_cases import CASES, CONFIG_CASES, Case
 
 FOLDER = ROOT / "transformers/tests/fixtures"
 SEED = 7
@@ -174,7 +174,7 @@ def fixture(name: str, case: Case) -> dict[str, Any]:
     statistics = {key: summary(key, value) for key, value in model.named_buffers() if "running_" in key}
     return {
         "family": case.family,
-        "config": case.config,
+        "config": json.loads(model.config.to_json_string()) if name in CONFIG_CASES else case.config,
         "padded": case.padded,
         "has_adapter": case.lora is not None,
         "ids": inputs["ids"].tolist(),
@@ -190,9 +190,10 @@ def fixture(name: str, case: Case) -> dict[str, Any]:
 
 
 def main() -> None:
-    FOLDER.mkdir(exist_ok=True)
-    for name in sys.argv[1:] or CASES:
-        text = json.dumps(fixture(name, CASES[name]), separators=(",", ":"), allow_nan=False)
+    (FOLDER / "configs").mkdir(parents=True, exist_ok=True)
+    cases = CASES | CONFIG_CASES
+    for name in sys.argv[1:] or cases:
+        text = json.dumps(fixture(name, cases[name]), separators=(",", ":"), allow_nan=False)
         (FOLDER / f"{name}.json").write_text(text + "\n")
 
 

@@ -222,3 +222,27 @@ CASES = {
     "helium": Case("helium", "HeliumForCausalLM", DECODER | {"head_dim": 4, "mlp_bias": False}),
     "smollm3": Case("smollm3", "SmolLM3ForCausalLM", DECODER | {"no_rope_layers": [1, 0]}),
 }
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+ODD_LLAMA = {"head_dim": 12, "hidden_act": "gelu", "attention_bias": True, "mlp_bias": True}
+# For `CausalLm` alone. These fixtures have the config as today's transformers writes it.
+CONFIG_CASES = {
+    "configs/llama": Case("llama", "LlamaForCausalLM", DECODER | ODD_LLAMA | {"rope_scaling": LLAMA3}),
+    "configs/llama-yarn": Case("llama", "LlamaForCausalLM", DECODER | DROPPING | {"rope_scaling": YARN}),
+    "configs/qwen2": Case("qwen2", "Qwen2ForCausalLM", QWEN | {"head_dim": 4, "rope_scaling": YARN}),
+    "configs/qwen3": Case("qwen3", "Qwen3ForCausalLM", QWEN | TIED | {"head_dim": 16, "rope_scaling": YARN}),
+    "configs/mistral": Case("mistral", "MistralForCausalLM", DECODER | TIED | {"rope_scaling": LINEAR}),
+    "configs/mixtral": Case("mixtral", "MixtralForCausalLM", MIXTRAL | {"rope_scaling": LLAMA3}),
+    "configs/gemma": Case("gemma", "GemmaForCausalLM", GEMMA),
+    "configs/gemma3": Case(
+        "gemma3",
+        "Gemma3ForCausalLM",
+        GEMMA3 | {"num_key_value_heads": 2, "sliding_window": 3, "rope_scaling": LINEAR},
+    ),
+    "configs/phi3": Case(
+        "phi3",
+        "Phi3ForCausalLM",
+        DECODER | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 16},
+    ),
+}

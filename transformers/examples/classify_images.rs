@@ -4,8 +4,6 @@
 //! cargo run --release -p candle-fused-transformers --features hub --example classify_images
 //! ```
 
-mod hub;
-
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
@@ -70,14 +68,10 @@ fn main() -> Result<()> {
     let held_out = rows.split_off(rows.len() * 4 / 5);
 
     candle_nn::manual_seed(0);
-    let weights = Weights::open(
-        hub::folder(&args.model, &["config.json", "model.safetensors"])?,
-        DType::F32,
-        &device,
-    )?
-    .freeze(&["layer1"])?
-    .initialize(&["fc"])?
-    .with_labels(&["0", "1", "2", "3", "4", "5", "6", "7", "8", "9"]);
+    let weights = Weights::open(candle_nn::pretrained::find(&args.model)?, DType::F32, &device)?
+        .freeze(&["layer1"])?
+        .initialize(&["fc"])?
+        .with_labels(&["0", "1", "2", "3", "4", "5", "6", "7", "8", "9"]);
     let model = resnet::resnet18(10, weights.var_builder())?;
     println!("{}", weights.report());
 

@@ -4,8 +4,6 @@
 //! cargo run --release -p candle-fused-transformers --features hub --example classify_text
 //! ```
 
-mod hub;
-
 use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, ensure};
@@ -69,7 +67,7 @@ fn main() -> Result<()> {
     examples.shuffle(&mut random);
     let held_out = examples.split_off(examples.len() * 3 / 4);
 
-    let folder = hub::folder(&args.model, &["config.json", "tokenizer.json", "model.safetensors"])?;
+    let folder = candle_nn::pretrained::find(&args.model)?;
     candle_nn::manual_seed(0);
     let weights = Weights::open(&folder, DType::F32, &device)?
         .initialize(&["classifier"])?

@@ -12,6 +12,9 @@
 //! The build script finds the source of candle-transformers 0.11.1 where Cargo has put it, checks it, and
 //! edits a copy. The README says which models are tested, and where they differ from stock.
 
+pub mod causal_lm;
+#[cfg(feature = "data")]
+pub mod data;
 mod mend;
 mod options;
 

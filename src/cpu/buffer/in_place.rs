@@ -64,12 +64,14 @@ impl<'a, A: Real> Values<'a, A> {
     }
 }
 
+type Kernel<'a, A, const K: usize> = dyn Fn([&mut [A]; K], &[A]) + Sync + 'a;
+
 /// Calls `kernel` on blocks of the first `len` of each of `targets` and of `input`, in parallel.
 pub(crate) fn modify<A: Real, const K: usize>(
     len: usize,
     mut targets: [Values<A>; K],
     input: &Input,
-    kernel: &(dyn Fn([&mut [A]; K], &[A]) + Sync),
+    kernel: &Kernel<A, K>,
 ) {
     let job_len = |start: usize| JOB.min(len - start);
     let jobs = (0..len)

@@ -93,19 +93,19 @@ template <class T> struct cross_entropy_backward {
             }
             auto norm = load<4>(saved + 4 * row.index);
             A g = scale ? upstream.get<A>(0) * A(*scale) : upstream.get<A>(row.index);
-            A log_sum = norm[1], factor = norm[2];
-            A hit = targets.classes ? A(targets.sharp) * targets.weight(target) : 0;
-            FOR_CHUNKS(chunk, row) {
+            // A loop of its own, since both gradients at once overflow the registers in f64.
+            if (dts) FOR_CHUNKS(chunk, row) {
                 auto x = row.load(xs, chunk);
+                auto w = row.load(targets.weights, chunk, 1);
+                row.store(dts, chunk, [&](int i) { return weigh(g * w[i] * A(targets.sharp), norm[0] - x[i] + norm[1]); });
+            }
+            if (dxs) FOR_CHUNKS(chunk, row) {
+                auto x = row.load(xs, chunk);
+                auto p = generate<F::TILE>([&](int i) { return weigh(norm[2], exp(x[i] - norm[0])); });
                 typename F::Tile q{};
-                if (targets.dense()) {
-                    auto w = row.load(targets.weights, chunk, 1);
-                    if (dts) row.store(dts, chunk, [&](int i) { return weigh(g * w[i] * A(targets.sharp), norm[0] - x[i] + log_sum); });
-                    q = targets.spread(row, chunk, w);
-                }
-                if (dxs) row.store(dxs, chunk, [&](int i) {
-                    return g * (weigh(factor, exp(x[i] - norm[0])) - (q[i] + (row.place(chunk, i) == target ? hit : 0)));
-                });
+                if (targets.dense()) q = targets.spread(row, chunk, row.load(targets.weights, chunk, 1));
+                A hit = targets.classes ? A(targets.sharp) * targets.weight(target) : 0;
+                row.store(dxs, chunk, [&](int i) { return g * (p[i] - (q[i] + (row.place(chunk, i) == target ? hit : 0))); });
             }
         });
     }

@@ -95,7 +95,7 @@ pub const RULES: &[Rule] = &[
         reason: "The same",
         files: Only(&["llama"]),
         edits: &[
-            ("(candle_nn::ops::silu( <...> )? *", "candle_nn::ops::silu_mul($1, &"),
+            ("(candle_nn::ops::silu( <...> )? * <...> )?;", "candle_nn::ops::activate_mul($1, &$2, self.activation)?;"),
         ],
     },
     Rule {

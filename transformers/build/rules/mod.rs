@@ -7,6 +7,7 @@ mod building;
 mod checkpoints;
 mod corrections;
 mod dropout;
+mod extras;
 mod glue;
 mod gradients;
 mod loading;
@@ -18,6 +19,7 @@ pub const GROUPS: &[&[Rule]] = &[
     building::RULES,
     loading::RULES,
     corrections::RULES,
+    extras::RULES,
     attention::RULES,
     dropout::RULES,
     glue::RULES,

@@ -1,6 +1,7 @@
 //! What the rules in build/rules/ call.
 
 mod attention;
+mod extras;
 mod layers;
 mod loading;
 mod ops;
@@ -9,6 +10,7 @@ mod refusals;
 mod state;
 
 pub use attention::{causal, causal_unless, dropping, padded_causal, split_qkv, visible_keys};
+pub use extras::{Extras, RopeScaling, extras};
 pub use layers::{activate, gated_halves, in_dtype_of, offset_rms_norm, wide};
 pub use loading::{has_shared_table, layer_scale, optional, plain_relu, tied_bert_head};
 pub use positions::{Buckets, LongRope};

@@ -1,6 +1,7 @@
 //! The models against transformers and timm, and against the stock crate. With the feature `cuda`, a few
 //! of them run on that device.
 
+mod causal_lm;
 mod fixture;
 mod loading;
 mod modes;

@@ -1,0 +1,126 @@
+//! The flags.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Parser, ValueEnum};
+
+/// Fine-tunes a language model on text or chats, and saves it for transformers and PEFT.
+#[derive(Parser)]
+#[command(name = "candle-finetune", version)]
+pub struct Args {
+    /// Plain text, or JSON Lines with `text`, `prompt` and `completion`, or `messages`.
+    pub data: PathBuf,
+    /// A model's folder, or its name on the Hugging Face Hub.
+    #[arg(long, value_name = "NAME_OR_FOLDER")]
+    pub model: String,
+    /// Where the tuned model goes, as a folder step-N. Only the latest is kept.
+    #[arg(long, value_name = "FOLDER", default_value = "finetuned")]
+    pub output: PathBuf,
+    /// The step to stop after, in place of --epochs.
+    #[arg(long, conflicts_with = "epochs")]
+    pub steps: Option<NonZeroUsize>,
+    /// How many times to go through the data.
+    #[arg(long, default_value_t = 3.0, value_parser = positive)]
+    pub epochs: f64,
+    /// Train only LoRA adapters of this rank, on each block's Linear layers.
+    #[arg(long, value_name = "RANK", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub lora: Option<u16>,
+    /// The peak learning rate [default: 1e-4, or 5e-4 with --lora].
+    #[arg(long, value_parser = positive)]
+    pub lr: Option<f64>,
+    /// How the rate falls after the warm-up.
+    #[arg(long, value_enum, default_value_t = Decay::Cosine)]
+    pub schedule: Decay,
+    /// Steps in which the rate rises from 0 [default: a twentieth of all].
+    #[arg(long, value_name = "STEPS")]
+    pub warm_up: Option<usize>,
+    /// AdamW's weight decay, for all but norms and biases.
+    #[arg(long, default_value_t = 0.0)]
+    pub weight_decay: f64,
+    /// Examples in a batch.
+    #[arg(long, default_value = "8")]
+    pub batch_size: NonZeroUsize,
+    /// Batches in a step.
+    #[arg(long, value_name = "BATCHES", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    pub accumulate: u16,
+    /// The most tokens in an example, if the model takes as many.
+    #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(2..))]
+    pub max_length: u32,
+    /// The most tokens in one pass. A larger batch is taken in parts, with the same gradient.
+    #[arg(long, value_name = "TOKENS", default_value = "2048")]
+    pub tokens_per_pass: NonZeroUsize,
+    /// [default: f32 on the CPU, and mixed on a GPU].
+    #[arg(long, value_enum)]
+    pub precision: Option<Precision>,
+    /// Keep AdamW's moments in a byte each, to save memory.
+    #[arg(long)]
+    pub eight_bit_moments: bool,
+    /// Recompute each layer in backward, to save memory.
+    #[arg(long)]
+    pub checkpointing: bool,
+    /// The share of the examples to hold out [default: 0.05, and at most 200 examples].
+    #[arg(long, value_name = "SHARE", value_parser = share, conflicts_with = "held_out_file")]
+    pub held_out: Option<f64>,
+    /// Held-out data of its own.
+    #[arg(long, value_name = "FILE")]
+    pub held_out_file: Option<PathBuf>,
+    /// Steps between held-out losses [default: a fifth of all, and at most 500].
+    #[arg(long, value_name = "STEPS")]
+    pub evaluate_every: Option<NonZeroUsize>,
+    /// Steps between checkpoints.
+    #[arg(long, value_name = "STEPS", default_value = "500")]
+    pub save_every: NonZeroUsize,
+    /// Go on from the checkpoint in the output folder, with the same flags.
+    #[arg(long)]
+    pub resume: bool,
+    /// A Jinja file, in place of the model's own chat template.
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
+    /// cpu, cuda or cuda:N [default: a GPU if there is one].
+    #[arg(long)]
+    pub device: Option<String>,
+    /// Decides the held-out examples, the order of the rest, LoRA's start and dropout.
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+    /// Print each step's `input_ids` and `labels` as a line of JSON, and do not train.
+    #[arg(long)]
+    pub show_batches: bool,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Decay {
+    Cosine,
+    Linear,
+    Constant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+pub enum Precision {
+    /// Everything in f32.
+    F32,
+    /// f32 weights and bf16 products: faster, in the same memory.
+    Mixed,
+    /// bf16 weights too: as fast, in less memory.
+    Bf16,
+}
+
+impl Args {
+    pub fn lr(&self) -> f64 {
+        self.lr.unwrap_or(if self.lora.is_some() { 5e-4 } else { 1e-4 })
+    }
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|number: &f64| *number > 0.0 && number.is_finite())
+        .ok_or("expected a number above 0")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..1.0).contains(share))
+        .ok_or("expected 0 or more, and less than 1")
+}

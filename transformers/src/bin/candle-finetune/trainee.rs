@@ -1,0 +1,214 @@
+//! The model and its optimizer.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use candle::DType;
+use candle_fused_transformers::causal_lm::CausalLm;
+use candle_fused_transformers::data::{Batch, Example};
+use candle_fused_transformers::{evaluating, training};
+use candle_nn::pretrained::{Checkpoint, Checkpoints, Lora, LoraConfig, Weights};
+use candle_nn::{AdamW, Optimizer, ParamsAdamW, RngState, VarMap, gather_checks, no_grad};
+use serde_json::{Value, json};
+
+use crate::args::Precision;
+use crate::job::{Job, SAMPLE_TOKENS};
+use crate::report::Step;
+
+const OPTIMIZER_FILE: &str = "optimizer.safetensors";
+
+pub struct Trainee<'a> {
+    job: &'a Job<'a>,
+    model: CausalLm,
+    weights: Weights,
+    lora: Option<Lora<'static>>,
+    /// Every weight, or with LoRA the adapters alone.
+    vars: VarMap,
+    optimizer: AdamW,
+}
+
+impl<'a> Trainee<'a> {
+    pub fn load(job: &'a Job, resumed: Option<&Checkpoint>) -> Result<Self> {
+        let args = job.args;
+        if !job.device.is_cpu() {
+            candle_nn::keep_freed_memory();
+        }
+        candle_nn::manual_seed(args.seed);
+        let dtype = if job.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
+        let weights = Weights::open(&job.folder, dtype, &job.device)?;
+        let adapt = |rank: u16| {
+            let config = LoraConfig::new(job.config.linear_layers())
+                .rank(rank.into())
+                .alpha(2.0 * f64::from(rank));
+            Lora::new(weights.var_builder(), config.for_model(&job.model, "CAUSAL_LM"))
+        };
+        let lora = args.lora.map(adapt).transpose()?;
+        let model = CausalLm::new(
+            &job.config,
+            lora.as_ref().map_or(weights.var_builder(), Lora::var_builder),
+        )?;
+        let unused = weights.report().unused;
+        if let Some(key) =
+            unused.iter().find(|key| key.contains(".layers.") && !key.ends_with("inv_freq"))
+        {
+            anyhow::bail!(
+                "the files have {key}, which the model of their config.json does not use"
+            );
+        }
+        let mut vars =
+            lora.as_ref().map_or_else(|| weights.trainable(), Lora::trainable_as_saved)?;
+
+        let params =
+            ParamsAdamW { lr: args.lr(), weight_decay: args.weight_decay, ..Default::default() };
+        let mut optimizer = AdamW::new(vars.all_vars(), params.clone())?.with_max_norm(1.0)?;
+        let norms_and_biases = vars.all_vars().into_iter().filter(|var| var.rank() < 2).collect();
+        optimizer.add_group(norms_and_biases, ParamsAdamW { weight_decay: 0.0, ..params })?;
+        if args.eight_bit_moments {
+            optimizer = optimizer.with_8_bit_moments();
+        }
+        if let Some(Checkpoint { path, .. }) = resumed {
+            let file = path.join(if lora.is_some() {
+                "adapter_model.safetensors"
+            } else {
+                "model.safetensors"
+            });
+            vars.load(&file).with_context(|| format!("cannot resume from {}", file.display()))?;
+            optimizer.load(&vars, path.join(OPTIMIZER_FILE))?;
+        }
+        // After the load, since a resumed run may have more steps.
+        let optimizer = optimizer.with_schedule(job.schedule())?;
+        Ok(Self { job, model, weights, lora, vars, optimizer })
+    }
+
+    pub fn summary(&self) -> String {
+        let count: usize = self.vars.all_vars().iter().map(|var| var.elem_count()).sum();
+        let place = if self.job.device.is_cpu() { "the CPU" } else { "a GPU" };
+        format!("training {:.1} million weights on {place}", count as f64 / 1e6)
+    }
+
+    pub fn step(&mut self, step: usize, batches: Vec<Vec<Example>>) -> Result<Step> {
+        let (started, learning_rate) = (Instant::now(), self.optimizer.scheduled_learning_rate());
+        // Dropout then depends on the step alone, and a checkpoint need not hold the stream.
+        candle_nn::set_rng_state(RngState { seed: self.job.args.seed, draws: (step as u64) << 32 });
+        let parts: Vec<Batch> = batches
+            .into_iter()
+            .flat_map(|batch| parts(self.job, batch))
+            .collect::<candle::Result<_>>()?;
+        let mut mean = Mean::default();
+        for part in &parts {
+            let loss = gather_checks(|| {
+                let loss = training(|| self.loss(part, self.job.args.checkpointing))?;
+                match parts.len() {
+                    1 => self.optimizer.backward_step(&loss)?,
+                    _ => self.optimizer.accumulate(&loss, part.counted)?,
+                }
+                Ok(loss)
+            })?;
+            mean.add(&loss, part)?;
+        }
+        self.optimizer.step_accumulated()?;
+        let gradient_norm = self.optimizer.gradient_norm().unwrap_or_default();
+        ensure!(gradient_norm.is_finite(), "the run has diverged at step {step}; try a lower --lr");
+        let tokens = parts.iter().map(|part| part.tokens).sum();
+        let (loss, seconds) = (mean.value().unwrap_or_default(), started.elapsed().as_secs_f64());
+        Ok(Step { loss, learning_rate, gradient_norm, tokens, seconds })
+    }
+
+    /// `None` if nothing is held out.
+    pub fn held_out_loss(&mut self) -> Result<Option<f64>> {
+        let mut mean = Mean::default();
+        for part in parts(self.job, self.job.held_out.examples().collect()) {
+            let part = part?;
+            mean.add(&no_grad(|| evaluating(|| self.loss(&part, false)))?, &part)?;
+        }
+        ensure!(
+            mean.value().is_none_or(f64::is_finite),
+            "the run has diverged, and its held-out loss is not finite; try a lower --lr"
+        );
+        Ok(mean.value())
+    }
+
+    /// The end of an example's prompt, and how the model goes on. Quotes keep control characters off the terminal.
+    pub fn sample(&mut self) -> Result<String> {
+        let Job { held_out, training, encoder, .. } = self.job;
+        let example =
+            held_out.examples().chain(training.examples()).next().context("there is no example")?;
+        let (tokens, unlabelled) =
+            (example.tokens(), example.labels().iter().take_while(|&&label| label < 0).count());
+        // In plain text every token counts.
+        let prompt =
+            &tokens[..if unlabelled > 1 { unlabelled } else { tokens.len().div_ceil(2).min(24) }];
+        let reply = self.model.generate(prompt, SAMPLE_TOKENS, encoder.stops())?;
+        let shown = &prompt[prompt.len().saturating_sub(24)..];
+        Ok(format!("{:?} -> {:?}", encoder.decode(shown)?, encoder.decode(&reply)?))
+    }
+
+    pub fn save(&self, checkpoints: &Checkpoints, step: usize) -> Result<PathBuf> {
+        Ok(checkpoints.save(step, &self.vars, &self.job.settings, |folder| {
+            match &self.lora {
+                Some(lora) => {
+                    lora.save(folder).and_then(|()| self.weights.save_tokenizer(folder))?
+                }
+                None => self.weights.save(folder)?,
+            }
+            if let Some(source) = &self.job.chat_template {
+                std::fs::write(folder.join("chat_template.jinja"), source)?;
+            }
+            add_stops(&folder.join("generation_config.json"), self.job.encoder.stops())?;
+            self.optimizer.save(&self.vars, folder.join(OPTIMIZER_FILE))
+        })?)
+    }
+
+    fn loss(&mut self, batch: &Batch, checkpointing: bool) -> candle::Result<candle::Tensor> {
+        let products = match self.job.precision {
+            Precision::F32 => candle_nn::Precision::Full,
+            Precision::Mixed | Precision::Bf16 => candle_nn::Precision::Bf16,
+        };
+        candle_nn::with_precision(products, || {
+            self.model.loss(&batch.inputs, &batch.targets, checkpointing)
+        })
+    }
+}
+
+fn parts<'a>(
+    job: &'a Job,
+    examples: Vec<Example<'a>>,
+) -> impl Iterator<Item = candle::Result<Batch>> + 'a {
+    Batch::parts(examples, job.args.tokens_per_pass.get(), &job.device)
+}
+
+/// A loss over several batches.
+#[derive(Default)]
+struct Mean {
+    total: f64,
+    counted: f64,
+}
+
+impl Mean {
+    fn add(&mut self, loss: &candle::Tensor, batch: &Batch) -> Result<()> {
+        self.total += f64::from(loss.detach().to_dtype(DType::F32)?.to_scalar::<f32>()?)
+            * batch.counted as f64;
+        self.counted += batch.counted as f64;
+        Ok(())
+    }
+
+    fn value(&self) -> Option<f64> {
+        (self.counted > 0.0).then(|| self.total / self.counted)
+    }
+}
+
+/// Makes transformers stop at each token that ends a reply. A base model's file lacks that of its template.
+fn add_stops(path: &Path, stops: &[u32]) -> std::io::Result<()> {
+    let text = std::fs::read_to_string(path).unwrap_or_default();
+    let mut config: serde_json::Map<String, Value> =
+        serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
+    let known = config.get("eos_token_id").map_or(0, |ids| ids.as_array().map_or(1, Vec::len));
+    if stops.len() <= known {
+        return Ok(());
+    }
+    config.insert("eos_token_id".to_owned(), json!(stops));
+    // With this key, transformers would take the model's config in its place.
+    config.remove("_from_model_config");
+    std::fs::write(path, format!("{:#}\n", Value::from(config)))
+}

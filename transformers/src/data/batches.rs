@@ -1,0 +1,113 @@
+//! The order of the examples, and their padding.
+
+use std::cmp::Reverse;
+use std::num::NonZeroUsize;
+
+use candle::{Device, Result, Tensor};
+
+use super::{Dataset, Example};
+
+/// The examples of this many batches are sorted by length together.
+const BATCHES_SORTED: usize = 32;
+
+/// An order of `0..len` that follows from `seeds` alone, in every release.
+pub(super) fn shuffled(len: usize, seeds: [u64; 2]) -> Vec<usize> {
+    // SplitMix64.
+    let mix = |state: u64, word: u64| {
+        let state = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let state = (state ^ state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let state = (state ^ state >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        state ^ state >> 31
+    };
+    let (seed, mut order) = (seeds.into_iter().fold(0, mix), Vec::from_iter(0..len));
+    order.sort_by_cached_key(|&at| mix(seed, at as u64));
+    order
+}
+
+/// The batches of every epoch. Each depends only on its number and the seed, so a resumed run sees what an
+/// unbroken one would. The examples of a batch are of much the same length.
+pub struct Batches<'a> {
+    dataset: &'a Dataset,
+    size: usize,
+    seed: u64,
+    /// The last epoch that was asked for, and its batches.
+    epoch: Option<usize>,
+    batches: Vec<Vec<usize>>,
+}
+
+impl<'a> Batches<'a> {
+    /// One batch of each epoch may have fewer than `size` examples.
+    pub fn new(dataset: &'a Dataset, size: NonZeroUsize, seed: u64) -> Self {
+        Self { dataset, size: size.get(), seed, epoch: None, batches: Vec::new() }
+    }
+
+    /// How many batches it takes to see every example once.
+    pub fn per_epoch(&self) -> usize {
+        self.dataset.len().div_ceil(self.size)
+    }
+
+    /// The batch with this number, which counts on through the epochs.
+    pub fn get(&mut self, number: usize) -> Vec<Example<'a>> {
+        let Some(epoch) = number.checked_div(self.per_epoch()) else { return Vec::new() };
+        if self.epoch != Some(epoch) {
+            let mut order = shuffled(self.dataset.len(), [self.seed, 2 * epoch as u64]);
+            for window in order.chunks_mut(self.size.saturating_mul(BATCHES_SORTED)) {
+                window.sort_by_key(|&at| self.dataset.example(at).len());
+            }
+            let batches: Vec<&[usize]> = order.chunks(self.size).collect();
+            let batch_order = shuffled(batches.len(), [self.seed, 2 * epoch as u64 + 1]);
+            self.batches = batch_order.into_iter().map(|at| batches[at].to_vec()).collect();
+            self.epoch = Some(epoch);
+        }
+        self.batches[number % self.per_epoch()].iter().map(|&at| self.dataset.example(at)).collect()
+    }
+}
+
+/// Examples that are padded on the right, as [`CausalLm::loss`](crate::causal_lm::CausalLm::loss) takes them.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Batch {
+    /// All but each example's last token.
+    pub inputs: Tensor,
+    /// The token after each of those, or -100.
+    pub targets: Tensor,
+    /// How many targets are not -100.
+    pub counted: usize,
+    /// How many inputs are not padding.
+    pub tokens: usize,
+}
+
+impl Batch {
+    /// Cuts `examples` into batches of at most `max_tokens` with their padding, or of one example.
+    pub fn parts<'a>(
+        mut examples: Vec<Example<'a>>,
+        max_tokens: usize,
+        device: &'a Device,
+    ) -> impl Iterator<Item = Result<Self>> + 'a {
+        examples.sort_by_key(|example| Reverse(example.len()));
+        let mut done = 0;
+        std::iter::from_fn(move || {
+            let width = examples.get(done)?.len() - 1;
+            let part = &examples
+                [done..examples.len().min(done.saturating_add((max_tokens / width).max(1)))];
+            done += part.len();
+            Some(Self::padded(part, width, device))
+        })
+    }
+
+    fn padded(examples: &[Example], width: usize, device: &Device) -> Result<Self> {
+        let (mut inputs, mut targets) = (Vec::new(), Vec::new());
+        for (rows, example) in (1..).zip(examples) {
+            inputs.extend(&example.tokens()[..example.len() - 1]);
+            targets.extend(&example.labels()[1..]);
+            inputs.resize(rows * width, 0u32);
+            targets.resize(rows * width, -100i64);
+        }
+        Ok(Self {
+            counted: targets.iter().filter(|&&target| target >= 0).count(),
+            tokens: examples.iter().map(|example| example.len() - 1).sum(),
+            inputs: Tensor::from_vec(inputs, (examples.len(), width), device)?,
+            targets: Tensor::from_vec(targets, (examples.len(), width), device)?,
+        })
+    }
+}
