@@ -39,6 +39,7 @@
 
 #![deny(unsafe_code)]
 
+pub mod distributed;
 pub mod gradcheck;
 pub mod loss;
 pub mod optim;
@@ -100,6 +101,7 @@ pub use primitives::keep_freed_memory;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/checking.md")]
 #[doc = include_str!("../docs/cuda.md")]
+#[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/ops.md")]
 #[doc = include_str!("../docs/pretrained.md")]
 #[doc = include_str!("../docs/training.md")]

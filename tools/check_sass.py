@@ -5,6 +5,7 @@ store 128 bits at a time. Run it under tools/with-cuda-sim, which provides ptxas
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -33,8 +34,9 @@ def output_of(*command: str | Path) -> str:
 
 def ptx_files() -> list[Path]:
     """The PTX that build.rs makes."""
+    features = f"--features={os.environ.get('CUDA_FEATURES', 'cuda')}"
     lines = output_of(
-        "cargo", "test", "--no-run", "--test=traffic", "--features=cuda", "--message-format=json"
+        "cargo", "test", "--no-run", "--test=traffic", features, "--message-format=json"
     ).splitlines()
     messages = [json.loads(line) for line in lines if line.startswith("{")]
     folders = [m["out_dir"] for m in messages if "out_dir" in m and "candle-fused" in m["package_id"]]

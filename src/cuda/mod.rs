@@ -15,6 +15,9 @@ mod fibers;
 #[allow(unsafe_code)]
 mod launch;
 mod module;
+#[cfg(feature = "nccl")]
+#[allow(unsafe_code)]
+mod nccl;
 #[allow(unsafe_code)]
 mod pool;
 mod span;
@@ -33,6 +36,8 @@ use candle_core::{CudaDevice, Result};
 pub(crate) use fibers::FiberPlan;
 pub(crate) use launch::Grid;
 pub(crate) use module::{Kernel, Module, module};
+#[cfg(feature = "nccl")]
+pub(crate) use nccl::Nccl;
 pub(crate) use pool::keep_freed_memory;
 pub(crate) use span::{Span, pack_len};
 

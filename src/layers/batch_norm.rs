@@ -6,6 +6,7 @@ pub use candle_nn::batch_norm::*;
 
 use super::exact_statistics::ExactStatistics;
 use crate::base::compute_dtype;
+use crate::distributed::Group;
 use crate::kernels::channel_norm::{self, Running};
 
 /// Normalises each channel of `[N, C, ...]`: by the batch's statistics when training, which also
@@ -22,11 +23,17 @@ pub struct BatchNorm {
     stock: candle_nn::BatchNorm,
     remove_mean: bool,
     exact: ExactStatistics,
+    group: Group,
 }
 
 impl BatchNorm {
     fn centred(stock: candle_nn::BatchNorm) -> Self {
-        Self { stock, remove_mean: true, exact: ExactStatistics::default() }
+        Self {
+            stock,
+            remove_mean: true,
+            exact: ExactStatistics::default(),
+            group: Group::default(),
+        }
     }
 
     /// A layer with a momentum of 0.1. Each tensor has the shape `[num_features]`.
@@ -93,6 +100,13 @@ impl BatchNorm {
         .map(Self::centred)
     }
 
+    /// Trains on the statistics of all ranks' samples together, as PyTorch's `SyncBatchNorm` does. Every rank
+    /// must then make each forward in training, and its backward, with at least one sample.
+    #[must_use]
+    pub fn across(self, group: &Group) -> Self {
+        Self { group: group.clone(), ..self }
+    }
+
     /// The moving average of the batches' means.
     pub fn running_mean(&self) -> &Tensor {
         self.stock.running_mean()
@@ -132,7 +146,13 @@ impl BatchNorm {
         let with_statistics = |[mean, variance]: [Var; 2]| {
             let (momentum, centred) = (self.momentum(), self.remove_mean);
             let running = Running { mean, variance, momentum, training: train, centred, rectifies };
-            channel_norm::batch_norm(x, self.weight_and_bias().map(Into::into), running, self.eps())
+            let affine = self.weight_and_bias().map(Into::into);
+            match train && self.group.size() > 1 {
+                true => {
+                    channel_norm::batch_norm_across(&self.group, x, affine, running, self.eps())
+                }
+                false => channel_norm::batch_norm(x, affine, running, self.eps()),
+            }
         };
         let stored =
             [Var::from_tensor(self.running_mean())?, Var::from_tensor(self.running_var())?];
@@ -166,9 +186,6 @@ pub fn batch_norm<C: Into<BatchNormConfig>>(
     vb: VarBuilder,
 ) -> Result<BatchNorm> {
     let config = config.into();
-    Ok(BatchNorm {
-        stock: candle_nn::batch_norm(num_features, config, vb)?,
-        remove_mean: config.remove_mean,
-        exact: ExactStatistics::default(),
-    })
+    let stock = candle_nn::batch_norm(num_features, config, vb)?;
+    Ok(BatchNorm { remove_mean: config.remove_mean, ..BatchNorm::centred(stock) })
 }

@@ -18,22 +18,39 @@ impl<P: Rule> Driver<P> {
     /// micro-batch is weighted by that count, so [`step_accumulated`](Self::step_accumulated) takes the
     /// step of one large batch. A micro-batch of no tokens adds nothing.
     pub fn accumulate(&mut self, loss: &Tensor, tokens: usize) -> Result<()> {
-        if tokens == 0 {
+        // Shared statistics mix the ranks' gradients within backward, so each must have its weight by then.
+        let weighs_first = self.ranks.group.shares_statistics();
+        if tokens == 0 && !weighs_first {
             return Ok(());
         }
+        let (loss, weight) = match weighs_first {
+            true => ((self.scaled(loss)? * tokens as f64)?, 1.0),
+            false => (self.scaled(loss)?, tokens as f64),
+        };
+        let grads = StepGradients::of(&loss, std::iter::empty())?;
+        self.add(&grads.store, weight, tokens, &|var| grads.complete(var))
+    }
+
+    /// Adds `weight` times `grads`, and calls `complete` with each variable before it reads that gradient.
+    pub(super) fn add(
+        &mut self,
+        grads: &GradStore,
+        weight: f64,
+        tokens: usize,
+        complete: &dyn Fn(&Tensor) -> Result<()>,
+    ) -> Result<()> {
         let Some(all_tokens) = self.run.accumulated_tokens.checked_add(tokens as u64) else {
             candle_core::bail!("{}: tokens is {tokens}, expected a total below 2^64", P::NAME)
         };
-        let grads = StepGradients::of(&self.scaled(loss)?, std::iter::empty())?;
         let (mut positions, mut additions) = (Vec::new(), Vec::new());
-        for (at, gradient) in self.checked(&grads.store)? {
+        for (at, gradient) in self.checked(grads)? {
             let Slot { var, accumulated, .. } = &self.slots[at];
             let new = || zeros(var.dims(), compute_dtype(var.dtype()), gradient.device());
             let total = accumulated.clone().map_or_else(new, Ok)?;
             positions.push(at);
             additions.push(Addition { var, gradient, total });
         }
-        gradients::accumulate(&additions, tokens as f64, &|var| grads.complete(var))?;
+        gradients::accumulate(&additions, weight, complete)?;
         let totals: Vec<Tensor> = additions.into_iter().map(|addition| addition.total).collect();
         for (at, total) in positions.into_iter().zip(totals) {
             self.slots[at].accumulated = Some(total);
@@ -44,6 +61,17 @@ impl<P: Rule> Driver<P> {
 
     /// Steps by the mean gradient of the accumulated tokens, and forgets them. With none it does nothing.
     pub fn step_accumulated(&mut self) -> Result<()> {
+        if self.ranks.is_parallel() { self.step_together(Ok(())) } else { self.step_by_totals() }
+    }
+
+    /// `own` is how this rank's backward went. After an error the totals may be half summed, so all ranks drop them.
+    pub(super) fn step_together(&mut self, own: Result<()>) -> Result<()> {
+        let outcome = self.exchange(own).and_then(|()| self.step_by_totals());
+        self.clear_accumulated();
+        outcome
+    }
+
+    fn step_by_totals(&mut self) -> Result<()> {
         if self.run.accumulated_tokens == 0 {
             return Ok(());
         }
@@ -57,6 +85,7 @@ impl<P: Rule> Driver<P> {
     }
 
     /// A copy of the gradients that [`step_accumulated`](Self::step_accumulated) would use, before clipping.
+    /// In a group, they are this rank's alone.
     pub fn accumulated(&self) -> Result<GradStore> {
         let (vars, mut means): (Vec<_>, Vec<_>) = self
             .slots

@@ -8,9 +8,11 @@ use candle_nn::Optimizer;
 
 use super::Schedule;
 use super::loss_scale::LossScale;
+use super::parallel::Ranks;
 use super::rule::Rule;
 use crate::base::{Check, require, storage_address};
 use crate::op::StepGradients;
+use crate::primitives::gradients::Squares;
 use crate::primitives::step::{self, State, Update};
 use crate::primitives::{copy_of, home, untracked};
 
@@ -39,6 +41,7 @@ pub struct Driver<P> {
     /// There is always a first.
     pub(super) groups: Vec<Group<P>>,
     pub(super) run: Run,
+    pub(super) ranks: Ranks,
 }
 
 #[derive(Debug)]
@@ -72,6 +75,9 @@ pub(super) struct Run {
     pub last_norm: Option<f64>,
 }
 
+/// Things of some of the slots, each with its position.
+type BySlot<T> = Vec<(usize, T)>;
+
 impl Slot {
     pub fn new(var: &Var, group: usize) -> Self {
         Self { var: var.clone(), group, steps: 0, state: State::default(), accumulated: None }
@@ -92,6 +98,10 @@ impl<P: Rule> Optimizer for Driver<P> {
             "step cannot tell whether these gradients were scaled; with loss scaling, expected backward_step or accumulate"
         );
         self.require_nothing_accumulated()?;
+        if self.ranks.is_parallel() {
+            let own = self.add(grads, 1.0, 1, &|_| Ok(()));
+            return self.step_together(own);
+        }
         self.update(grads, 1.0, &|_| Ok(()))
     }
 
@@ -100,6 +110,10 @@ impl<P: Rule> Optimizer for Driver<P> {
     /// when its weight is updated.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         self.require_nothing_accumulated()?;
+        if self.ranks.is_parallel() {
+            let own = self.accumulate(loss, 1);
+            return self.step_together(own);
+        }
         let (loss, factor) = (self.scaled(loss)?, 1.0 / self.loss_scale());
         if self.run.max_norm.is_some() {
             return self.update(&crate::op::pass::backward(&loss)?, factor, &|_| Ok(()));
@@ -140,6 +154,7 @@ impl<P: Rule> Driver<P> {
                 accumulated_tokens: 0,
                 last_norm: None,
             },
+            ranks: Ranks::default(),
         })
     }
 
@@ -253,7 +268,7 @@ impl<P: Rule> Driver<P> {
 
     /// The position of each slot that has a gradient, and that gradient as kernels can read it while
     /// they change the variables.
-    pub(super) fn checked(&self, grads: &GradStore) -> Result<Vec<(usize, Tensor)>> {
+    pub(super) fn checked(&self, grads: &GradStore) -> Result<BySlot<Tensor>> {
         let changing: HashSet<_> =
             self.slots.iter().map(|slot| storage_address(&slot.var)).collect();
         let mut gradients = Vec::new();
@@ -281,20 +296,14 @@ impl<P: Rule> Driver<P> {
         complete: &dyn Fn(&Tensor) -> Result<()>,
     ) -> Result<()> {
         // All that can fail comes before the first change.
-        self.groups.iter().try_for_each(|group| group.params.check(P::NAME))?;
-        let scheduled = self.run.schedule.factor(self.steps());
-        let (mut positions, mut updates) = (Vec::new(), Vec::new());
-        for (at, gradient) in self.checked(grads)? {
-            let Slot { var, group, steps, state, .. } = &self.slots[at];
-            let params = &self.groups[*group].params;
-            let formula = params.with_lr(params.lr() * scheduled).formula(steps + 1);
-            let state = state.completed(var, formula.moment_count(), self.run.moments_in_bytes)?;
-            positions.push(at);
-            updates.push(Update { var, gradient, state, formula, step: steps + 1 });
-        }
+        let (gradients, updates) = self.ranks.group.agree(self.prepare(grads))?;
+        let own: Vec<&Update> = updates.iter().map(|(_, update)| update).collect();
         self.run.last_norm = match self.run.max_norm {
-            Some(max_norm) => Some(step::apply_clipped(&updates, factor, max_norm)?),
-            None => step::apply(&updates, factor, complete).map(|()| None)?,
+            Some(max_norm) => {
+                let squares = Squares::of(gradients.iter().map(|(_, gradient)| gradient))?;
+                Some(step::apply_clipped(&own, &squares, factor, max_norm)?)
+            }
+            None => step::apply(&own, factor, complete).map(|()| None)?,
         };
         let is_skipped = self.run.last_norm.is_some_and(|norm| !norm.is_finite());
         self.run.loss_scale = self.run.loss_scale.map(|scale| scale.after_step(is_skipped));
@@ -302,12 +311,25 @@ impl<P: Rule> Driver<P> {
             self.run.skipped_steps += 1;
             return Ok(());
         }
-        let states: Vec<State> = updates.into_iter().map(|update| update.state).collect();
-        for (at, state) in positions.into_iter().zip(states) {
-            self.slots[at].state = state;
-            self.slots[at].steps += 1;
-        }
+        updates.into_iter().for_each(|(at, update)| self.slots[at].state = update.state);
+        gradients.iter().for_each(|(at, _)| self.slots[*at].steps += 1);
         self.run.steps += 1;
-        Ok(())
+        self.share_updates(gradients.iter().map(|(at, _)| *at))
+    }
+
+    /// The checked gradients, and the updates that this rank makes of them.
+    fn prepare(&self, grads: &GradStore) -> Result<(BySlot<Tensor>, BySlot<Update>)> {
+        self.groups.iter().try_for_each(|group| group.params.check(P::NAME))?;
+        let (gradients, scheduled) = (self.checked(grads)?, self.run.schedule.factor(self.steps()));
+        let mut updates = Vec::new();
+        for (at, gradient) in gradients.iter().filter(|(at, _)| self.ranks.updates(*at)).cloned() {
+            let Slot { var, group, steps, state, .. } = &self.slots[at];
+            let params = &self.groups[*group].params;
+            let formula = params.with_lr(params.lr() * scheduled).formula(steps + 1);
+            let state = state.completed(var, formula.moment_count(), self.run.moments_in_bytes)?;
+            updates
+                .push((at, Update { var: var.clone(), gradient, state, formula, step: steps + 1 }));
+        }
+        Ok((gradients, updates))
     }
 }

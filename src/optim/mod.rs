@@ -7,6 +7,7 @@ mod adamw;
 mod clip;
 mod driver;
 mod loss_scale;
+mod parallel;
 mod rule;
 mod schedule;
 mod sgd;

@@ -9,7 +9,7 @@ const FOLDERS: [&[&str]; 7] = [
     &["base"],
     &["cpu", "cuda"],
     &["primitives"],
-    &["op"],
+    &["op", "distributed"],
     &["kernels"],
     &["layers", "loss", "optim", "gradcheck", "hooks"],
     &["pretrained"],

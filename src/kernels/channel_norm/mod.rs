@@ -13,8 +13,10 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod shared;
 
 use candle_core::{Result, Storage, Tensor, Var};
+pub(crate) use shared::batch_norm_across;
 
 use super::activation::Function;
 use crate::base::{Check, Fibers, Operand, modes, note_change, require};

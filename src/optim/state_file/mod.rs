@@ -6,7 +6,7 @@ mod tensors;
 use std::collections::HashMap;
 use std::path::Path;
 
-use candle_core::{Error, Result};
+use candle_core::{Device, Error, Result, Tensor};
 use candle_nn::VarMap;
 use safetensors::SafeTensors;
 use settings::Settings;
@@ -21,22 +21,45 @@ impl<P: Rule> Driver<P> {
     /// Writes all of the optimizer as a safetensors file: its state, groups, schedule and options, and what
     /// it has accumulated. It uses the names that `vars` has for the variables, which `VarMap::save` saves.
     ///
-    /// An existing file is replaced only once the new one is complete.
+    /// An existing file is replaced only once the new one is complete. In a group, rank 0 writes it.
     pub fn save(&self, vars: &VarMap, path: impl AsRef<Path>) -> Result<()> {
+        let (group, path) = (&self.ranks.group, path.as_ref());
+        let caller = format!("{}::save", P::NAME);
+        // Micro-batches belong to one rank, and the file to all.
+        let is_whole =
+            if self.ranks.is_parallel() { self.require_nothing_accumulated() } else { Ok(()) };
+        let names = group.meet(&caller, (), is_whole.and_then(|()| self.names(&caller, vars)))?;
         let mut entries = Vec::new();
-        for (name, slot) in self.names(&format!("{}::save", P::NAME), vars)?.iter().zip(&self.slots)
-        {
+        for (at, name) in names.iter().enumerate() {
             let named = |(key, tensor)| (format!("{name}.{key}"), tensor);
-            entries.extend(tensors::of_slot(slot, P::MOMENTS)?.into_iter().map(named));
+            entries.extend(self.tensors_on_first_rank(at)?.into_iter().map(named));
         }
-        safetensors::serialize_to_file(entries, Some(settings::of(self)), path.as_ref())
-            .map_err(|error| Error::from(error).with_path(path))
+        group.on_first(|| {
+            safetensors::serialize_to_file(entries, Some(settings::of(self)), path)
+                .map_err(|error| Error::from(error).with_path(path))
+        })
+    }
+
+    /// A slot's tensors, which its owner sends if the state is split.
+    fn tensors_on_first_rank(&self, at: usize) -> Result<Vec<(String, Tensor)>> {
+        let (group, own) = (&self.ranks.group, tensors::of_slot(&self.slots[at], P::MOMENTS)?);
+        let Some(owner) = self.ranks.owner(at).filter(|&owner| owner > 0) else { return Ok(own) };
+        let bytes = group.bytes_from(owner, safetensors::serialize(own, None)?)?;
+        if group.rank() > 0 {
+            return Ok(Vec::new());
+        }
+        Ok(candle_core::safetensors::load_buffer(&bytes, &Device::Cpu)?.into_iter().collect())
     }
 
     /// Becomes the optimizer that [`save`](Self::save) wrote for the same variables, with its groups, schedule
     /// and options. After an error it is as it was.
     pub fn load(&mut self, vars: &VarMap, path: impl AsRef<Path>) -> Result<()> {
-        *self = self.read(vars, path.as_ref()).map_err(|error| error.with_path(path))?;
+        let read = self.read(vars, path.as_ref()).map_err(|error| error.with_path(path));
+        *self = self.ranks.group.meet(P::LOAD, (), read)?;
+        self.drop_others_state();
+        if self.ranks.group.rank() > 0 {
+            self.clear_accumulated();
+        }
         Ok(())
     }
 
@@ -68,11 +91,11 @@ impl<P: Rule> Driver<P> {
         if settings.is_version_1() {
             run.steps = slots.iter().map(|slot| slot.steps).max().unwrap_or(0);
         }
-        Ok(Self { slots, groups, run })
+        Ok(Self { slots, groups, run, ranks: self.ranks.clone() })
     }
 
     /// Each slot's name. A variable with several names goes by the first in alphabetical order.
-    fn names(&self, caller: &str, vars: &VarMap) -> Result<Vec<String>> {
+    pub(super) fn names(&self, caller: &str, vars: &VarMap) -> Result<Vec<String>> {
         let named = float_variables(vars).into_iter().rev();
         let mut by_id: HashMap<_, _> = named.map(|(name, var)| (var.id(), name)).collect();
         let name = |Slot { var, .. }: &Slot| match by_id.remove(&var.id()) {

@@ -18,6 +18,7 @@ pub(crate) struct Squares {
 
 impl Squares {
     pub fn of<'a>(gradients: impl IntoIterator<Item = &'a Tensor>) -> Result<Self> {
+        let _span = tracing::trace_span!("step", op = "norm").entered();
         let mut squares = Self { sums: Vec::new(), holds_checks: false };
         for (device, gradients) in by_device(gradients, |gradient| gradient) {
             match &device {

@@ -18,7 +18,7 @@ impl<'a> Arrays<'a> {
     fn new(gpu: &Gpu, update: &'a Update) -> Result<Self> {
         let parts = update.moments().iter().flat_map(Moment::parts);
         Ok(Self {
-            var: gpu.input(update.var)?,
+            var: gpu.input(&update.var)?,
             remainders: gpu.optional(update.state.remainders.as_ref())?,
             gradient: gpu.input(&update.gradient)?,
             moments: parts.map(|part| gpu.optional(part)).collect::<Result<_>>()?,

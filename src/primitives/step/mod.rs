@@ -40,8 +40,8 @@ impl Formula {
     }
 }
 
-pub(crate) struct Update<'a> {
-    pub var: &'a Var,
+pub(crate) struct Update {
+    pub var: Var,
     /// Contiguous, of the variable's dtype or its compute type, and apart from every variable.
     /// It and the state are on the [`home`](super::home) of the variable's device.
     pub gradient: Tensor,
@@ -51,7 +51,7 @@ pub(crate) struct Update<'a> {
     pub step: u64,
 }
 
-impl Update<'_> {
+impl Update {
     fn moments(&self) -> &[Moment] {
         &self.state.moments[..self.formula.moment_count()]
     }
@@ -73,7 +73,7 @@ struct Limit<'a> {
 /// Applies the updates, with each gradient times `factor`. On the CPU it calls `complete` with each
 /// variable just before it reads that gradient.
 pub(crate) fn apply(
-    updates: &[Update],
+    updates: &[&Update],
     factor: f64,
     complete: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
@@ -81,13 +81,14 @@ pub(crate) fn apply(
     run(updates, factor, None, complete)
 }
 
-/// The same for complete gradients, which are also clipped. It returns the norm that they had, and
-/// changes nothing if that is not finite.
-pub(crate) fn apply_clipped(updates: &[Update], factor: f64, max_norm: f64) -> Result<f64> {
-    let squares = {
-        let _span = tracing::trace_span!("step", op = "norm").entered();
-        Squares::of(updates.iter().map(|update| &update.gradient))?
-    };
+/// The same for complete gradients, which are also clipped by the norm in `squares`. It returns that norm, and
+/// changes nothing if it is not finite.
+pub(crate) fn apply_clipped(
+    updates: &[&Update],
+    squares: &Squares,
+    factor: f64,
+    max_norm: f64,
+) -> Result<f64> {
     if let Some(on_gpu) = squares.on_one_gpu() {
         run(updates, factor, Some(Limit { squares: on_gpu, max_norm }), &|_| Ok(()))?;
         return Ok(squares.norm()? * factor);
@@ -101,14 +102,14 @@ pub(crate) fn apply_clipped(updates: &[Update], factor: f64, max_norm: f64) -> R
 
 #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
 fn run(
-    updates: &[Update],
+    updates: &[&Update],
     factor: f64,
     limit: Option<Limit>,
     complete: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
     let span = || tracing::trace_span!("step", op = "optimizer").entered();
-    for (device, updates) in by_device(updates, |update| &update.gradient) {
-        updates.iter().for_each(|update| note_change(update.var));
+    for (device, updates) in by_device(updates.iter().copied(), |update| &update.gradient) {
+        updates.iter().for_each(|update| note_change(&update.var));
         match device {
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => {
@@ -116,7 +117,7 @@ fn run(
                 cuda::apply(&device, &updates, factor, limit)?
             }
             _ => updates.into_iter().try_for_each(|update| {
-                complete(update.var)?;
+                complete(&update.var)?;
                 let _span = span();
                 on_host(update, factor)
             })?,
@@ -127,7 +128,7 @@ fn run(
 
 /// On a device without kernels, the variable comes to the host and goes back.
 fn on_host(update: &Update, factor: f64) -> Result<()> {
-    let var = update.var;
+    let var = &update.var;
     if has_kernels(var.device()) {
         return on_cpu!(var, cpu::apply(var, update, factor));
     }

@@ -14,6 +14,9 @@ fn command(output: &Path, flags: &str) -> Command {
     if !flags.contains("--model") {
         command.arg("--model").arg(fixture("model"));
     }
+    if !flags.contains("--device") {
+        command.args(["--device", "cpu"]);
+    }
     // The tests run side by side, and the pool's workers would spin.
     command.env("CANDLE_NUM_THREADS", "1");
     command
@@ -177,5 +180,45 @@ fn the_sample_of_the_checkpoints_format_resumes() -> Result<()> {
         resumed.len() == 2 && (resumed[1] - unbroken[2]).abs() < 1e-3,
         "{resumed:?}, {unbroken:?}"
     );
+    Ok(())
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn a_job_that_loses_one_of_its_ranks_ends_and_resumes_on_another_number_of_ranks() -> Result<()> {
+    // Three ranks leave one idle.
+    let flags = "--steps 40 --batch-size 2 --held-out 0.3 --lr 0.003 --save-every 5 --schedule constant --warm-up 0";
+    let [alone, parallel] = [tempfile::tempdir()?, tempfile::tempdir()?];
+    let job = |ranks, flags: &str| {
+        let single = command(parallel.path(), flags);
+        let mut job = crate::mpiexec::mpiexec(ranks, "sh");
+        job.args(["-c", r#"echo "rank $PMI_RANK is $$" && exec "$0" "$@""#])
+            .arg(single.get_program())
+            .args(single.get_args());
+        job
+    };
+    let mut first = job(2, &flags.replace("40", "100000"))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let mut lines = BufReader::new(first.stdout.take().unwrap()).lines().map(Result::unwrap);
+    let victim = lines.find_map(|line| Some(line.strip_prefix("rank 1 is ")?.to_owned())).unwrap();
+    lines.find(|line| line.starts_with("saved")).unwrap();
+    Command::new("sh").args(["-c", &format!("kill -KILL {victim}")]).status()?;
+    lines.for_each(drop);
+    // 124 is the status of a job that hangs.
+    assert!(!matches!(first.wait()?.code(), Some(0 | 124)));
+
+    let flags = flags.replace("40", &(metric(parallel.path(), "loss").len() + 10).to_string());
+    assert_eq!(run(job(3, &format!("{flags} --resume"))).unwrap().matches("after: ").count(), 1);
+    run(command(alone.path(), &flags)).unwrap();
+    let [actual, expected] = [&parallel, &alone].map(|output| metric(output.path(), "loss"));
+    assert!(
+        actual.len() == expected.len()
+            && actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-3)
+    );
+    let [actual, expected] =
+        [&parallel, &alone].map(|output| metric(output.path(), "held_out_loss").pop().unwrap());
+    assert!((actual - expected).abs() < 1e-3);
     Ok(())
 }

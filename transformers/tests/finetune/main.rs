@@ -3,6 +3,9 @@
 
 mod command;
 mod data;
+#[cfg(feature = "mpi")]
+#[path = "../../../tests/distributed/mpiexec.rs"]
+mod mpiexec;
 
 use std::path::PathBuf;
 

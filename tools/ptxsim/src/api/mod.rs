@@ -24,6 +24,7 @@ pub mod curand;
 pub mod device;
 pub mod launch;
 pub mod memory;
+pub mod nccl;
 pub mod stream;
 
 use crate::{Result, counts, traffic};
@@ -81,8 +82,8 @@ fn call(name: &str, body: impl FnOnce() -> Result<(), Failure>) -> u32 {
     let outcome = catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| fail(internal_error, "the simulator panicked"));
     let Err(Failure { status, message }) = outcome else { return 0 };
-    // Callers of cuBLAS and cuRAND see only the status, so the reason has to go to stderr.
-    if *TRACE || is_blas || name.starts_with("curand") {
+    // Callers of cuBLAS, cuRAND and NCCL see only the status, so the reason has to go to stderr.
+    if *TRACE || is_blas || name.starts_with("curand") || name.starts_with("nccl") {
         eprintln!("ptxsim: {name}: {message}");
     }
     // Leaked, because the driver's error strings are static and callers may keep them.

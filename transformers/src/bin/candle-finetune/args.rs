@@ -38,7 +38,7 @@ pub struct Args {
     /// AdamW's weight decay, for all but norms and biases.
     #[arg(long, default_value_t = 0.0)]
     pub weight_decay: f64,
-    /// Examples in a batch.
+    /// Examples in a batch. Under mpiexec, the processes share them.
     #[arg(long, default_value = "8")]
     pub batch_size: NonZeroUsize,
     /// Batches in a step.

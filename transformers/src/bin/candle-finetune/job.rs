@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use candle::Device;
 use candle_fused_transformers::causal_lm::Config;
 use candle_fused_transformers::data::{Batches, Dataset, Encoder, Example};
+use candle_nn::distributed::Group;
 use candle_nn::optim::Schedule;
 use candle_nn::pretrained::{self, Checkpoint};
 use serde_json::{Value, json};
@@ -17,6 +18,7 @@ pub const SAMPLE_TOKENS: usize = 48;
 
 pub struct Job<'a> {
     pub args: &'a Args,
+    pub group: &'a Group,
     /// A name on the Hub, or the one true path of a folder.
     pub model: String,
     pub folder: PathBuf,
@@ -33,17 +35,21 @@ pub struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    pub fn new(args: &'a Args, resumed: Option<&Checkpoint>) -> Result<Self> {
+    pub fn new(args: &'a Args, group: &'a Group, resumed: Option<&Checkpoint>) -> Result<Self> {
         // Before a download that may take long.
         for path in [&args.data].into_iter().chain(&args.held_out_file) {
             std::fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
         }
-        let device = device(args.device.as_deref())?;
+        let device = device(args.device.as_deref(), group)?;
         let precision = args.precision.unwrap_or(if device.is_cpu() {
             Precision::F32
         } else {
             Precision::Mixed
         });
+        if group.size() > 1 {
+            // So that one rank downloads it, and not all at once.
+            group.on_first(|| pretrained::find(&args.model).map(drop))?;
+        }
         let folder = pretrained::find(&args.model)?;
         let model = std::fs::canonicalize(&args.model)
             .map_or(args.model.clone(), |path| path.display().to_string());
@@ -58,7 +64,8 @@ impl<'a> Job<'a> {
             chat_template.map(|source| source.trim_start_matches('\u{feff}').to_owned());
         // Some templates print the date, and a resumed run must see the same tokens.
         let first_day = resumed.and_then(|resumed| resumed.settings["date"].as_str());
-        let date = first_day.map_or_else(|| jiff::ZonedDateTime::now().date().to_string(), str::to_owned);
+        let date =
+            first_day.map_or_else(|| jiff::ZonedDateTime::now().date().to_string(), str::to_owned);
         let encoder = Encoder::read(&folder, chat_template.as_deref(), &date)?;
         let mut training = Dataset::read(&args.data, &encoder, max_length)?;
         let share_of = |share: f64| (training.len() as f64 * share).round() as usize;
@@ -85,9 +92,15 @@ impl<'a> Job<'a> {
         if let Some(saved) = resumed.map(|resumed| &resumed.settings) {
             require_same(saved, &settings)?;
         }
+        let start = resumed.map(|resumed| resumed.step);
+        group.require_same(
+            "the data, the steps or the checkpoint",
+            (training.fingerprint(), steps, start),
+        )?;
         let config = config.limited_to(max_length + SAMPLE_TOKENS);
         Ok(Self {
             args,
+            group,
             model,
             folder,
             config,
@@ -107,6 +120,9 @@ impl<'a> Job<'a> {
         let (Self { training, held_out, steps, max_length, .. }, mut notes) = (self, String::new());
         let (too_long, left_out) =
             (training.too_long + held_out.too_long, training.left_out + held_out.left_out);
+        if self.group.size() > self.args.batch_size.get() {
+            notes += "\nthere are more ranks than examples in a batch, so some are idle; see --batch-size";
+        }
         if too_long > 0 {
             notes += &format!(
                 "\n{too_long} records were longer than {max_length} tokens, and were cut; see --max-length"
@@ -144,19 +160,23 @@ impl<'a> Job<'a> {
     }
 }
 
-fn device(name: Option<&str>) -> Result<Device> {
+fn device(name: Option<&str>, group: &Group) -> Result<Device> {
     let ordinal = match name {
-        None => return Ok(Device::new_cuda(0).unwrap_or(Device::Cpu)),
+        None => return Ok(group.device()?),
         Some("cpu") => return Ok(Device::Cpu),
-        Some("cuda") => Some(0),
-        Some(name) => name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok()),
+        Some("cuda") => None,
+        Some(name) => {
+            let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
+            Some(ordinal.context("--device is not cpu, cuda or cuda:N")?)
+        }
     };
-    let ordinal = ordinal.context("--device is not cpu, cuda or cuda:N")?;
     ensure!(
         cfg!(feature = "cuda"),
         "this build has no CUDA; install it with `--features cli,cuda`"
     );
-    Ok(Device::new_cuda(ordinal)?)
+    let device = ordinal.map_or_else(|| group.device(), Device::new_cuda)?;
+    ensure!(device.is_cuda(), "there is no GPU");
+    Ok(device)
 }
 
 fn require_same(saved: &Value, given: &Value) -> Result<()> {

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Result, ensure};
 use args::Args;
 use candle_fused_transformers::data::Example;
+use candle_nn::distributed::Group;
 use candle_nn::pretrained::Checkpoints;
 use clap::Parser;
 use job::Job;
@@ -26,13 +27,19 @@ const INTERRUPTED: u8 = 130;
 static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
 fn main() -> ExitCode {
-    run(&Args::parse()).unwrap_or_else(|error| {
+    let args = Args::parse();
+    let explain = |error: anyhow::Error| {
         eprintln!("error: {error:#}");
         ExitCode::FAILURE
-    })
+    };
+    // The error is told while the group lives, since its end waits for the other ranks.
+    Group::world().map_or_else(
+        |error| explain(error.into()),
+        |group| run(&args, &group).unwrap_or_else(explain),
+    )
 }
 
-fn run(args: &Args) -> Result<ExitCode> {
+fn run(args: &Args, group: &Group) -> Result<ExitCode> {
     let checkpoints = Checkpoints::new(&args.output);
     let (latest, output) = (checkpoints.latest()?, args.output.display());
     ensure!(
@@ -41,16 +48,16 @@ fn run(args: &Args) -> Result<ExitCode> {
     );
     ensure!(!args.resume || latest.is_some(), "{output} has no checkpoint to resume");
     let latest = latest.filter(|_| args.resume);
-    let job = Job::new(args, latest.as_ref())?;
+    let job = Job::new(args, group, latest.as_ref())?;
     if args.show_batches {
-        return show_batches(&job);
+        return if group.rank() == 0 { show_batches(&job) } else { Ok(ExitCode::SUCCESS) };
     }
     let done = latest.as_ref().map_or(0, |latest| latest.step);
     ensure!(
         done < job.steps,
         "the checkpoint is at step {done} already; pass a larger --steps or --epochs"
     );
-    let mut report = Report::new(&args.output, done, job.steps)?;
+    let mut report = Report::new((group.rank() == 0).then_some(&args.output), done, job.steps)?;
     report.say(&job.summary());
     let mut trainee = Trainee::load(&job, latest.as_ref())?;
     report.say(&trainee.summary());
@@ -73,7 +80,8 @@ fn run(args: &Args) -> Result<ExitCode> {
         if is_last || step % evaluate_every == 0 {
             report.held_out(step, trainee.held_out_loss()?)?;
         }
-        let stops_early = IS_INTERRUPTED.load(Ordering::Relaxed) && !is_last;
+        let stops_early =
+            group.sum([IS_INTERRUPTED.load(Ordering::Relaxed).into()])? != [0.0] && !is_last;
         if is_last || stops_early || step % args.save_every == 0 {
             report.say(&format!("saved {}", trainee.save(&checkpoints, step)?.display()));
             report.draw()?;

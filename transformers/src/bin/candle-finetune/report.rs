@@ -20,8 +20,8 @@ pub struct Step {
 }
 
 pub struct Report {
-    metrics: File,
-    chart: PathBuf,
+    /// The metrics, and the path of the chart. All ranks but the first have none, and say nothing.
+    files: Option<(File, PathBuf)>,
     /// The training loss, and the held-out one, by step.
     losses: [Vec<[f64; 2]>; 2],
     /// `None` if the output is no terminal.
@@ -33,7 +33,10 @@ pub struct Report {
 
 impl Report {
     /// Keeps the metrics of the `done` steps before a resume, and drops those that a kill has undone.
-    pub fn new(output: &Path, done: usize, steps: usize) -> Result<Self> {
+    pub fn new(output: Option<&Path>, done: usize, steps: usize) -> Result<Self> {
+        let mut report =
+            Self { files: None, losses: Default::default(), bar: None, steps, totals: [0.0; 3] };
+        let Some(output) = output else { return Ok(report) };
         let path = output.join("metrics.jsonl");
         let open = || {
             fs::create_dir_all(output)
@@ -45,16 +48,8 @@ impl Report {
         }
         let style = ProgressStyle::with_template("{bar:20} {pos}/{len}  {wide_msg}")?;
         let bar = ProgressBar::new(steps as u64).with_style(style).with_position(done as u64);
-        let bar = (std::io::stdout().is_terminal() && !bar.is_hidden()).then_some(bar);
+        report.bar = (std::io::stdout().is_terminal() && !bar.is_hidden()).then_some(bar);
         let earlier = BufReader::new(metrics.try_clone()?).lines().map_while(Result::ok);
-        let mut report = Self {
-            metrics,
-            chart: output.join("loss.svg"),
-            losses: Default::default(),
-            bar,
-            steps,
-            totals: [0.0; 3],
-        };
         let mut kept = 0;
         for line in earlier.take_while(|_| done > 0) {
             match serde_json::from_str::<Value>(&line) {
@@ -65,7 +60,8 @@ impl Report {
             }
             kept += line.len() as u64 + 1;
         }
-        report.metrics.set_len(kept)?;
+        metrics.set_len(kept)?;
+        report.files = Some((metrics, output.join("loss.svg")));
         Ok(report)
     }
 
@@ -73,7 +69,8 @@ impl Report {
     pub fn say(&self, text: &str) {
         match &self.bar {
             Some(bar) => bar.println(text),
-            None => drop(writeln!(std::io::stdout(), "{text}")),
+            None if self.files.is_some() => drop(writeln!(std::io::stdout(), "{text}")),
+            None => {}
         }
     }
 
@@ -113,15 +110,15 @@ impl Report {
     }
 
     pub fn draw(&self) -> Result<()> {
-        fs::write(&self.chart, chart::svg(&self.losses, self.steps))
-            .with_context(|| format!("cannot write {}", self.chart.display()))
+        let Some((_, path)) = &self.files else { return Ok(()) };
+        fs::write(path, chart::svg(&self.losses, self.steps))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn record(&mut self, entry: Value) -> Result<()> {
         self.note(&entry);
-        self.metrics
-            .write_all(format!("{entry}\n").as_bytes())
-            .context("cannot write metrics.jsonl")
+        let Some((metrics, _)) = &mut self.files else { return Ok(()) };
+        metrics.write_all(format!("{entry}\n").as_bytes()).context("cannot write metrics.jsonl")
     }
 
     fn note(&mut self, entry: &Value) {

@@ -8,6 +8,7 @@ use candle::DType;
 use candle_fused_transformers::causal_lm::CausalLm;
 use candle_fused_transformers::data::{Batch, Example};
 use candle_fused_transformers::{evaluating, training};
+use candle_nn::distributed::Group;
 use candle_nn::pretrained::{Checkpoint, Checkpoints, Lora, LoraConfig, Weights};
 use candle_nn::{AdamW, Optimizer, ParamsAdamW, RngState, VarMap, gather_checks, no_grad};
 use serde_json::{Value, json};
@@ -64,6 +65,7 @@ impl<'a> Trainee<'a> {
         let mut optimizer = AdamW::new(vars.all_vars(), params.clone())?.with_max_norm(1.0)?;
         let norms_and_biases = vars.all_vars().into_iter().filter(|var| var.rank() < 2).collect();
         optimizer.add_group(norms_and_biases, ParamsAdamW { weight_decay: 0.0, ..params })?;
+        optimizer = optimizer.across(job.group, &vars)?.with_split_state();
         if args.eight_bit_moments {
             optimizer = optimizer.with_8_bit_moments();
         }
@@ -84,13 +86,20 @@ impl<'a> Trainee<'a> {
     pub fn summary(&self) -> String {
         let count: usize = self.vars.all_vars().iter().map(|var| var.elem_count()).sum();
         let place = if self.job.device.is_cpu() { "the CPU" } else { "a GPU" };
-        format!("training {:.1} million weights on {place}", count as f64 / 1e6)
+        let ranks = if self.job.group.size() > 1 {
+            format!(", in {} processes", self.job.group.size())
+        } else {
+            String::new()
+        };
+        format!("training {:.1} million weights on {place}{ranks}", count as f64 / 1e6)
     }
 
     pub fn step(&mut self, step: usize, batches: Vec<Vec<Example>>) -> Result<Step> {
         let (started, learning_rate) = (Instant::now(), self.optimizer.scheduled_learning_rate());
         // Dropout then depends on the step alone, and a checkpoint need not hold the stream.
-        candle_nn::set_rng_state(RngState { seed: self.job.args.seed, draws: (step as u64) << 32 });
+        let group = self.job.group;
+        group.manual_seed(self.job.args.seed);
+        candle_nn::set_rng_state(RngState { draws: (step as u64) << 32, ..candle_nn::rng_state() });
         let parts: Vec<Batch> = batches
             .into_iter()
             .flat_map(|batch| parts(self.job, batch))
@@ -99,8 +108,8 @@ impl<'a> Trainee<'a> {
         for part in &parts {
             let loss = gather_checks(|| {
                 let loss = training(|| self.loss(part, self.job.args.checkpointing))?;
-                match parts.len() {
-                    1 => self.optimizer.backward_step(&loss)?,
+                match (parts.len(), group.size()) {
+                    (1, 1) => self.optimizer.backward_step(&loss)?,
                     _ => self.optimizer.accumulate(&loss, part.counted)?,
                 }
                 Ok(loss)
@@ -110,8 +119,9 @@ impl<'a> Trainee<'a> {
         self.optimizer.step_accumulated()?;
         let gradient_norm = self.optimizer.gradient_norm().unwrap_or_default();
         ensure!(gradient_norm.is_finite(), "the run has diverged at step {step}; try a lower --lr");
-        let tokens = parts.iter().map(|part| part.tokens).sum();
-        let (loss, seconds) = (mean.value().unwrap_or_default(), started.elapsed().as_secs_f64());
+        let [tokens] = group.sum([parts.iter().map(|part| part.tokens as f64).sum()])?;
+        let (loss, tokens) = (mean.over(group)?.unwrap_or_default(), tokens as usize);
+        let seconds = started.elapsed().as_secs_f64();
         Ok(Step { loss, learning_rate, gradient_norm, tokens, seconds })
     }
 
@@ -122,11 +132,12 @@ impl<'a> Trainee<'a> {
             let part = part?;
             mean.add(&no_grad(|| evaluating(|| self.loss(&part, false)))?, &part)?;
         }
+        let loss = mean.over(self.job.group)?;
         ensure!(
-            mean.value().is_none_or(f64::is_finite),
+            loss.is_none_or(f64::is_finite),
             "the run has diverged, and its held-out loss is not finite; try a lower --lr"
         );
-        Ok(mean.value())
+        Ok(loss)
     }
 
     /// The end of an example's prompt, and how the model goes on. Quotes keep control characters off the terminal.
@@ -145,7 +156,16 @@ impl<'a> Trainee<'a> {
     }
 
     pub fn save(&self, checkpoints: &Checkpoints, step: usize) -> Result<PathBuf> {
-        Ok(checkpoints.save(step, &self.vars, &self.job.settings, |folder| {
+        let saved = match self.job.group.rank() {
+            0 => self.write(checkpoints, step),
+            // The others only send their part of the optimizer's state.
+            _ => self.optimizer.save(&self.vars, "").map(|()| PathBuf::new()),
+        };
+        Ok(self.job.group.agree(saved)?)
+    }
+
+    fn write(&self, checkpoints: &Checkpoints, step: usize) -> candle::Result<PathBuf> {
+        checkpoints.save(step, &self.vars, &self.job.settings, |folder| {
             match &self.lora {
                 Some(lora) => {
                     lora.save(folder).and_then(|()| self.weights.save_tokenizer(folder))?
@@ -157,7 +177,7 @@ impl<'a> Trainee<'a> {
             }
             add_stops(&folder.join("generation_config.json"), self.job.encoder.stops())?;
             self.optimizer.save(&self.vars, folder.join(OPTIMIZER_FILE))
-        })?)
+        })
     }
 
     fn loss(&mut self, batch: &Batch, checkpointing: bool) -> candle::Result<candle::Tensor> {
@@ -171,11 +191,13 @@ impl<'a> Trainee<'a> {
     }
 }
 
+/// This rank's share of `examples`, in passes.
 fn parts<'a>(
     job: &'a Job,
     examples: Vec<Example<'a>>,
 ) -> impl Iterator<Item = candle::Result<Batch>> + 'a {
-    Batch::parts(examples, job.args.tokens_per_pass.get(), &job.device)
+    let own = examples[job.group.share_of(examples.len())].to_vec();
+    Batch::parts(own, job.args.tokens_per_pass.get(), &job.device)
 }
 
 /// A loss over several batches.
@@ -193,8 +215,10 @@ impl Mean {
         Ok(())
     }
 
-    fn value(&self) -> Option<f64> {
-        (self.counted > 0.0).then(|| self.total / self.counted)
+    /// The mean over the batches of all ranks, if there were any.
+    fn over(&self, group: &Group) -> Result<Option<f64>> {
+        let [total, counted] = group.sum([self.total, self.counted])?;
+        Ok((counted > 0.0).then(|| total / counted))
     }
 }
 

@@ -1,0 +1,194 @@
+//! The transport: MPI for the host's memory, and under `nccl` NCCL for a GPU's.
+
+use std::ops::Range;
+use std::sync::Mutex;
+
+use candle_core::{CpuStorage, DType, Device, Result, Tensor, bail};
+use half::slice::HalfFloatSliceExt;
+use mpi::Threading;
+use mpi::collective::SystemOperation;
+use mpi::environment::Universe;
+use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
+
+use super::meeting::Link;
+use super::{Transport, World};
+use crate::cpu::{Real, wide};
+use crate::primitives::{copy_of, in_place, untracked};
+
+/// Values in one call of MPI. Small tensors share a bucket, and large ones fill several.
+const BUCKET: usize = 1 << 20;
+
+struct Mpi {
+    /// Before the universe, so that it is dropped first.
+    #[cfg(feature = "nccl")]
+    nccl: Option<crate::cuda::Nccl>,
+    universe: Universe,
+}
+
+pub(super) fn start() -> Result<World> {
+    // The link's lock lets one thread call at a time.
+    let Some((universe, _)) = mpi::initialize_with_threading(Threading::Serialized) else {
+        bail!(
+            "Group: MPI has been started before, expected one Group that lives until the end of the job"
+        )
+    };
+    let world = universe.world();
+    let [rank, size, local_rank] =
+        [world.rank(), world.size(), world.split_shared(0).rank()].map(|n| n as usize);
+    let transport = Mpi {
+        #[cfg(feature = "nccl")]
+        nccl: None,
+        universe,
+    };
+    Ok(World {
+        rank,
+        size,
+        local_rank,
+        link: Mutex::new(Link::new(transport)),
+        shared_statistics: 0.into(),
+    })
+}
+
+impl Transport for Mpi {
+    fn gather(&mut self, own: &[u8]) -> Vec<u8> {
+        let world = self.universe.world();
+        let mut all = vec![0; own.len() * world.size() as usize];
+        world.all_gather_into(own, &mut all[..]);
+        all
+    }
+
+    fn sum(&mut self, tensors: &[&Tensor]) -> Result<()> {
+        let tensors = tensors.iter().copied().filter(|tensor| tensor.elem_count() > 0);
+        let (on_gpu, others): (Vec<_>, Vec<_>) = tensors.partition(|tensor| goes_by_nccl(tensor));
+        #[cfg(feature = "nccl")]
+        if let Some(first) = on_gpu.first() {
+            self.nccl(first.device())?.sum(&on_gpu)?;
+        }
+        drop(on_gpu);
+        let staged = others.iter().map(|tensor| on_host(tensor)).collect::<Result<Vec<_>>>()?;
+        self.sum_in_buckets::<f32>(&staged)?;
+        self.sum_in_buckets::<f64>(&staged)?;
+        others.into_iter().zip(&staged).try_for_each(|(tensor, staged)| put_back(tensor, staged))
+    }
+
+    fn broadcast(&mut self, tensors: &[(&Tensor, usize)]) -> Result<()> {
+        let tensors = tensors.iter().copied().filter(|(tensor, _)| tensor.elem_count() > 0);
+        let (on_gpu, others): (Vec<_>, Vec<_>) =
+            tensors.partition(|(tensor, _)| goes_by_nccl(tensor));
+        #[cfg(feature = "nccl")]
+        if let Some((first, _)) = on_gpu.first() {
+            self.nccl(first.device())?.broadcast(&on_gpu)?;
+        }
+        drop(on_gpu);
+        for (tensor, source) in others {
+            let staged = on_host(tensor)?;
+            in_place(&staged, |storage| {
+                match storage.on_cpu() {
+                    CpuStorage::U8(values) => self.send(values, source),
+                    CpuStorage::F16(values) => self.send(values.reinterpret_cast_mut(), source),
+                    CpuStorage::BF16(values) => self.send(values.reinterpret_cast_mut(), source),
+                    CpuStorage::F32(values) => self.send(values, source),
+                    CpuStorage::F64(values) => self.send(values, source),
+                    _ => bail!(
+                        "Group: a variable has dtype {:?}, expected f16, bf16, f32 or f64",
+                        tensor.dtype()
+                    ),
+                }
+                Ok(())
+            })?;
+            put_back(tensor, &staged)?;
+        }
+        Ok(())
+    }
+}
+
+impl Mpi {
+    fn send<T: Equivalence>(&self, values: &mut [T], source: usize) {
+        let world = self.universe.world();
+        values
+            .chunks_mut(BUCKET)
+            .for_each(|part| world.process_at_rank(source as i32).broadcast_into(part));
+    }
+
+    /// Sums those of the tensors that are of type `A`.
+    fn sum_in_buckets<A: Real + Equivalence>(&self, tensors: &[Tensor]) -> Result<()> {
+        let (mut own, mut sums) = (Vec::<A>::new(), Vec::<A>::new());
+        for bucket in buckets(tensors, A::DTYPE) {
+            own.clear();
+            for (tensor, range) in &bucket {
+                with_values(tensor, |values| own.extend_from_slice(&values[range.clone()]))?;
+            }
+            sums.resize(own.len(), A::default());
+            self.universe.world().all_reduce_into(&own[..], &mut sums[..], SystemOperation::sum());
+            let mut rest = &sums[..];
+            for (tensor, range) in bucket {
+                let part = rest.split_off(..range.len()).expect("the bucket has it");
+                with_values(tensor, |values| values[range].copy_from_slice(part))?;
+            }
+        }
+        Ok(())
+    }
+
+    #[cfg(feature = "nccl")]
+    fn nccl(&mut self, device: &Device) -> Result<&crate::cuda::Nccl> {
+        if self.nccl.is_none() {
+            let world = self.universe.world();
+            let share_id = |id: &mut [u8]| self.send(id, 0);
+            self.nccl = Some(crate::cuda::Nccl::new(
+                device.as_cuda_device()?,
+                world.rank(),
+                world.size(),
+                share_id,
+            )?);
+        }
+        Ok(self.nccl.as_ref().expect("it has just been made"))
+    }
+}
+
+/// The parts of tensors that fill each bucket, in the order of the tensors.
+fn buckets(tensors: &[Tensor], dtype: DType) -> Vec<Vec<(&Tensor, Range<usize>)>> {
+    let (mut buckets, mut room) = (Vec::new(), 0);
+    for tensor in tensors.iter().filter(|tensor| tensor.dtype() == dtype) {
+        let mut start = 0;
+        while start < tensor.elem_count() {
+            if room == 0 {
+                buckets.push(Vec::new());
+                room = BUCKET;
+            }
+            let len = room.min(tensor.elem_count() - start);
+            buckets.last_mut().expect("there is one").push((tensor, start..start + len));
+            (start, room) = (start + len, room - len);
+        }
+    }
+    buckets
+}
+
+fn with_values<A: Real>(tensor: &Tensor, visit: impl FnOnce(&mut [A])) -> Result<()> {
+    in_place(tensor, |storage| {
+        visit(wide(storage.on_cpu()));
+        Ok(())
+    })
+}
+
+fn goes_by_nccl(tensor: &Tensor) -> bool {
+    cfg!(feature = "nccl") && tensor.device().is_cuda()
+}
+
+/// The tensor itself, or a copy of one on another device.
+fn on_host(tensor: &Tensor) -> Result<Tensor> {
+    match tensor.device() {
+        Device::Cpu => Ok(tensor.detach()),
+        _ => Ok(untracked(copy_of(&tensor.detach().to_device(&Device::Cpu)?)?, tensor.shape())),
+    }
+}
+
+fn put_back(tensor: &Tensor, staged: &Tensor) -> Result<()> {
+    match tensor.device() {
+        Device::Cpu => Ok(()),
+        device => tensor.detach().flatten_all()?.slice_set(
+            &staged.flatten_all()?.to_device(device)?,
+            0,
+            0,
+        ),
+    }
+}
