@@ -7,7 +7,7 @@ use crate::llama::Llama;
 
 pub fn loss(model: &Llama, tokens: &Tensor) -> Result<Tensor> {
     let (batch, length, head_dim) = (tokens.dim(0)?, tokens.dim(1)? - 1, model.config.head_dim());
-    let [cos, sin] = model.config.angles(length, tokens.device())?;
+    let [cos, sin] = model.config.angles(length, &model.head)?;
     let mask = Tensor::tril2(length, DType::F32, tokens.device())?.log()?;
     let mut x = model.embedding.forward(&tokens.narrow(1, 0, length)?)?;
     for block in &model.blocks {

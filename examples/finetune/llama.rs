@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use anyhow::ensure;
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
 use candle_fused::{Activation, Embedding, Linear, Module, RmsNorm, VarBuilder, ops, rotary_emb};
 use serde::Deserialize;
@@ -87,16 +87,17 @@ impl Config {
         self.rope_scaling.clone().or(self.rope_parameters.clone()).unwrap_or_default()
     }
 
-    /// The cosines and sines of the rotary embedding.
-    pub fn angles(&self, length: usize, device: &Device) -> Result<[Tensor; 2]> {
+    /// The cosines and sines of the rotary embedding, in f32 unless `weight` is finer.
+    pub fn angles(&self, length: usize, weight: &Tensor) -> Result<[Tensor; 2]> {
+        let dtype = if weight.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
         let (rope, pairs) = (self.rope(), self.head_dim() / 2);
         let theta = rope.rope_theta.or(self.rope_theta).unwrap_or(1e4);
         let speeds: Vec<f64> =
             (0..pairs).map(|pair| rope.scaled(theta.powf(-(pair as f64) / pairs as f64))).collect();
         let angles = (0..length * pairs).map(|at| (at / pairs) as f64 * speeds[at % pairs]);
         let table = |wave: fn(f64) -> f64| {
-            Tensor::from_iter(angles.clone().map(|angle| wave(angle) as f32), device)?
-                .reshape((length, pairs))
+            let table = Tensor::from_iter(angles.clone().map(wave), &Device::Cpu)?;
+            table.to_dtype(dtype)?.to_device(weight.device())?.reshape((length, pairs))
         };
         Ok([table(f64::cos)?, table(f64::sin)?])
     }
@@ -206,7 +207,7 @@ impl Llama {
     /// The mean loss of predicting each token of `[batch, length + 1]` from those before it.
     pub fn loss(&self, tokens: &Tensor, checkpointing: bool) -> Result<Tensor> {
         let length = tokens.dim(1)? - 1;
-        let angles = self.config.angles(length, tokens.device())?;
+        let angles = self.config.angles(length, &self.head)?;
         let mut x = self.embedding.forward(&tokens.narrow(1, 0, length)?)?;
         for block in &self.blocks {
             x = if checkpointing {
