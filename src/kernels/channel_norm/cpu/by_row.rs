@@ -3,7 +3,7 @@
 use super::{Call, Sums};
 use crate::base::Fibers;
 use crate::cpu::{
-    Input, Output, Real, Stored, Walk, Writer, add_partials, map, update, vectorized,
+    Input, LongSum, Output, Real, Stored, Walk, Writer, add_partials, map, update, vectorized,
 };
 use crate::kernels::moments::{Moments, Standardizer};
 
@@ -57,14 +57,17 @@ impl Call<'_> {
         relu: Option<&Affine<A>>,
     ) -> Vec<(f64, f64)> {
         let rows = self.rows();
-        let jobs = Walk::new(rows).summing_columns().run::<T, _, 2, 0>(
+        let mut jobs = Walk::new(rows).summing_columns().run::<T, _, 2, 0>(
             [&self.x, dy],
             [],
-            |block, [], [plain, centred]: &mut [Vec<A>; 2]| {
+            |block, [], sums: &mut [(Vec<A>, LongSum); 2]| {
+                let [(plain, long_plain), (centred, long_centred)] = sums;
                 plain.resize(rows.len, A::default());
                 centred.resize(rows.len, A::default());
                 let mut room = Writer::buffer();
                 vectorized!(|simd| for (_, [x, dy]) in block.strips() {
+                    long_plain.make_room(plain, 1);
+                    long_centred.make_room(centred, 1);
                     let dy = relu.map_or(dy, |affine| affine.through_relu([x, dy], &mut room));
                     if dy.is_empty() {
                         update!(simd, [plain, centred], |x, centre| {
@@ -80,8 +83,9 @@ impl Call<'_> {
                 })
             },
         );
+        jobs.iter_mut().flatten().for_each(|(sums, long)| long.finish(sums));
         let [plain, centred] =
-            [0, 1].map(|which| add_partials(rows.len, jobs.iter().map(|job| &job[which])));
+            [0, 1].map(|which| add_partials(rows.len, jobs.iter().map(|job| &job[which].0)));
         let plane = self.op.extent().inner;
         plain
             .chunks(plane)
