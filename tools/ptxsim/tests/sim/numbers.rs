@@ -150,7 +150,15 @@ fn math_library() {
     real("cos", |a, _, _| a.cos());
     real("pow", |a, b, _| a.powf(b));
     single("fast_exp_32", 4e-6, |a, _, _| a.exp());
-    single("fast_quotient_32", 0., |a, b, _| a / b);
+}
+
+/// CUDA allows `__fdividef` two units in the last place, so a kernel must not count on an exact one.
+#[test]
+fn an_approximate_quotient_is_off_by_up_to_one_unit() {
+    single("fast_quotient_32", f32::EPSILON.into(), |a, b, _| a / b);
+    let operands = reals();
+    let quotients = map("fast_quotient_32", &operands);
+    assert!(quotients.filter(|&([a, b, _], y)| y.is_normal() && y != a / b).count() > 1000);
 }
 
 #[test]
