@@ -8,6 +8,7 @@ mod indices;
 pub(crate) mod matmul;
 mod memory;
 pub(crate) mod step;
+pub(crate) mod tensor_file;
 mod tensors;
 pub(crate) mod update;
 

@@ -1,0 +1,107 @@
+//! Safetensors files, read a tensor at a time.
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use candle_core::safetensors::Load;
+use candle_core::{DType, Device, Error, Result, Tensor, bail};
+use safetensors::tensor::{Metadata, TensorInfo, TensorView};
+
+use super::converted;
+use crate::base::lock;
+use crate::cpu::{allocate, require_room};
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// An error about the file at `path`.
+pub(crate) fn about(path: &Path, problem: impl Display) -> Error {
+    Error::msg(format!("{}: {problem}", path.display()))
+}
+
+pub(crate) struct TensorFile {
+    pub metadata: HashMap<String, String>,
+    pub tensors: HashMap<String, Stored>,
+}
+
+/// A tensor in a file. The file stays open, so on Unix it may be replaced meanwhile.
+pub(crate) struct Stored {
+    file: Arc<(PathBuf, Mutex<File>)>,
+    data_start: u64,
+    pub info: TensorInfo,
+}
+
+impl TensorFile {
+    /// Reads the header of `file`, which was opened at `path`.
+    pub fn new(mut file: File, path: &Path) -> Result<Self> {
+        let (data_start, header) = read_header(&mut file)?;
+        let file = Arc::new((path.to_owned(), Mutex::new(file)));
+        let stored = |(name, info): (String, &TensorInfo)| {
+            (name, Stored { file: Arc::clone(&file), data_start, info: info.clone() })
+        };
+        Ok(Self {
+            metadata: header.metadata().clone().unwrap_or_default(),
+            tensors: header.tensors().into_iter().map(stored).collect(),
+        })
+    }
+}
+
+/// Where the data starts, and what it holds. The safetensors crate would want the whole file for this.
+fn read_header(file: &mut File) -> Result<(u64, Metadata)> {
+    let (size, mut prefix) = (file.metadata()?.len(), [0; 8]);
+    file.read_exact(&mut prefix)?;
+    let len = u64::from_le_bytes(prefix);
+    if len > size.min(MAX_HEADER_BYTES) {
+        bail!("it does not start with the length of a header")
+    }
+    let mut text = vec![0; len as usize];
+    file.read_exact(&mut text)?;
+    let header: Metadata = serde_json::from_slice(&text).map_err(Error::msg)?;
+    let expected = (8 + len).saturating_add(header.data_len() as u64);
+    if size != expected {
+        bail!("it has {size} bytes, expected {expected}")
+    }
+    Ok((8 + len, header))
+}
+
+impl Stored {
+    pub fn path(&self) -> &Path {
+        &self.file.0
+    }
+
+    pub fn is_float(&self) -> bool {
+        DType::try_from(self.info.dtype).is_ok_and(|dtype| dtype.is_float())
+    }
+
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        self.first_bytes(self.info.data_offsets.1 - self.info.data_offsets.0)
+    }
+
+    /// Whether this has these bytes, which are as many as its own. Most tensors differ at once.
+    pub fn equals(&self, bytes: &[u8]) -> Result<bool> {
+        Ok(bytes.starts_with(&self.first_bytes(bytes.len().min(4096))?) && self.bytes()? == bytes)
+    }
+
+    fn first_bytes(&self, len: usize) -> Result<Vec<u8>> {
+        let (path, file) = &*self.file;
+        let (mut bytes, mut file) = (allocate(len)?, lock(file));
+        bytes.resize(len, 0);
+        file.seek(SeekFrom::Start(self.data_start + self.info.data_offsets.0 as u64))
+            .and_then(|_| file.read_exact(&mut bytes))
+            .map_err(|error| about(path, error))?;
+        Ok(bytes)
+    }
+
+    pub fn load(&self, dtype: DType, device: &Device) -> Result<Tensor> {
+        let bytes = self.bytes()?;
+        require_room(bytes.len(), DType::U8)?;
+        let view = TensorView::new(self.info.dtype, self.info.shape.clone(), &bytes)?;
+        let tensor = view.load(&Device::Cpu).map_err(|error| about(self.path(), error))?;
+        drop(bytes);
+        converted(&tensor, dtype)?.to_device(device)
+    }
+}
