@@ -21,6 +21,11 @@ fn setting(variable: &str, default: usize) -> usize {
 pub(super) static CAPABILITY: LazyLock<usize> = LazyLock::new(|| setting("CUDA_COMPUTE_CAP", 80));
 static MULTIPROCESSORS: LazyLock<usize> = LazyLock::new(|| setting("PTXSIM_MULTIPROCESSORS", 132));
 
+/// Each process has a GPU of its own, unless all are told to share one.
+pub(super) fn uuid() -> [u8; 16] {
+    (setting("PTXSIM_GPU_ID", std::process::id() as usize) as u128).to_le_bytes()
+}
+
 /// `attribute` is a `CUdevice_attribute`.
 fn attribute_value(attribute: usize) -> Result<usize, Failure> {
     Ok(match attribute {
@@ -61,6 +66,8 @@ export! {
             *buffer.add(length) = 0;
         }
     }
+    fn cuDeviceGetUuid(id: *mut [u8; 16]) { *id = uuid() }
+    fn cuDeviceGetUuid_v2(id: *mut [u8; 16]) { *id = uuid() }
     fn cuDeviceGetAttribute(value: *mut i32, attribute: u32) {
         *value = attribute_value(attribute as usize)? as i32;
     }

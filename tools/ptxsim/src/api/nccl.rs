@@ -1,15 +1,16 @@
 //! NCCL's sums and broadcasts between simulated processes, through files. The rules are those of nccl.h:
 //!
-//! - One rank makes an id, and every rank joins with it. That waits for all of them.
+//! - One rank makes an id, and every rank joins with it. That waits for all of them. No two may share a GPU.
 //! - Every rank makes each call, in the same order, with the same count, type and root. NCCL would hang or give
 //!   wrong sums otherwise, and here that is an error.
 //! - Calls within a group are not started until the group ends. Equal pointers work in place.
 
-use super::{Failure, OrStatus, fail};
+use super::{Failure, OrStatus, device, fail};
 use crate::Result;
 use crate::memory::heap;
 use crate::number::{Rounding, Type, from_bytes};
 use std::cell::RefCell;
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 use std::{fs, process, thread};
@@ -134,7 +135,11 @@ export! {
             return fail(INVALID_ARGUMENT, format!("rank {rank} of {size} has the id {prefix:?}"));
         }
         let mut communicator = Communicator { prefix, rank, size, calls: 0 };
-        communicator.exchange(&format!("a start with {size} ranks"), &[]).or_status(SYSTEM_ERROR)?;
+        let terms = format!("a start with {size} ranks");
+        let gpus = communicator.exchange(&terms, &device::uuid()).or_status(SYSTEM_ERROR)?;
+        if gpus.iter().collect::<HashSet<_>>().len() < gpus.len() {
+            return fail(INVALID_USAGE, "two ranks are on the same GPU");
+        }
         *made = Box::into_raw(Box::new(communicator));
     }
     fn ncclCommDestroy(communicator: *mut Communicator) { drop(Box::from_raw(communicator)) }
