@@ -94,7 +94,7 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
     }
     let var = Var::ones(1 << 17, DType::F32, &device())?;
     let mut optimizer = SGD::new(vec![var.clone()], 0.1)?;
-    optimizer.accumulate(&var, 1)?;
+    (0..2).try_for_each(|_| optimizer.accumulate(&var, 1))?;
     optimizer.step_accumulated()?;
     all.extend(launches());
     let many_rows = linear_cross_entropy(&[2100, 4], 3, false, Classes::default());

@@ -29,6 +29,11 @@ fn checked<T>(status: std::result::Result<T, result::NcclError>) -> Result<T> {
 }
 
 impl Nccl {
+    /// What tells a GPU from every other, whatever ordinal a process knows it by.
+    pub fn gpu_id(device: &CudaDevice) -> Result<[u8; 16]> {
+        Ok(device.cuda_stream().context().uuid().w()?.bytes.map(|byte| byte.to_ne_bytes()[0]))
+    }
+
     /// All ranks call this together. `share_id` gives every rank the bytes that rank 0 has.
     pub fn new(
         device: &CudaDevice,

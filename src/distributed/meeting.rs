@@ -66,6 +66,15 @@ impl Link {
         }
     }
 
+    /// A meeting after a change that a failure may have left half made, so that none can go on after one.
+    pub fn meet_or_part(&mut self, place: &str, failure: Option<&Error>) -> Result<()> {
+        self.meet(place, 0, failure).inspect_err(|error| {
+            self.parted.get_or_insert(format!(
+                "{error}; the ranks may now differ, expected the job to end"
+            ));
+        })
+    }
+
     pub fn carry<T>(&mut self, work: impl FnOnce(&mut dyn Transport) -> Result<T>) -> Result<T> {
         if let Some(problem) = &self.parted {
             bail!("{problem}")
@@ -86,5 +95,41 @@ impl Drop for Link {
     fn drop(&mut self) {
         // A rank that is elsewhere gets the error.
         let _ = self.meet(END, 0, None);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use candle_core::Tensor;
+
+    use super::*;
+
+    /// A second rank that does just what this one does.
+    struct Twin;
+
+    impl Transport for Twin {
+        fn gather(&mut self, own: &[u8]) -> Vec<u8> {
+            own.repeat(2)
+        }
+
+        fn sum(&mut self, _: &[&Tensor]) -> Result<()> {
+            unreachable!("a meeting only gathers")
+        }
+
+        fn broadcast(&mut self, _: &[(&Tensor, usize)]) -> Result<()> {
+            unreachable!("a meeting only gathers")
+        }
+    }
+
+    #[test]
+    fn only_a_failure_within_a_change_is_final() -> Result<()> {
+        let mut link = Link { transport: Some(Box::new(Twin)), parted: None };
+        let failure = Error::msg("planted");
+        assert!(link.meet("a check", 0, Some(&failure)).is_err());
+        link.meet_or_part("an update", None)?;
+        assert!(link.meet_or_part("an update", Some(&failure)).is_err());
+        let message = link.meet("a check", 0, None).unwrap_err().to_string();
+        assert!(message.contains("planted") && message.contains("may now differ"), "{message}");
+        Ok(())
     }
 }

@@ -8,15 +8,17 @@ mod meeting;
 #[cfg(feature = "mpi")]
 mod mpi;
 
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::hash::Hash;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 use meeting::Link;
 
-use crate::base::{lock, note_change, random};
+use crate::base::{is_real, lock, note_change, random};
+use crate::primitives::{converted, fingerprint};
 
 /// What carries data between the ranks. Every rank makes each call, with the same sizes.
 trait Transport: Send {
@@ -38,6 +40,10 @@ struct World {
     link: Mutex<Link>,
     /// How many forwards have shared their statistics.
     shared_statistics: AtomicU64,
+    /// How many optimizers have joined.
+    optimizers: AtomicU64,
+    /// What this rank will multiply the gradients of its current backward by.
+    backward_weight: Mutex<f64>,
 }
 
 /// The processes of a job, or this one alone. Clones are the same group.
@@ -93,13 +99,19 @@ impl Group {
 
     /// A GPU for each rank of a machine, in turn. Without the feature `cuda`, or a GPU, it is the CPU.
     pub fn device(&self) -> Result<Device> {
+        // To Candle, a GPU that is opened twice is two devices.
+        static OPENED: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
         #[cfg(feature = "cuda")]
         let count =
             candle_core::cuda::cudarc::driver::CudaContext::device_count().unwrap_or(0) as usize;
         #[cfg(not(feature = "cuda"))]
         let count = 0;
         let local_rank = self.0.as_ref().map_or(0, |world| world.local_rank);
-        local_rank.checked_rem(count).map_or(Ok(Device::Cpu), Device::new_cuda)
+        let Some(ordinal) = local_rank.checked_rem(count) else { return Ok(Device::Cpu) };
+        match lock(&OPENED).entry(ordinal) {
+            Entry::Occupied(opened) => Ok(opened.get().clone()),
+            Entry::Vacant(room) => Ok(room.insert(Device::new_cuda(ordinal)?).clone()),
+        }
     }
 
     /// This rank's part of `len` things, such as the samples of a batch. The parts differ by one at most.
@@ -134,11 +146,37 @@ impl Group {
         self.meet(what, value, Ok(()))
     }
 
+    /// Likewise for the values of tensors.
+    pub(crate) fn require_same_tensors<'a>(
+        &self,
+        what: &str,
+        tensors: impl Iterator<Item = &'a Tensor>,
+    ) -> Result<()> {
+        if self.size() == 1 {
+            return Ok(());
+        }
+        let bits = |tensor: &Tensor| {
+            // GPUs of different sizes would round a fingerprint differently.
+            let tensor = tensor.detach().to_device(&Device::Cpu)?;
+            let floats =
+                if is_real(tensor.dtype()) { tensor } else { converted(&tensor, DType::F32)? };
+            Ok(fingerprint(&floats)?.to_scalar::<f64>()?.to_bits())
+        };
+        self.require_same(what, self.agree(tensors.map(bits).collect::<Result<Vec<_>>>())?)
+    }
+
     /// [`agree`](Self::agree) at the place that has this name, where all must also have the same `terms`.
     pub(crate) fn meet<T>(&self, place: &str, terms: impl Hash, outcome: Result<T>) -> Result<T> {
         let Some(world) = &self.0 else { return outcome };
         let met = lock(&world.link).meet(place, meeting::hash(terms), outcome.as_ref().err());
         // This rank's own error says more.
+        outcome.and_then(|value| met.map(|()| value))
+    }
+
+    /// [`agree`](Self::agree) on a change that some ranks may have made. After an error, every later call is one.
+    pub(crate) fn agree_or_part<T>(&self, place: &str, outcome: Result<T>) -> Result<T> {
+        let Some(world) = &self.0 else { return outcome };
+        let met = lock(&world.link).meet_or_part(place, outcome.as_ref().err());
         outcome.and_then(|value| met.map(|()| value))
     }
 
@@ -184,6 +222,24 @@ impl Group {
     /// Whether a backward on one rank may send gradients to the others.
     pub(crate) fn shares_statistics(&self) -> bool {
         self.0.as_ref().is_some_and(|world| world.shared_statistics.load(Ordering::Relaxed) > 0)
+    }
+
+    /// Runs a `backward` whose gradients this rank will multiply by `weight`.
+    pub(crate) fn weighing<T>(&self, weight: f64, backward: impl FnOnce() -> T) -> T {
+        let Some(world) = &self.0 else { return backward() };
+        *lock(&world.backward_weight) = weight;
+        let result = backward();
+        *lock(&world.backward_weight) = 1.0;
+        result
+    }
+
+    pub(crate) fn backward_weight(&self) -> f64 {
+        self.0.as_ref().map_or(1.0, |world| *lock(&world.backward_weight))
+    }
+
+    /// Numbers an optimizer, so that its steps can be told from those of one just like it.
+    pub(crate) fn note_optimizer(&self) -> u64 {
+        self.0.as_ref().map_or(0, |world| world.optimizers.fetch_add(1, Ordering::Relaxed))
     }
 
     /// `None` in a group of one.

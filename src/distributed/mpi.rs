@@ -13,15 +13,17 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 use super::meeting::Link;
 use super::{Transport, World};
 use crate::cpu::{Real, wide};
+#[cfg(feature = "nccl")]
+use crate::cuda::Nccl;
 use crate::primitives::{copy_of, in_place, untracked};
 
 /// Values in one call of MPI. Small tensors share a bucket, and large ones fill several.
 const BUCKET: usize = 1 << 20;
 
 struct Mpi {
-    /// Before the universe, so that it is dropped first.
+    /// Set at the first tensor on a GPU. Before the universe, so that it is dropped first.
     #[cfg(feature = "nccl")]
-    nccl: Option<crate::cuda::Nccl>,
+    nccl: Option<Option<Nccl>>,
     universe: Universe,
 }
 
@@ -46,6 +48,8 @@ pub(super) fn start() -> Result<World> {
         local_rank,
         link: Mutex::new(Link::new(transport)),
         shared_statistics: 0.into(),
+        optimizers: 0.into(),
+        backward_weight: 1.0.into(),
     })
 }
 
@@ -58,29 +62,28 @@ impl Transport for Mpi {
     }
 
     fn sum(&mut self, tensors: &[&Tensor]) -> Result<()> {
-        let tensors = tensors.iter().copied().filter(|tensor| tensor.elem_count() > 0);
-        let (on_gpu, others): (Vec<_>, Vec<_>) = tensors.partition(|tensor| goes_by_nccl(tensor));
+        let mut tensors = tensors.to_vec();
+        tensors.retain(|tensor| tensor.elem_count() > 0);
         #[cfg(feature = "nccl")]
-        if let Some(first) = on_gpu.first() {
-            self.nccl(first.device())?.sum(&on_gpu)?;
+        if let Some(nccl) = self.nccl_for(tensors.iter().copied())? {
+            let on_gpu = tensors.extract_if(.., |tensor| tensor.device().is_cuda());
+            nccl.sum(&on_gpu.collect::<Vec<_>>())?;
         }
-        drop(on_gpu);
-        let staged = others.iter().map(|tensor| on_host(tensor)).collect::<Result<Vec<_>>>()?;
+        let staged = tensors.iter().map(|tensor| on_host(tensor)).collect::<Result<Vec<_>>>()?;
         self.sum_in_buckets::<f32>(&staged)?;
         self.sum_in_buckets::<f64>(&staged)?;
-        others.into_iter().zip(&staged).try_for_each(|(tensor, staged)| put_back(tensor, staged))
+        tensors.into_iter().zip(&staged).try_for_each(|(tensor, staged)| put_back(tensor, staged))
     }
 
     fn broadcast(&mut self, tensors: &[(&Tensor, usize)]) -> Result<()> {
-        let tensors = tensors.iter().copied().filter(|(tensor, _)| tensor.elem_count() > 0);
-        let (on_gpu, others): (Vec<_>, Vec<_>) =
-            tensors.partition(|(tensor, _)| goes_by_nccl(tensor));
+        let mut tensors = tensors.to_vec();
+        tensors.retain(|(tensor, _)| tensor.elem_count() > 0);
         #[cfg(feature = "nccl")]
-        if let Some((first, _)) = on_gpu.first() {
-            self.nccl(first.device())?.broadcast(&on_gpu)?;
+        if let Some(nccl) = self.nccl_for(tensors.iter().map(|(tensor, _)| *tensor))? {
+            let on_gpu = tensors.extract_if(.., |(tensor, _)| tensor.device().is_cuda());
+            nccl.broadcast(&on_gpu.collect::<Vec<_>>())?;
         }
-        drop(on_gpu);
-        for (tensor, source) in others {
+        for (tensor, source) in tensors {
             let staged = on_host(tensor)?;
             in_place(&staged, |storage| {
                 match storage.on_cpu() {
@@ -129,19 +132,21 @@ impl Mpi {
         Ok(())
     }
 
+    /// `None` if no tensor is on a GPU, or if two ranks share one, which NCCL refuses.
     #[cfg(feature = "nccl")]
-    fn nccl(&mut self, device: &Device) -> Result<&crate::cuda::Nccl> {
+    fn nccl_for<'a>(&mut self, tensors: impl Iterator<Item = &'a Tensor>) -> Result<Option<&Nccl>> {
+        let Some(device) = tensors.map(Tensor::device).find(|device| device.is_cuda()) else {
+            return Ok(None);
+        };
         if self.nccl.is_none() {
+            let device = device.as_cuda_device()?;
+            let ids = self.gather(&Nccl::gpu_id(device)?);
+            let distinct: std::collections::HashSet<&[u8; 16]> = ids.as_chunks().0.iter().collect();
             let world = self.universe.world();
-            let share_id = |id: &mut [u8]| self.send(id, 0);
-            self.nccl = Some(crate::cuda::Nccl::new(
-                device.as_cuda_device()?,
-                world.rank(),
-                world.size(),
-                share_id,
-            )?);
+            let start = || Nccl::new(device, world.rank(), world.size(), |id| self.send(id, 0));
+            self.nccl = Some((distinct.len() == world.size() as usize).then(start).transpose()?);
         }
-        Ok(self.nccl.as_ref().expect("it has just been made"))
+        Ok(self.nccl.as_ref().and_then(Option::as_ref))
     }
 }
 
@@ -168,10 +173,6 @@ fn with_values<A: Real>(tensor: &Tensor, visit: impl FnOnce(&mut [A])) -> Result
         visit(wide(storage.on_cpu()));
         Ok(())
     })
-}
-
-fn goes_by_nccl(tensor: &Tensor) -> bool {
-    cfg!(feature = "nccl") && tensor.device().is_cuda()
 }
 
 /// The tensor itself, or a copy of one on another device.

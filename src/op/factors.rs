@@ -56,6 +56,8 @@ impl Factors {
 /// each has its values only from its [`complete`](Self::complete) until the next.
 pub(crate) struct StepGradients {
     pub store: GradStore,
+    /// The variables whose gradient has a storage that nothing else refers to.
+    own: HashSet<TensorId>,
     waiting: HashMap<TensorId, Factors>,
     buffers: HashMap<DType, Tensor>,
 }
@@ -64,8 +66,12 @@ impl StepGradients {
     /// Runs backward, and allocates all that the step will need. `changing` are its variables.
     pub fn of<'a>(loss: &Tensor, changing: impl Iterator<Item = &'a Tensor>) -> Result<Self> {
         let changing: HashSet<usize> = changing.map(storage_address).collect();
-        let (mut store, mut waiting) = (GradStore::default(), HashMap::new());
+        let (mut store, mut own, mut waiting) =
+            (GradStore::default(), HashSet::new(), HashMap::new());
         for (variable, gradient) in pass::from_loss(loss, true)? {
+            if matches!(gradient, Gradient::Own(_)) {
+                own.insert(variable);
+            }
             match gradient {
                 // An input that is itself stepped would not stay as it is.
                 Gradient::Factors(factors) if !changing.contains(&storage_address(&factors.x)) => {
@@ -87,7 +93,12 @@ impl StepGradients {
             let room = buffers[&factors.dtype].narrow(0, 0, len(factors))?;
             store.insert_id(variable, room.reshape(&factors.dims())?);
         }
-        Ok(Self { store, waiting, buffers })
+        Ok(Self { store, own, waiting, buffers })
+    }
+
+    /// Whether the caller may keep the gradient of `variable`, and change it in place.
+    pub fn gives_up(&self, variable: &Tensor) -> bool {
+        self.own.contains(&variable.id())
     }
 
     /// Gives the gradient of `variable` in the store its values.

@@ -9,7 +9,12 @@ use super::rule::Rule;
 use crate::base::{compute_dtype, require};
 use crate::op::StepGradients;
 use crate::primitives::gradients::{self, Addition};
-use crate::primitives::zeros;
+use crate::primitives::{filled_like, zeros};
+
+/// What a micro-batch's gradients are multiplied by. With no tokens, they are only those that other ranks have sent.
+fn weight_of(tokens: usize) -> f64 {
+    tokens.max(1) as f64
+}
 
 impl<P: Rule> Driver<P> {
     /// Runs backward, and adds the gradients to those of earlier micro-batches, in place and in f32 or f64.
@@ -18,25 +23,25 @@ impl<P: Rule> Driver<P> {
     /// micro-batch is weighted by that count, so [`step_accumulated`](Self::step_accumulated) takes the
     /// step of one large batch. A micro-batch of no tokens adds nothing.
     pub fn accumulate(&mut self, loss: &Tensor, tokens: usize) -> Result<()> {
-        // Shared statistics mix the ranks' gradients within backward, so each must have its weight by then.
-        let weighs_first = self.ranks.group.shares_statistics();
-        if tokens == 0 && !weighs_first {
-            return Ok(());
-        }
-        let (loss, weight) = match weighs_first {
-            true => ((self.scaled(loss)? * tokens as f64)?, 1.0),
-            false => (self.scaled(loss)?, tokens as f64),
+        let group = &self.ranks.group;
+        let loss = match tokens {
+            1.. => self.scaled(loss)?,
+            // The other ranks' losses still depend on this one's samples. Candle would drop a plain `* 0.0`.
+            0 if group.shares_statistics() => loss.mul(&filled_like(0.0, loss)?)?,
+            0 => return Ok(()),
         };
-        let grads = StepGradients::of(&loss, std::iter::empty())?;
-        self.add(&grads.store, weight, tokens, &|var| grads.complete(var))
+        let grads =
+            group.weighing(weight_of(tokens), || StepGradients::of(&loss, std::iter::empty()))?;
+        self.add(&grads.store, tokens, &|var| grads.gives_up(var), &|var| grads.complete(var))
     }
 
-    /// Adds `weight` times `grads`, and calls `complete` with each variable before it reads that gradient.
+    /// Adds `grads` with the weight of `tokens`. It may keep the gradient of a variable that `is_given_up`, and
+    /// calls `complete` with each variable before it reads that gradient.
     pub(super) fn add(
         &mut self,
         grads: &GradStore,
-        weight: f64,
         tokens: usize,
+        is_given_up: &dyn Fn(&Tensor) -> bool,
         complete: &dyn Fn(&Tensor) -> Result<()>,
     ) -> Result<()> {
         let Some(all_tokens) = self.run.accumulated_tokens.checked_add(tokens as u64) else {
@@ -45,12 +50,16 @@ impl<P: Rule> Driver<P> {
         let (mut positions, mut additions) = (Vec::new(), Vec::new());
         for (at, gradient) in self.checked(grads)? {
             let Slot { var, accumulated, .. } = &self.slots[at];
-            let new = || zeros(var.dims(), compute_dtype(var.dtype()), gradient.device());
-            let total = accumulated.clone().map_or_else(new, Ok)?;
+            let wide = compute_dtype(var.dtype());
+            let (total, gradient) = match accumulated {
+                Some(total) => (total.clone(), Some(gradient)),
+                None if is_given_up(var) && gradient.dtype() == wide => (gradient, None),
+                None => (zeros(var.dims(), wide, gradient.device())?, Some(gradient)),
+            };
             positions.push(at);
             additions.push(Addition { var, gradient, total });
         }
-        gradients::accumulate(&additions, weight, complete)?;
+        gradients::accumulate(&additions, weight_of(tokens), complete)?;
         let totals: Vec<Tensor> = additions.into_iter().map(|addition| addition.total).collect();
         for (at, total) in positions.into_iter().zip(totals) {
             self.slots[at].accumulated = Some(total);

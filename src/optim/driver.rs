@@ -12,7 +12,6 @@ use super::parallel::Ranks;
 use super::rule::Rule;
 use crate::base::{Check, require, storage_address};
 use crate::op::StepGradients;
-use crate::primitives::gradients::Squares;
 use crate::primitives::step::{self, State, Update};
 use crate::primitives::{copy_of, home, untracked};
 
@@ -92,16 +91,12 @@ impl<P: Rule> Optimizer for Driver<P> {
     }
 
     fn step(&mut self, grads: &GradStore) -> Result<()> {
-        require!(
-            Self::CHECK,
-            self.run.loss_scale.is_none(),
-            "step cannot tell whether these gradients were scaled; with loss scaling, expected backward_step or accumulate"
-        );
-        self.require_nothing_accumulated()?;
+        let is_allowed = self.require_unscaled().and_then(|()| self.require_nothing_accumulated());
         if self.ranks.is_parallel() {
-            let own = self.add(grads, 1.0, 1, &|_| Ok(()));
+            let own = is_allowed.and_then(|()| self.add(grads, 1, &|_| false, &|_| Ok(())));
             return self.step_together(own);
         }
+        is_allowed?;
         self.update(grads, 1.0, &|_| Ok(()))
     }
 
@@ -109,11 +104,12 @@ impl<P: Rule> Optimizer for Driver<P> {
     /// norm is measured, a small batch takes less memory: the gradient of each `Linear` is made only
     /// when its weight is updated.
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
-        self.require_nothing_accumulated()?;
+        let is_allowed = self.require_nothing_accumulated();
         if self.ranks.is_parallel() {
-            let own = self.accumulate(loss, 1);
+            let own = is_allowed.and_then(|()| self.accumulate(loss, 1));
             return self.step_together(own);
         }
+        is_allowed?;
         let (loss, factor) = (self.scaled(loss)?, 1.0 / self.loss_scale());
         if self.run.max_norm.is_some() {
             return self.update(&crate::op::pass::backward(&loss)?, factor, &|_| Ok(()));
@@ -262,6 +258,15 @@ impl<P: Rule> Driver<P> {
         self.run.loss_scale.map_or(1.0, |scale| scale.factor)
     }
 
+    fn require_unscaled(&self) -> Result<()> {
+        require!(
+            Self::CHECK,
+            self.run.loss_scale.is_none(),
+            "step cannot tell whether these gradients were scaled; with loss scaling, expected backward_step or accumulate"
+        );
+        Ok(())
+    }
+
     pub(super) fn scaled(&self, loss: &Tensor) -> Result<Tensor> {
         self.run.loss_scale.map_or(Ok(loss.clone()), |scale| loss * scale.factor)
     }
@@ -298,13 +303,15 @@ impl<P: Rule> Driver<P> {
         // All that can fail comes before the first change.
         let (gradients, updates) = self.ranks.group.agree(self.prepare(grads))?;
         let own: Vec<&Update> = updates.iter().map(|(_, update)| update).collect();
-        self.run.last_norm = match self.run.max_norm {
+        let applied = match self.run.max_norm {
             Some(max_norm) => {
-                let squares = Squares::of(gradients.iter().map(|(_, gradient)| gradient))?;
-                Some(step::apply_clipped(&own, &squares, factor, max_norm)?)
+                let squares = self.ranks.squares(gradients.iter().map(|(_, gradient)| gradient))?;
+                step::apply_clipped(&own, &squares, factor, max_norm).map(Some)
             }
-            None => step::apply(&own, factor, complete).map(|()| None)?,
+            None => step::apply(&own, factor, complete).map(|()| None),
         };
+        // A device may fail even so, and the others must not wait for that rank's values.
+        self.run.last_norm = self.ranks.group.agree_or_part("the optimizer's update", applied)?;
         let is_skipped = self.run.last_norm.is_some_and(|norm| !norm.is_finite());
         self.run.loss_scale = self.run.loss_scale.map(|scale| scale.after_step(is_skipped));
         if is_skipped {

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use candle_core::{Result, Tensor};
+use candle_core::{Result, Tensor, Var};
 use candle_nn::VarMap;
 
 use super::Driver;
@@ -10,12 +10,15 @@ use super::driver::Run;
 use super::rule::Rule;
 use crate::base::{compute_dtype, float_variables, require};
 use crate::distributed::Group;
+use crate::primitives::gradients::Squares;
 use crate::primitives::step::State;
-use crate::primitives::{home, zeros};
+use crate::primitives::{checks, home, zeros};
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Ranks {
     pub group: Group,
+    /// Which of the group's optimizers this is.
+    pub serial: u64,
     /// How many slots were put in the order of their names.
     sorted: usize,
     /// With split state, the rank that updates each slot.
@@ -34,6 +37,21 @@ impl Ranks {
     pub fn updates(&self, slot: usize) -> bool {
         self.owner(slot).is_none_or(|owner| owner == self.group.rank())
     }
+
+    /// The squares of gradients that all ranks have. CPUs of different kinds add them up in different orders, so
+    /// all take the norm of rank 0.
+    pub fn squares<'a>(&self, gradients: impl Iterator<Item = &'a Tensor>) -> Result<Squares> {
+        if !self.is_parallel() {
+            return Squares::of(gradients);
+        }
+        let own = if self.group.rank() == 0 {
+            Squares::of(gradients).and_then(|squares| squares.norm())
+        } else {
+            Ok(0.0)
+        };
+        let [norm] = self.group.sum([self.group.agree(own)?])?;
+        Squares::of_norm(norm)
+    }
 }
 
 impl<P: Rule> Driver<P> {
@@ -49,7 +67,9 @@ impl<P: Rule> Driver<P> {
             .iter()
             .map(|(name, var)| (name, var.dims(), var.dtype(), var.device().is_cuda()))
             .collect();
-        let names = self.names(&format!("{}::across", P::NAME), vars);
+        let names = self
+            .require_can_join(group, &named)
+            .and_then(|()| self.names(&format!("{}::across", P::NAME), vars));
         let mut slots: Vec<_> = group
             .meet("the model's variables", model, names)?
             .into_iter()
@@ -58,15 +78,26 @@ impl<P: Rule> Driver<P> {
         slots.sort_by(|a, b| a.0.cmp(&b.0));
         let trained: Vec<_> = slots.iter().map(|(name, _)| name).collect();
         group.require_same("the variables that are trained", trained)?;
-        group.broadcast(&named.iter().map(|(_, var)| (var.as_tensor(), 0)).collect::<Vec<_>>())?;
         self.slots = slots.into_iter().map(|(_, slot)| slot).collect();
+        self.ranks = Ranks {
+            group: group.clone(),
+            serial: group.note_optimizer(),
+            sorted: self.slots.len(),
+            owners: None,
+        };
+        self.require_same_state()?;
+        group.broadcast(&named.iter().map(|(_, var)| (var.as_tensor(), 0)).collect::<Vec<_>>())?;
+        Ok(self)
+    }
+
+    fn require_can_join(&self, group: &Group, named: &[(String, Var)]) -> Result<()> {
         require!(
             Self::CHECK,
             self.ranks.owners.is_none(),
             "the state is split already, expected across first"
         );
-        self.ranks = Ranks { group: group.clone(), sorted: self.slots.len(), owners: None };
-        Ok(self)
+        let mut sent = named.iter().filter(|_| group.size() > 1);
+        sent.try_for_each(|(name, var)| Self::CHECK.float(name, var))
     }
 
     /// After [`across`](Self::across): each variable's state is kept, and its update made, by one rank, which
@@ -80,13 +111,9 @@ impl<P: Rule> Driver<P> {
             loads[owners[at]] += self.slots[at].var.elem_count();
         }
         self.ranks.owners = Some(owners);
-        self.drop_others_state();
-        self
-    }
-
-    pub(super) fn drop_others_state(&mut self) {
         let others = self.slots.iter_mut().enumerate().filter(|(at, _)| !self.ranks.updates(*at));
         others.for_each(|(_, slot)| slot.state = State::default());
+        self
     }
 
     /// Adds up what the ranks have accumulated. `own` is the outcome of this rank's part of the step.
@@ -99,7 +126,7 @@ impl<P: Rule> Driver<P> {
                 self.slots.len() == self.ranks.sorted,
                 "a variable was added after across, expected all before it"
             );
-            Ok(())
+            checks::settle()
         });
         group.meet("the optimizer's step, with its settings", self.shared_settings(), own)?;
         let has_gradient = self.slots.iter().map(|slot| f64::from(slot.accumulated.is_some()));
@@ -130,11 +157,20 @@ impl<P: Rule> Driver<P> {
         self.ranks.group.broadcast(&sent)
     }
 
+    /// Each rank may have read a file of its own, and with other state it would take other steps.
+    pub(super) fn require_same_state(&self) -> Result<()> {
+        if self.ranks.owners.is_some() {
+            return Ok(());
+        }
+        let tensors = self.slots.iter().flat_map(|slot| slot.state.tensors());
+        self.ranks.group.require_same_tensors("the optimizer's state", tensors)
+    }
+
     /// All that would let the ranks drift apart if it differed.
     fn shared_settings(&self) -> String {
         let numbers: Vec<_> = self.groups.iter().map(|group| group.params.numbers()).collect();
         let slots: Vec<_> = self.slots.iter().map(|slot| (slot.group, slot.steps)).collect();
         let run = Run { accumulated_tokens: 0, last_norm: None, ..self.run.clone() };
-        format!("{numbers:?} {slots:?} {run:?} {:?}", self.ranks.owners)
+        format!("{} {numbers:?} {slots:?} {run:?} {:?}", self.ranks.serial, self.ranks.owners)
     }
 }

@@ -13,6 +13,7 @@ use super::saving::CONFIG_FILE;
 use super::seeded::seeded;
 use super::{Report, names};
 use crate::base::{Check, is_real, lock, require};
+use crate::distributed::Group;
 use crate::primitives::{copy_of, leaf};
 
 pub(super) const CHECK: Check = Check("Weights");
@@ -155,6 +156,14 @@ impl Weights {
             }
         }
         Ok(vars)
+    }
+
+    /// On every rank, once the model is built: an error unless all have read the same values from their files.
+    /// An optimizer's `across` sends only what is [`trainable`](Self::trainable), and not what is frozen.
+    pub fn require_same(&self, group: &Group) -> Result<()> {
+        let state = lock(&self.state);
+        let loaded = state.handed_out.iter().filter(|(key, _)| !state.is_new(key));
+        group.require_same_tensors("the model's weights", loaded.map(|(_, tensor)| tensor))
     }
 
     /// How the files differ from what the model has asked for so far.

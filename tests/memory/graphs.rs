@@ -19,6 +19,7 @@ pub const CHECKS: &[crate::Check] = &[
     accumulated_gradients_stay_flat,
     training_stays_flat,
     a_step_on_few_rows_never_holds_all_gradients,
+    the_first_gradients_become_the_totals,
 ];
 
 fn only_what_backward_reads_is_held() -> Result<()> {
@@ -111,6 +112,16 @@ fn a_step_on_few_rows_never_holds_all_gradients() -> Result<()> {
     step()?;
     let (peak, _) = bytes(step)?;
     assert!(peak < 4 * 4 * weights[0].elem_count(), "{peak} bytes");
+    Ok(())
+}
+
+fn the_first_gradients_become_the_totals() -> Result<()> {
+    let weights = (0..16).map(|_| random(&[128, 128])).collect::<Result<Vec<_>>>()?;
+    let (x, mut optimizer) = (random(&[128, 128])?.detach(), AdamW::new_lr(weights.clone(), 1e-3)?);
+    let layer = |x: Tensor, weight: &Var| x.apply(&Linear::new(weight.as_tensor().clone(), None));
+    let loss = weights.iter().try_fold(x, layer)?;
+    let ((peak, _), all) = (bytes(|| optimizer.accumulate(&loss, 128))?, 16 * 4 * 128 * 128);
+    assert!(peak < all + all / 2, "{peak} bytes");
     Ok(())
 }
 

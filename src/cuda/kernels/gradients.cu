@@ -60,13 +60,16 @@ template <class T> struct scaled_copy {
 BATCH_KERNELS(scaled_copy)
 
 template <class T> struct accumulate {
+    // Null where the totals are the first gradient itself.
     const T* xs;
     double factor;
     Wide<T>* totals;
 
     INLINE void run(Chunk chunk) const {
         chunk.each<4>([&](Run<4> run) {
-            auto x = run.load(xs), total = run.load(totals);
+            auto total = run.load(totals);
+            if (!xs) return run.store(totals, generate<4>([&](int i) { return total[i] * Wide<T>(factor); }));
+            auto x = run.load(xs);
             run.store(totals, generate<4>([&](int i) { return x[i] * Wide<T>(factor) + total[i]; }));
         });
     }

@@ -78,16 +78,18 @@ fn power_sums(x: &Tensor, channels: usize) -> Result<Tensor> {
     Tensor::stack(&[&sum, &(second + (guess * (first + &sum)?)?)?], 0)
 }
 
-/// The sum over the ranks, whose gradient is the sum of theirs.
+/// The sum over the ranks. Rank r will multiply its gradients by its weight t, so it gets `Σ tₛ gₛ / tᵣ`.
 fn sum_over_ranks(group: &Group, serial: u64, own: &Tensor) -> Result<Tensor> {
-    let group = group.clone();
-    let summed = move |place: &str, own: &Tensor| {
+    let summed = move |group: &Group, place: &str, own: &Tensor| {
         let total = untracked(group.meet(place, serial, copy_of(own))?, own.shape());
         group.sum_tensors(&[&total]).map(|()| total)
     };
-    let total = copy_of(&summed("a BatchNorm's sums", own)?)?;
+    let total = copy_of(&summed(group, "a BatchNorm's sums", own)?)?;
+    let group = group.clone();
     let inputs = if own.track_op() { std::slice::from_ref(own) } else { &[] };
     graph::attach(CHECK.0, inputs, total, own.shape().clone(), move |grad| {
-        Ok(vec![Some(Gradient::Own(summed("a BatchNorm's backward", grad)?))])
+        let weight = group.backward_weight();
+        let all = summed(&group, "a BatchNorm's backward", &grad.affine(weight, 0.0)?)?;
+        Ok(vec![Some(Gradient::Own((all / weight)?))])
     })
 }

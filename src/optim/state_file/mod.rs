@@ -4,18 +4,19 @@ mod settings;
 mod tensors;
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::path::Path;
 
 use candle_core::{Device, Error, Result, Tensor};
 use candle_nn::VarMap;
-use safetensors::SafeTensors;
 use settings::Settings;
-use tensors::Stored;
+use tensors::Unread;
 
 use super::Driver;
 use super::driver::Slot;
 use super::rule::Rule;
 use crate::base::{Check, float_variables, require};
+use crate::primitives::tensor_file::TensorFile;
 
 impl<P: Rule> Driver<P> {
     /// Writes all of the optimizer as a safetensors file: its state, groups, schedule and options, and what
@@ -28,7 +29,11 @@ impl<P: Rule> Driver<P> {
         // Micro-batches belong to one rank, and the file to all.
         let is_whole =
             if self.ranks.is_parallel() { self.require_nothing_accumulated() } else { Ok(()) };
-        let names = group.meet(&caller, (), is_whole.and_then(|()| self.names(&caller, vars)))?;
+        let names = group.meet(
+            &caller,
+            self.ranks.serial,
+            is_whole.and_then(|()| self.names(&caller, vars)),
+        )?;
         let mut entries = Vec::new();
         for (at, name) in names.iter().enumerate() {
             let named = |(key, tensor)| (format!("{name}.{key}"), tensor);
@@ -55,8 +60,9 @@ impl<P: Rule> Driver<P> {
     /// and options. After an error it is as it was.
     pub fn load(&mut self, vars: &VarMap, path: impl AsRef<Path>) -> Result<()> {
         let read = self.read(vars, path.as_ref()).map_err(|error| error.with_path(path));
-        *self = self.ranks.group.meet(P::LOAD, (), read)?;
-        self.drop_others_state();
+        let read = self.ranks.group.meet(P::LOAD, self.ranks.serial, read)?;
+        read.require_same_state()?;
+        *self = read;
         if self.ranks.group.rank() > 0 {
             self.clear_accumulated();
         }
@@ -65,24 +71,28 @@ impl<P: Rule> Driver<P> {
 
     fn read(&self, vars: &VarMap, path: &Path) -> Result<Self> {
         let (check, names) = (Check(P::LOAD), self.names(P::LOAD, vars)?);
-        let bytes = std::fs::read(path)
+        let file = File::open(path)
             .map_err(|error| Error::msg(format!("{}: cannot read the file: {error}", P::LOAD)))?;
-        let unreadable = |error| {
+        let file = TensorFile::new(file, path).map_err(|error| {
             Error::msg(format!("{}: the file is damaged, or is not safetensors: {error}", P::LOAD))
-        };
-        let (_, header) = SafeTensors::read_metadata(&bytes).map_err(unreadable)?;
-        let settings = Settings::new::<P>(header.metadata().clone().unwrap_or_default())?;
+        })?;
+        let settings = Settings::new::<P>(file.metadata)?;
         let (groups, mut run) = settings.read(self)?;
-        let file = SafeTensors::deserialize(&bytes).map_err(unreadable)?;
-        let mut stored = Stored { check, views: file.tensors().into_iter().collect() };
+        let mut unread =
+            Unread { check, is_version_1: settings.is_version_1(), tensors: file.tensors };
         let mut slots = Vec::new();
-        for (name, own) in names.iter().zip(&self.slots) {
-            let slot = stored.take_slot::<P>(name, own, settings.is_version_1())?;
+        for (at, (name, own)) in names.iter().zip(&self.slots).enumerate() {
+            let mut slot = unread.take_slot(name, own)?;
+            if self.ranks.updates(at) {
+                slot.state = unread.take_state::<P>(name, &slot)?;
+            } else {
+                unread.skip_state::<P>(name);
+            }
             let (group, count) = (slot.group, groups.len());
             require!(check, group < count, "{name}.group is {group}, expected less than {count}");
             slots.push(slot);
         }
-        if let Some(key) = stored.views.keys().min() {
+        if let Some(key) = unread.tensors.keys().min() {
             candle_core::bail!(
                 "{}: the file has {key}, expected state only for the optimizer's variables",
                 P::LOAD

@@ -2,15 +2,14 @@
 
 use std::collections::HashMap;
 
-use candle_core::safetensors::Load;
 use candle_core::{DType, Device, Result, Tensor};
-use safetensors::tensor::TensorView;
 
 use crate::base::{Check, compute_dtype, require};
 use crate::optim::driver::Slot;
 use crate::optim::rule::Rule;
-use crate::primitives::step::Moment;
-use crate::primitives::{home, require_room};
+use crate::primitives::home;
+use crate::primitives::step::{Moment, State};
+use crate::primitives::tensor_file::Stored;
 
 /// Each under what follows the variable's name in its key.
 pub(super) fn of_slot(slot: &Slot, moment_keys: &[&str]) -> Result<Vec<(String, Tensor)>> {
@@ -34,44 +33,53 @@ pub(super) fn of_slot(slot: &Slot, moment_keys: &[&str]) -> Result<Vec<(String, 
     Ok(entries)
 }
 
-/// The tensors that no slot has taken yet.
-pub(super) struct Stored<'a> {
-    pub check: Check,
-    pub views: HashMap<String, TensorView<'a>>,
+/// The keys of a moment's values, codes and tops.
+fn moment_keys(name: &str, moment: &str) -> [String; 3] {
+    ["", "_codes", "_tops"].map(|end| format!("{name}.{moment}{end}"))
 }
 
-impl Stored<'_> {
-    /// The state of the variable that `own` has, which the file calls `name`.
-    pub fn take_slot<P: Rule>(
-        &mut self,
-        name: &str,
-        own: &Slot,
-        is_version_1: bool,
-    ) -> Result<Slot> {
+/// The tensors that no slot has taken yet.
+pub(super) struct Unread {
+    pub check: Check,
+    pub is_version_1: bool,
+    pub tensors: HashMap<String, Stored>,
+}
+
+impl Unread {
+    /// All but the state of the variable that `own` has, which the file calls `name`.
+    pub fn take_slot(&mut self, name: &str, own: &Slot) -> Result<Slot> {
         let (var, key) = (&own.var, |key: &str| format!("{name}.{key}"));
-        let (dims, wide, device) = (var.dims(), compute_dtype(var.dtype()), home(var.device()));
         let steps = self.count(&key("step"))?;
-        let group = if is_version_1 { own.group } else { self.count(&key("group"))? as usize };
-        let mut slot = Slot { steps, ..Slot::new(var, group) };
-        for moment in P::MOMENTS.iter().filter(|_| steps > 0) {
-            let [values, codes, tops] = ["", "_codes", "_tops"].map(|end| key(moment) + end);
-            if wide == DType::F32 && self.views.contains_key(&codes) {
-                slot.state.moments.push(Moment::Bytes {
+        let group = if self.is_version_1 { own.group } else { self.count(&key("group"))? as usize };
+        let accumulated = self.optional(&key("accumulated"), var, compute_dtype(var.dtype()))?;
+        Ok(Slot { steps, accumulated, ..Slot::new(var, group) })
+    }
+
+    pub fn take_state<P: Rule>(&mut self, name: &str, slot: &Slot) -> Result<State> {
+        let (var, mut moments) = (&slot.var, Vec::new());
+        let (dims, wide, device) = (var.dims(), compute_dtype(var.dtype()), home(var.device()));
+        for moment in P::MOMENTS.iter().filter(|_| slot.steps > 0) {
+            let [values, codes, tops] = moment_keys(name, moment);
+            if wide == DType::F32 && self.tensors.contains_key(&codes) {
+                moments.push(Moment::Bytes {
                     codes: self.take(&codes, dims, DType::U8, device)?,
                     tops: self.take(&tops, &[Moment::group_count(var)], DType::I16, device)?,
                 });
-            } else if self.views.contains_key(&values) || !P::MAY_LACK_MOMENTS {
-                slot.state.moments.push(Moment::Wide(self.take(&values, dims, wide, device)?));
+            } else if self.tensors.contains_key(&values) || !P::MAY_LACK_MOMENTS {
+                moments.push(Moment::Wide(self.take(&values, dims, wide, device)?));
             }
         }
-        let mut optional = |key: String, dtype| {
-            self.views.contains_key(&key).then(|| self.take(&key, dims, dtype, device)).transpose()
-        };
-        // Remainders mean nothing to a variable that has been widened since.
-        slot.state.remainders =
-            optional(key("remainders"), DType::I16)?.filter(|_| wide != var.dtype());
-        slot.accumulated = optional(key("accumulated"), wide)?;
-        Ok(slot)
+        let remainders = self.optional(&format!("{name}.remainders"), var, DType::I16)?;
+        // They mean nothing to a variable that has been widened since.
+        Ok(State { moments, remainders: remainders.filter(|_| wide != var.dtype()) })
+    }
+
+    /// Leaves a variable's state to the rank that keeps it.
+    pub fn skip_state<P: Rule>(&mut self, name: &str) {
+        let moments = P::MOMENTS.iter().flat_map(|moment| moment_keys(name, moment));
+        for key in moments.chain([format!("{name}.remainders")]) {
+            self.tensors.remove(&key);
+        }
     }
 
     fn count(&mut self, key: &str) -> Result<u64> {
@@ -80,18 +88,22 @@ impl Stored<'_> {
         Ok(count as u64)
     }
 
+    /// A tensor of the shape of `var`, if the file has the key.
+    fn optional(&mut self, key: &str, var: &Tensor, dtype: DType) -> Result<Option<Tensor>> {
+        let is_there = self.tensors.contains_key(key);
+        is_there.then(|| self.take(key, var.dims(), dtype, home(var.device()))).transpose()
+    }
+
     fn take(&mut self, key: &str, dims: &[usize], dtype: DType, device: &Device) -> Result<Tensor> {
-        let Some(view) = self.views.remove(key) else {
+        let Some(stored) = self.tensors.remove(key) else {
             candle_core::bail!(
                 "{}: the file has no {key}, expected state for every variable",
                 self.check.0
             )
         };
-        require_room(2 * view.data().len(), DType::U8, device)?;
-        let tensor = view.load(device)?;
-        self.check.shape(key, &tensor, dims)?;
-        let found = tensor.dtype();
+        let (shape, found) = (&stored.info.shape, DType::try_from(stored.info.dtype)?);
+        require!(self.check, shape == dims, "{key} has shape {shape:?}, expected {dims:?}");
         require!(self.check, found == dtype, "{key} has dtype {found:?}, expected {dtype:?}");
-        Ok(tensor)
+        stored.load(dtype, device)
     }
 }

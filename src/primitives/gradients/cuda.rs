@@ -47,11 +47,13 @@ pub(super) fn scale(device: &CudaDevice, gradients: Vec<&mut Tensor>, factor: f6
 
 pub(super) fn accumulate(device: &CudaDevice, additions: &[&Addition], factor: f64) -> Result<()> {
     let gpu = &Gpu::new(device)?;
-    let inputs =
-        additions.iter().map(|add| Ok([gpu.input(&add.gradient)?, gpu.input(&add.total)?]));
+    let inputs = additions
+        .iter()
+        .map(|add| Ok((gpu.optional(add.gradient.as_ref())?, gpu.input(&add.total)?)));
     let (inputs, mut batch) = (inputs.collect::<Result<Vec<_>>>()?, Batch::default());
-    for (Addition { gradient, .. }, [addend, total]) in additions.iter().zip(&inputs) {
-        let args = args![gpu; addend, factor, InPlace(total)];
+    for (addition, (addend, total)) in additions.iter().zip(&inputs) {
+        let gradient = addition.gradient.as_ref().unwrap_or(&addition.total);
+        let args = args![gpu; addend.as_ref(), factor, InPlace(total)];
         batch.push(KERNELS.kernel("accumulate", gradient.dtype()), gradient.elem_count(), args)?;
     }
     gpu.over_batch(batch)

@@ -6,8 +6,8 @@ mod cuda;
 use candle_core::{Device, Result, Tensor};
 
 use super::tensors::by_device;
-use super::update::cpu;
-use super::{checks, in_place, on_cpu, to_host, untracked, widened};
+use super::update::{self, cpu};
+use super::{checks, filled, in_place, on_cpu, to_host, untracked, widened};
 
 /// Scalars that add up to the square of a norm, still on their devices.
 pub(crate) struct Squares {
@@ -44,6 +44,11 @@ impl Squares {
     /// The f64 scalar that has them all, if one GPU has that.
     pub fn on_one_gpu(&self) -> Option<&Tensor> {
         self.sums.first().filter(|sum| self.sums.len() == 1 && sum.device().is_cuda())
+    }
+
+    /// Those of a norm that is known already.
+    pub fn of_norm(norm: f64) -> Result<Self> {
+        Ok(Self { sums: vec![Tensor::new(norm * norm, &Device::Cpu)?], holds_checks: false })
     }
 
     /// Waits for the devices. The order of the gradients does not change a bit of the result.
@@ -93,8 +98,9 @@ pub(crate) fn scale(gradients: &mut [Tensor], factor: f64) -> Result<()> {
 /// A gradient that may get its values only when `complete` is called for its variable.
 pub(crate) struct Addition<'a> {
     pub var: &'a Tensor,
-    /// Contiguous, on the [`home`](super::home) of the variable's device.
-    pub gradient: Tensor,
+    /// Contiguous, on the [`home`](super::home) of the variable's device. `None` where it has become the total,
+    /// which then only lacks the factor.
+    pub gradient: Option<Tensor>,
     /// Of the compute type, on that device.
     pub total: Tensor,
 }
@@ -107,11 +113,17 @@ pub(crate) fn accumulate(
 ) -> Result<()> {
     checks::settle()?;
     for (device, additions) in by_device(additions, |addition| &addition.total) {
-        match device {
+        match &device {
             #[cfg(feature = "cuda")]
-            Device::Cuda(device) => cuda::accumulate(&device, &additions, factor)?,
+            Device::Cuda(device) => cuda::accumulate(device, &additions, factor)?,
             _ => additions.into_iter().try_for_each(|Addition { var, gradient, total }| {
                 complete(var)?;
+                let Some(gradient) = gradient else {
+                    return update::scale(
+                        total,
+                        &untracked(filled(factor, 1, total.dtype(), &device)?, ()),
+                    );
+                };
                 in_place(total, |sums| {
                     on_cpu!(total, cpu::add_into(sums.on_cpu(), gradient, factor))
                 })

@@ -27,6 +27,10 @@ pub(crate) enum Moment {
 }
 
 impl State {
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.moments.iter().flat_map(Moment::parts).flatten().chain(&self.remainders)
+    }
+
     /// This state, with zeros for whatever a step of `var` needs and it lacks.
     pub fn completed(&self, var: &Tensor, moment_count: usize, in_bytes: bool) -> Result<Self> {
         let (mut state, wide) = (self.clone(), compute_dtype(var.dtype()));

@@ -57,8 +57,18 @@ impl<'a> Trainee<'a> {
                 "the files have {key}, which the model of their config.json does not use"
             );
         }
+        weights.require_same(job.group)?;
         let mut vars =
             lora.as_ref().map_or_else(|| weights.trainable(), Lora::trainable_as_saved)?;
+        // Before `across`, so that every rank goes on from the weights of rank 0.
+        if let Some(Checkpoint { path, .. }) = resumed {
+            let file = path.join(if lora.is_some() {
+                "adapter_model.safetensors"
+            } else {
+                "model.safetensors"
+            });
+            vars.load(&file).with_context(|| format!("cannot resume from {}", file.display()))?;
+        }
 
         let params =
             ParamsAdamW { lr: args.lr(), weight_decay: args.weight_decay, ..Default::default() };
@@ -70,12 +80,6 @@ impl<'a> Trainee<'a> {
             optimizer = optimizer.with_8_bit_moments();
         }
         if let Some(Checkpoint { path, .. }) = resumed {
-            let file = path.join(if lora.is_some() {
-                "adapter_model.safetensors"
-            } else {
-                "model.safetensors"
-            });
-            vars.load(&file).with_context(|| format!("cannot resume from {}", file.display()))?;
             optimizer.load(&vars, path.join(OPTIMIZER_FILE))?;
         }
         // After the load, since a resumed run may have more steps.
