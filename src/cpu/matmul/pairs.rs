@@ -10,16 +10,20 @@ use crate::cpu::simd::{Real, Simd, Vector, vectorized};
 
 /// How a tile takes one step along the depth.
 pub(super) trait Dot: Copy {
+    /// Whether each lane is one number, and so has a product of its own.
+    const IS_PLAIN: bool = false;
+
     /// `sums + a b`, lane by lane.
     fn add<S: Simd, A: Real>(self, sums: Vector<S, A>, operands: [Vector<S, A>; 2])
     -> Vector<S, A>;
 }
 
-/// Each lane is one number.
 #[derive(Clone, Copy)]
 pub(super) struct Plain;
 
 impl Dot for Plain {
+    const IS_PLAIN: bool = true;
+
     #[inline(always)]
     fn add<S: Simd, A: Real>(self, sums: Vector<S, A>, [a, b]: [Vector<S, A>; 2]) -> Vector<S, A> {
         a.mul_add(b, sums)

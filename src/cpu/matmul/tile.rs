@@ -2,7 +2,7 @@
 
 use super::pairs::Dot;
 use crate::cpu::simd::intrinsics::{load_prefix, prefetch, store_prefix};
-use crate::cpu::simd::{Real, Simd, Vector};
+use crate::cpu::simd::{Real, Simd, Vector, is_sse2};
 
 /// With a tile's width, this many rows of sums take three quarters of the registers of AVX2,
 /// AVX-512 or NEON.
@@ -64,9 +64,9 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
     /// The product of `depth` columns of `sliver`, which lie `step` apart, with as many rows of
     /// `panel`, which start `width` apart.
     #[inline(always)]
-    pub fn product(
+    pub fn product<D: Dot>(
         simd: S,
-        dot: impl Dot,
+        dot: D,
         depth: usize,
         (sliver, step): ([&[A]; TILE_ROWS], usize),
         (panel, width): (&[A], usize),
@@ -77,19 +77,30 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
         assert!((depth - 1) * width + VECTORS * A::LANES <= panel.len());
         let zero = Vector::splat(simd, 0.0);
         let (mut sums, mut at) = ([[zero; VECTORS]; TILE_ROWS], 0);
-        macro_rules! add_term {
-            () => {
+        macro_rules! panel_row {
+            ($at:expr) => {{
                 let mut loaded = [zero; VECTORS];
                 for vector in 0..VECTORS {
-                    let start = at * width + vector * A::LANES;
-                    // SAFETY: `at` is below `depth`, so the assertions cover this.
+                    let start = $at * width + vector * A::LANES;
+                    // SAFETY: the position is below `depth`, so the assertions cover this.
                     let values = unsafe { panel.get_unchecked(start..start + A::LANES) };
                     loaded[vector] = Vector::load_whole(simd, values);
                 }
+                loaded
+            }};
+        }
+        macro_rules! factor {
+            ($row:expr, $at:expr) => {{
+                // SAFETY: likewise.
+                let factor = unsafe { *sliver[$row].get_unchecked($at * step) };
+                Vector::repeat(simd, factor)
+            }};
+        }
+        macro_rules! add_term {
+            () => {
+                let loaded = panel_row!(at);
                 for row in 0..TILE_ROWS {
-                    // SAFETY: likewise.
-                    let factor = unsafe { *sliver[row].get_unchecked(at * step) };
-                    let factor = Vector::repeat(simd, factor);
+                    let factor = factor!(row, at);
                     for vector in 0..VECTORS {
                         sums[row][vector] = dot.add(sums[row][vector], [loaded[vector], factor]);
                     }
@@ -97,11 +108,26 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
                 at += 1;
             };
         }
-        for _ in 0..depth / 4 {
-            add_term!();
-            add_term!();
-            add_term!();
-            add_term!();
+        if const { D::IS_PLAIN && is_sse2::<S>() } {
+            // Each product is rounded here. Adding two at a time makes up for it, by rounding the sums half as often.
+            for _ in 0..depth / 2 {
+                let (first, second) = (panel_row!(at), panel_row!(at + 1));
+                for row in 0..TILE_ROWS {
+                    let (a, b) = (factor!(row, at), factor!(row, at + 1));
+                    for vector in 0..VECTORS {
+                        let pair = first[vector] * a + second[vector] * b;
+                        sums[row][vector] = sums[row][vector] + pair;
+                    }
+                }
+                at += 2;
+            }
+        } else {
+            for _ in 0..depth / 4 {
+                add_term!();
+                add_term!();
+                add_term!();
+                add_term!();
+            }
         }
         while at < depth {
             add_term!();

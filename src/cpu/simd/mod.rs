@@ -13,6 +13,11 @@ pub(crate) use stored::{Stored, with_stored};
 pub(super) use vector::inlined;
 pub(crate) use vector::{Mask, Real, Vector};
 
+/// SSE2 has few registers, and no fused multiply-add.
+pub(super) const fn is_sse2<S: Simd>() -> bool {
+    cfg!(target_arch = "x86_64") && size_of::<S::f32s>() == 16
+}
+
 /// Compiles `body` for each instruction set, and runs it with the best that this CPU has.
 macro_rules! vectorized {
     (|$simd:ident| $body:expr) => {{

@@ -9,7 +9,7 @@ use fearless_simd::Simd;
 use super::slices::Slices;
 use crate::cpu::buffer::Writer;
 use crate::cpu::simd::intrinsics::{AHEAD_BYTES, load_prefix, prefetch};
-use crate::cpu::simd::{Mask, Real, Stored, Vector};
+use crate::cpu::simd::{Mask, Real, Stored, Vector, is_sse2};
 
 /// `sum!(simd, |x, y| [x * y])`: the sums of the terms, lane by lane.
 macro_rules! sum {
@@ -270,7 +270,7 @@ unsafe fn sweep<
         let end = if K == 0 { len } else { len.min(at + RUN * A::LANES) };
         // A second copy of the kernel keeps the ragged end out of the main loop, at a price in
         // build time that f64 and the baseline x86 instructions do not repay.
-        if const { A::IS_DOUBLE || cfg!(target_arch = "x86_64") && size_of::<S::f32s>() == 16 } {
+        if const { A::IS_DOUBLE || is_sse2::<S>() } {
             while at < end {
                 step!(A::LANES.min(end - at), end - at < A::LANES);
             }
