@@ -42,17 +42,18 @@
 pub mod distributed;
 pub mod gradcheck;
 pub mod loss;
+pub mod ops;
 pub mod optim;
 pub mod pretrained;
 
+mod autograd;
 mod base;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod hooks;
-mod kernels;
+
 mod layers;
-mod op;
 mod primitives;
 
 // The table of ops, which the unit tests share, uses the crate's name.
@@ -63,9 +64,11 @@ extern crate self as candle_fused;
 pub use candle_nn::*;
 
 pub use layers::{
-    activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, ops, rotary_emb,
+    activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, rotary_emb,
 };
 
+pub use autograd::checkpoint;
+pub use autograd::pass::backward;
 pub use base::Window;
 pub use base::modes::{
     Mode, Precision, evaluating, is_grad_enabled, mode, no_grad, training, with_precision,
@@ -75,7 +78,6 @@ pub use hooks::{
     BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
     ForwardHookedT, LayerStats, Recorder, Stats,
 };
-pub use kernels::conv::Convolution;
 pub use layers::activation::{PReLU, prelu};
 pub use layers::batch_norm::{BatchNorm, batch_norm};
 pub use layers::conv::{
@@ -90,8 +92,7 @@ pub use layers::layer_norm::{
 };
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};
-pub use op::checkpoint;
-pub use op::pass::backward;
+pub use ops::conv::Convolution;
 pub use optim::{AdamW, ParamsSGD, SGD};
 pub use primitives::checks::gather_checks;
 pub use primitives::keep_freed_memory;

@@ -12,8 +12,8 @@ pub use guard::FiniteGuard;
 pub use recorder::{LayerStats, Recorder};
 pub use stats::Stats;
 
+use crate::autograd::{Gradient, graph};
 use crate::base::{Operand, modes};
-use crate::op::{Gradient, graph};
 use crate::primitives::copy_of;
 
 /// What a forward hook sees.

@@ -33,13 +33,13 @@ impl PReLU {
 
     /// `forward(gate) * up`, for tensors of the same shape.
     pub fn forward_mul(&self, gate: &Tensor, up: &Tensor) -> Result<Tensor> {
-        crate::kernels::prelu::prelu_mul(gate, up, self.weight(), self.is_scalar())
+        crate::ops::prelu::prelu_mul(gate, up, self.weight(), self.is_scalar())
     }
 }
 
 impl Module for PReLU {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        crate::kernels::prelu::prelu(x, self.weight(), self.is_scalar())
+        crate::ops::prelu::prelu(x, self.weight(), self.is_scalar())
     }
 }
 

@@ -7,7 +7,7 @@ pub use candle_nn::batch_norm::*;
 use super::exact_statistics::ExactStatistics;
 use crate::base::compute_dtype;
 use crate::distributed::Group;
-use crate::kernels::channel_norm::{self, Running};
+use crate::ops::channel_norm::{self, Running};
 
 /// Normalises each channel of `[N, C, ...]`: by the batch's statistics when training, which also
 /// updates the running ones, and by the running ones otherwise.

@@ -9,7 +9,7 @@ pub use candle_nn::conv::*;
 
 use super::stock::wraps_stock;
 use crate::base::{Check, require};
-use crate::kernels::conv::Convolution;
+use crate::ops::conv::Convolution;
 
 macro_rules! layer {
     (

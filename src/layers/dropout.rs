@@ -2,17 +2,17 @@
 
 use candle_core::{ModuleT, Result, Tensor};
 
-use crate::{kernels, op};
+use crate::{autograd, ops};
 
 /// Zeroes each element with probability `drop_p`, and divides the rest by `1 - drop_p`.
 ///
 /// The mask is the next draw of the stream that [`manual_seed`](crate::manual_seed) seeds. It is not
 /// stored: backward makes it again.
 pub fn dropout(xs: &Tensor, drop_p: f32) -> Result<Tensor> {
-    kernels::dropout::dropout(xs, drop_p)
+    ops::dropout::dropout(xs, drop_p)
 }
 
-/// Applies [`dropout`](crate::ops::dropout) when training.
+/// Applies [`dropout`](crate::ops::dropout()) when training.
 #[derive(Clone, Debug)]
 pub struct Dropout {
     drop_p: f32,
@@ -26,7 +26,7 @@ impl Dropout {
 
     /// `xs` with dropout if `train`, and as it is otherwise.
     pub fn forward(&self, xs: &Tensor, train: bool) -> Result<Tensor> {
-        if train { dropout(xs, self.drop_p) } else { Ok(op::as_recorded(xs)) }
+        if train { dropout(xs, self.drop_p) } else { Ok(autograd::as_recorded(xs)) }
     }
 }
 

@@ -3,7 +3,7 @@
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::kernels::embedding::lookup;
+use crate::ops::embedding::lookup;
 
 /// Maps u8, u32, i32 or i64 ids of any rank to rows of a table.
 ///

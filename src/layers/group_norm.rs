@@ -4,7 +4,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::{Init, VarBuilder};
 
 use crate::base::{Check, require};
-use crate::kernels::channel_norm;
+use crate::ops::channel_norm;
 
 /// Normalises each group of channels of each sample of `[N, C, ...]`, then scales and shifts each
 /// channel. With a half input, the parameters may be of the same type or f32.

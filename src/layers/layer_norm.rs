@@ -7,7 +7,7 @@ use candle_core::{Module, Result, Shape, Tensor};
 pub use candle_nn::layer_norm::*;
 use candle_nn::{Init, VarBuilder};
 
-use crate::kernels::row_norm::row_norm;
+use crate::ops::row_norm::row_norm;
 
 /// `(x - mean) / sqrt(variance + eps) * weight + bias`
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use crate::kernels::adapter::Adapter;
+use crate::ops::adapter::Adapter;
 
 /// `x · weightᵀ + bias` as one op, over the last dimension of an input of any rank and strides.
 #[derive(Clone, Debug)]
@@ -43,7 +43,7 @@ impl Module for Linear {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         match &self.adapter {
             Some(adapter) => adapter.forward(x, self.bias()),
-            None => crate::kernels::linear::linear(x, &self.weight, self.bias()),
+            None => crate::ops::linear::linear(x, &self.weight, self.bias()),
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use candle_core::{Module, Result, Tensor};
 
-use super::ops;
 use crate::base::Window;
+use crate::ops;
 
 /// Takes the largest value of each window, per channel of `[B, C, H, W]`. See [`Window`] for ties.
 #[derive(Clone, Copy, Debug)]

@@ -7,7 +7,7 @@
 use candle_core::{Result, Tensor};
 pub use candle_nn::rotary_emb::*;
 
-use crate::kernels::rope::{self as kernel, Form};
+use crate::ops::rope::{self as kernel, Form};
 
 /// Rotates `[batch, heads, time, dim]`, pairing value `i` with value `i + dim / 2`.
 pub fn rope(xs: &Tensor, cos: &Tensor, sin: &Tensor) -> Result<Tensor> {

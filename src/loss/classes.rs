@@ -7,8 +7,8 @@ use candle_core::shape::Dim;
 use candle_core::{D, Result, Tensor};
 
 use super::{Loss, Reduction};
-use crate::kernels::cross_entropy::linear::linear_cross_entropy;
-use crate::kernels::cross_entropy::{Options, cross_entropy};
+use crate::ops::cross_entropy::linear::linear_cross_entropy;
+use crate::ops::cross_entropy::{Options, cross_entropy};
 
 /// `-sum(target * log_softmax(logits))` over the classes, as PyTorch's `CrossEntropyLoss`.
 ///

@@ -3,7 +3,7 @@
 use candle_core::{Result, Tensor};
 
 use super::{Loss, Reduction};
-use crate::kernels::pointwise_loss::{Formula, pointwise_loss};
+use crate::ops::pointwise_loss::{Formula, pointwise_loss};
 
 macro_rules! loss {
     ($(#[$doc:meta])* $name:ident, $formula:ident $(, $weight:ident)?) => {

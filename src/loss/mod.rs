@@ -60,5 +60,5 @@ pub fn huber(inp: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
 /// The mean of `-inp[.., target]`, for log-probabilities with the classes last. As in
 /// [`cross_entropy`], targets of -100 or the largest u32 are ignored, and no rows give 0.
 pub fn nll(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
-    crate::kernels::cross_entropy::nll::nll(inp, target)
+    crate::ops::cross_entropy::nll::nll(inp, target)
 }

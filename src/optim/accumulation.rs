@@ -6,8 +6,8 @@ use candle_core::{Result, Tensor};
 use super::Driver;
 use super::driver::Slot;
 use super::rule::Rule;
+use crate::autograd::StepGradients;
 use crate::base::{compute_dtype, require};
-use crate::op::StepGradients;
 use crate::primitives::gradients::{self, Addition};
 use crate::primitives::{filled_like, zeros};
 

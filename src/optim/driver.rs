@@ -10,8 +10,8 @@ use super::Schedule;
 use super::loss_scale::LossScale;
 use super::parallel::Ranks;
 use super::rule::Rule;
+use crate::autograd::StepGradients;
 use crate::base::{Check, require, storage_address};
-use crate::op::StepGradients;
 use crate::primitives::step::{self, State, Update};
 use crate::primitives::{copy_of, home, untracked};
 
@@ -112,7 +112,7 @@ impl<P: Rule> Optimizer for Driver<P> {
         is_allowed?;
         let (loss, factor) = (self.scaled(loss)?, 1.0 / self.loss_scale());
         if self.run.max_norm.is_some() {
-            return self.update(&crate::op::pass::backward(&loss)?, factor, &|_| Ok(()));
+            return self.update(&crate::autograd::pass::backward(&loss)?, factor, &|_| Ok(()));
         }
         let grads = StepGradients::of(&loss, self.slots.iter().map(|slot| slot.var.as_tensor()))?;
         self.update(&grads.store, factor, &|var| grads.complete(var))

@@ -12,8 +12,8 @@ use super::names;
 use super::seeded::seeded;
 use super::weights::again;
 use crate::base::{Check, compute_dtype, lock, note_change, require};
-use crate::kernels::adapter::Adapter;
-use crate::kernels::dropout::Mask;
+use crate::ops::adapter::Adapter;
+use crate::ops::dropout::Mask;
 use crate::primitives::{copy_of, leaf};
 
 pub(super) const CHECK: Check = Check("Lora");

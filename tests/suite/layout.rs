@@ -9,11 +9,14 @@ const FOLDERS: [&[&str]; 7] = [
     &["base"],
     &["cpu", "cuda"],
     &["primitives"],
-    &["op", "distributed"],
-    &["kernels"],
+    &["autograd", "distributed"],
+    &["ops"],
     &["layers", "loss", "optim", "gradcheck", "hooks"],
     &["pretrained"],
 ];
+/// The rules for Candle's convolutions, pools and activations call the crate's own ops, and `ops` is also
+/// the public path of the functions in `layers`.
+const EXCEPTIONS: [&str; 2] = ["autograd/rules/by_op.rs", "ops/mod.rs"];
 const CPU_FOLDERS: [&[&str]; 3] = [&["simd"], &["buffer"], &["walk", "matmul"]];
 
 fn sources(folder: &Path) -> Vec<PathBuf> {
@@ -32,6 +35,9 @@ fn upward_imports(root: &str, prefixes: &[&str], levels: &[&[&str]]) -> Vec<Stri
                 .flat_map(|other| prefixes.iter().map(move |prefix| format!("{prefix}{other}::")))
                 .collect();
             for path in sources(&Path::new(env!("CARGO_MANIFEST_DIR")).join(root).join(own)) {
+                if EXCEPTIONS.iter().any(|file| path.ends_with(file)) {
+                    continue;
+                }
                 let text = std::fs::read_to_string(&path).unwrap();
                 let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
                 let upward = code.filter(|line| banned.iter().any(|name| line.contains(name)));

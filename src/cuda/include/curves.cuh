@@ -1,4 +1,4 @@
-// Each activation's value and slope, as in src/kernels/activation/curves.rs.
+// Each activation's value and slope, as in src/ops/activation/curves.rs.
 #pragma once
 #include "common.cuh"
 

@@ -1,4 +1,4 @@
-// Activations, alone or as gates. The formulas are in src/kernels/activation/mod.rs.
+// Activations, alone or as gates. The formulas are in src/ops/activation/mod.rs.
 #include "curves.cuh"
 #include "span.cuh"
 

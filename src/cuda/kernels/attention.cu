@@ -1,5 +1,5 @@
 // The softmax of a block of attention scores, and its backward; cuBLAS does the products. The
-// formulas are in src/kernels/attention/mod.rs.
+// formulas are in src/ops/attention/mod.rs.
 #include "normalizer.cuh"
 #include "philox.cuh"
 #include "span.cuh"

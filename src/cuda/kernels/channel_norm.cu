@@ -1,4 +1,4 @@
-// GroupNorm and BatchNorm. The formulas are in src/kernels/channel_norm/mod.rs.
+// GroupNorm and BatchNorm. The formulas are in src/ops/channel_norm/mod.rs.
 //
 // Each direction has three stages: partial sums by fiber, a merge by set, and an elementwise pass.
 #include "moments.cuh"

@@ -1,5 +1,5 @@
 // Convolutions: the copies around cuBLAS's products, and direct kernels for depthwise layers. The
-// formulas are in src/kernels/conv/mod.rs.
+// formulas are in src/ops/conv/mod.rs.
 #include "axis.cuh"
 #include "span.cuh"
 

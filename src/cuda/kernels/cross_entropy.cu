@@ -1,4 +1,4 @@
-// Cross-entropy of logits. The formulas are in src/kernels/cross_entropy/mod.rs.
+// Cross-entropy of logits. The formulas are in src/ops/cross_entropy/mod.rs.
 #include "normalizer.cuh"
 
 template <class T> struct Targets {

@@ -1,4 +1,4 @@
-// Dropout, forward or backward. The formula is in src/kernels/dropout/mod.rs.
+// Dropout, forward or backward. The formula is in src/ops/dropout/mod.rs.
 #include "philox.cuh"
 #include "span.cuh"
 

@@ -1,4 +1,4 @@
-// Attention for half types on tensor cores. The formulas are in src/kernels/attention/mod.rs.
+// Attention for half types on tensor cores. The formulas are in src/ops/attention/mod.rs.
 //
 // A block holds a tile of queries, and the keys and values stream past it, so the scores never leave its
 // registers. Backward makes them twice more: beside the queries for dq, and beside the keys for dk and dv.

@@ -1,4 +1,4 @@
-// The negative log-likelihood. The formulas are in src/kernels/cross_entropy/nll/mod.rs.
+// The negative log-likelihood. The formulas are in src/ops/cross_entropy/nll/mod.rs.
 #include "span.cuh"
 
 template <class T> struct nll_forward {

@@ -1,4 +1,4 @@
-// Losses that are a sum of terms. The formulas are in src/kernels/pointwise_loss/mod.rs.
+// Losses that are a sum of terms. The formulas are in src/ops/pointwise_loss/mod.rs.
 #include "fibers.cuh"
 #include "span.cuh"
 

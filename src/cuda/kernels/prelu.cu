@@ -1,4 +1,4 @@
-// A leaky ReLU whose slopes are trained. The formulas are in src/kernels/prelu/mod.rs.
+// A leaky ReLU whose slopes are trained. The formulas are in src/ops/prelu/mod.rs.
 #include "curves.cuh"
 #include "fibers.cuh"
 #include "span.cuh"

@@ -1,4 +1,4 @@
-// Average pooling and resizing, in both directions. The formulas are in src/kernels/resample/mod.rs.
+// Average pooling and resizing, in both directions. The formulas are in src/ops/resample/mod.rs.
 #include "span.cuh"
 
 template <class T> struct resample {

@@ -1,4 +1,4 @@
-// Rotary embeddings. The formulas are in src/kernels/rope/mod.rs.
+// Rotary embeddings. The formulas are in src/ops/rope/mod.rs.
 #include "span.cuh"
 
 struct Heads {

@@ -1,4 +1,4 @@
-// LayerNorm and RmsNorm. The formulas are in src/kernels/row_norm/mod.rs.
+// LayerNorm and RmsNorm. The formulas are in src/ops/row_norm/mod.rs.
 #include "moments.cuh"
 
 template <class T> struct row_norm_forward {

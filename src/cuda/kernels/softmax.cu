@@ -1,4 +1,4 @@
-// Softmax and log-softmax. The formulas are in src/kernels/softmax/mod.rs.
+// Softmax and log-softmax. The formulas are in src/ops/softmax/mod.rs.
 #include "normalizer.cuh"
 
 template <class T> struct softmax_forward {

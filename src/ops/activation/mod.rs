@@ -1,0 +1,125 @@
+//! Elementwise functions f, alone or as the gate of another input u:
+//!
+//! ```text
+//! y = f(x) u        dx = dy u f'(x)        du = dy f(x)
+//! ```
+
+mod cpu;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod curves;
+mod function;
+
+use candle_core::{D, Result, Shape, Tensor};
+pub(crate) use function::{Function, compose_softplus};
+
+use crate::autograd::{self, Operator};
+use crate::base::{Check, Fibers, Operand, require};
+use crate::cpu::Walk;
+use crate::primitives::widened;
+
+struct Activation {
+    name: &'static str,
+    function: Function,
+    x: Operand,
+    up: Option<Operand>,
+    /// Whether each row of x holds the gate and then u.
+    packed: bool,
+}
+
+pub(crate) fn activate(
+    name: &'static str,
+    function: Function,
+    x: &Tensor,
+    up: Option<&Tensor>,
+) -> Result<Tensor> {
+    let check = Check(name);
+    check.float(if up.is_some() { "gate" } else { "input" }, x)?;
+    function.require_sound(check)?;
+    if let Some(up) = up {
+        check.operand("up", up, x)?;
+        check.shape("up", up, x.dims())?;
+    }
+    autograd::apply(Activation {
+        name,
+        function,
+        x: Operand::new(x),
+        up: up.map(Operand::new),
+        packed: false,
+    })
+}
+
+pub(crate) fn swiglu(x: &Tensor) -> Result<Tensor> {
+    let check = Check("swiglu");
+    check.float("input", x)?;
+    require!(
+        check,
+        x.dims().last().is_some_and(|len| len % 2 == 0),
+        "input has shape {:?}, expected an even last dimension",
+        x.dims()
+    );
+    autograd::apply(Activation {
+        name: check.0,
+        function: Function::Silu,
+        x: Operand::new(x),
+        up: None,
+        packed: true,
+    })
+}
+
+impl Activation {
+    /// The length of the gate in a packed row.
+    fn half(&self) -> usize {
+        self.x.dims().last().map_or(0, |len| len / 2)
+    }
+}
+
+impl Operator for Activation {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn inputs(&self) -> Vec<&Operand> {
+        std::iter::once(&self.x).chain(&self.up).collect()
+    }
+
+    fn save(&mut self, output: &Tensor) {
+        // These have the same slope at their output, which the next layer often holds anyway.
+        if self.up.is_none() && matches!(self.function, Function::Relu | Function::Relu6) {
+            self.x = Operand::wanted_if(true, output.clone());
+        }
+    }
+
+    fn output_shape(&self) -> Shape {
+        match self.x.dims() {
+            [leading @ .., _] if self.packed => Shape::from(leading).extend(&[self.half()]),
+            dims => dims.into(),
+        }
+    }
+
+    fn working_memory(&self) -> usize {
+        // A packed row of a half type is widened whole, and so is its gradient.
+        let rows = Fibers::rows(self.x.elem_count() / (2 * self.half()).max(1), 2 * self.half());
+        if self.packed { 3 * Walk::new(rows).copy_memory(self.x.dtype()) } else { 0 }
+    }
+
+    fn compose(&self) -> Result<Tensor> {
+        let (mut x, mut up) = (widened(&self.x)?, self.up.as_deref().map(widened).transpose()?);
+        if self.packed {
+            (x, up) = (
+                x.narrow(D::Minus1, 0, self.half())?,
+                Some(x.narrow(D::Minus1, self.half(), self.half())?),
+            );
+        }
+        let y = self.function.compose(&x)?;
+        up.map_or(Ok(y.clone()), |up| y * up)?.to_dtype(self.x.dtype())
+    }
+
+    fn stock(&self) -> Result<Option<Tensor>> {
+        if self.packed {
+            return candle_nn::ops::swiglu(&self.x).map(Some);
+        }
+        let Some(y) = self.function.stock(&self.x).transpose()? else { return Ok(None) };
+        self.up.as_deref().map_or(Ok(y.clone()), |up| y * up).map(Some)
+    }
+}
