@@ -1,4 +1,5 @@
-//! Checks the gradient of every op against finite differences, and prints a table.
+//! Checks the gradient of every op, and of every method of `Tensor`, against finite differences, and prints
+//! a table.
 //!
 //! With `--stock` it checks stock Candle's ops on the same inputs, to show which are cut or wrong.
 
@@ -32,6 +33,7 @@ fn main() -> Result<ExitCode> {
         false => Device::Cpu,
     };
     let mut rows = table::rows();
+    rows.extend(table::methods());
     rows.retain(|row| {
         row.is_small() && row.has_slopes && row.op.contains(options.filter.as_deref().unwrap_or(""))
     });
@@ -86,7 +88,8 @@ fn main() -> Result<ExitCode> {
 fn stock_verdict(row: &Row, device: &Device) -> String {
     let Some(stock) = &row.stock else { return "-".to_owned() };
     // Some of Candle's kernels have no f64 form.
-    let check = |dtype| row.check_gradients(stock, GradCheck::new(), dtype, device);
+    let check =
+        |dtype| row.check_gradients(stock, GradCheck::new().stock_backward(true), dtype, device);
     check(DType::F64)
         .or_else(|_| check(DType::F32))
         .map_or_else(|_| "does not run".to_owned(), |report| describe(&report))

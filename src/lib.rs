@@ -3,10 +3,11 @@
 //! Candle's fused LayerNorm, RmsNorm, softmax and rotary embeddings record no backward, so a model
 //! built from them trains only its last layer, with no error. This crate has every public item of
 //! candle-nn at the same path, and replaces those that matter for training with fused ops whose
-//! backwards are derived by hand. One line of `Cargo.toml` switches to it:
+//! backwards are derived by hand. Its [`backward`] also gives Candle's own ops PyTorch's gradients. With
+//! the repository beside your project, one line of `Cargo.toml` switches to it:
 //!
 //! ```toml
-//! candle-nn = { package = "candle-fused", version = "0.1" }
+//! candle-nn = { package = "candle-fused", path = "../candle-fused" }
 //! ```
 //!
 //! ```
@@ -33,7 +34,8 @@
 //! - Results are the same bit for bit from run to run, whatever the number of threads.
 //! - It holds only what its backward reads, and under [`no_grad`] it records nothing.
 //! - Inputs are never changed, apart from running statistics and the variables of an optimizer. A
-//!   backward that needs a value which has changed so is an error. `Var::set` cannot be seen.
+//!   backward that needs a value which has changed so is an error. On the CPU that holds for
+//!   `Var::set` too.
 //! - Bad input is an error that names the op and the argument, and it changes nothing.
 //! - Where the docs are silent, the op does what PyTorch's does.
 
@@ -67,11 +69,10 @@ pub use layers::{
     activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, rotary_emb,
 };
 
-pub use autograd::checkpoint;
-pub use autograd::pass::backward;
+pub use autograd::{backward, checkpoint, no_grad};
 pub use base::Window;
 pub use base::modes::{
-    Mode, Precision, evaluating, is_grad_enabled, mode, no_grad, training, with_precision,
+    Mode, Precision, evaluating, is_grad_enabled, mode, training, with_precision,
 };
 pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
 pub use hooks::{

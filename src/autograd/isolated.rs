@@ -14,6 +14,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::base::lock;
 use crate::base::modes::ThreadState;
+use crate::base::pauses::Pauses;
 
 static IDLE: Mutex<Vec<ThreadPool>> = Mutex::new(Vec::new());
 static BUSY: AtomicUsize = AtomicUsize::new(0);
@@ -36,11 +37,12 @@ pub(super) fn isolated<T: Send>(
     // The segments that run at once share out the threads that the caller chose.
     let threads =
         (rayon::current_num_threads() / (BUSY.fetch_add(1, Ordering::Relaxed) + 1)).max(1);
+    let pauses = Pauses::of_this_thread();
     let outcome = pool_of(threads).and_then(|pool| {
         // `install` from this thread would go on taking other tasks, each of which would come here too.
         let outcome = std::thread::scope(|scope| {
             let waiter = std::thread::Builder::new()
-                .spawn_scoped(scope, || pool.install(|| state.enter(segment)));
+                .spawn_scoped(scope, || pool.install(|| pauses.lend(|| state.enter(segment))));
             Ok(waiter?.join())
         });
         lock(&IDLE).push(pool);

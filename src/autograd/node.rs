@@ -1,113 +1,91 @@
-//! Puts a computed result into Candle's graph. These are the crate's only `CustomOp` impls.
+//! A node of the crate's graph: how the gradient of one tensor gives those of its inputs.
 
-use std::cell::RefCell;
-use std::sync::Mutex;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, Weak};
 
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp2, CustomOp3, Layout, MetalStorage, Result, Shape,
-    Storage, Tensor, bail,
-};
+use candle_core::{Result, Tensor};
 
-use crate::base::lock;
+use super::gradient::{Gradient, Gradients};
+use crate::base::{Moment, lock};
 
-/// Maps a node and its gradient to what Candle adds to the gradient of each argument.
-type Visit = dyn Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+/// Maps the gradient of a tensor to one for each input.
+pub(super) type Backward = Box<dyn Fn(Gradient) -> Result<Gradients> + Send + Sync>;
 
-/// Makes `storage` a tensor that depends on one to three `arguments`. Backward calls `visit` there.
-pub(super) fn node(
-    name: &'static str,
-    arguments: &[&Tensor],
-    (storage, shape): (Storage, Shape),
-    visit: impl Fn(&Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static,
-) -> Result<Tensor> {
-    let held =
-        Held { visit: Box::new(visit), _arguments: arguments.iter().copied().cloned().collect() };
-    let node = Node { name, result: Mutex::new(Some((storage, shape))), held: Some(held) };
-    match *arguments {
-        [a] => a.apply_op1(node),
-        [a, b] => a.apply_op2(b, node),
-        [a, b, c] => a.apply_op3(b, c, node),
-        _ => unreachable!("a node has one to three arguments"),
+/// The node of each input, or `None` for a constant.
+pub(super) type Inputs = Vec<Option<Arc<Node>>>;
+
+pub(super) enum Source {
+    Variable(Tensor),
+    Op(Backward),
+}
+
+/// The fields are dropped in this order, so `inputs` are the last to hold what lies below.
+pub(super) struct Node {
+    /// When its tensor was made. That names the node, and is later than all its inputs.
+    pub made: Moment,
+    /// How many of Candle's own ops lead to it in a row.
+    pub candle_depth: usize,
+    /// The scalar that stands for it in Candle's graph. See [`bridge`](super::bridge).
+    pub proxy: Tensor,
+    pub source: Source,
+    pub inputs: InputChain,
+    pub _listing: Listing,
+}
+
+/// The nodes that are alive, so that each tensor gets only one.
+static LISTED: Mutex<BTreeMap<Moment, Weak<Node>>> = Mutex::new(BTreeMap::new());
+
+impl Node {
+    pub fn find(made: Moment) -> Option<Arc<Self>> {
+        lock(&LISTED).get(&made).and_then(Weak::upgrade)
+    }
+
+    /// Lets [`find`](Self::find) find it. If another thread was quicker, this returns that one's node.
+    pub fn listed(self: Arc<Self>) -> Arc<Self> {
+        let mut listed = lock(&LISTED);
+        let entry = listed.entry(self.made).or_default();
+        let earlier = entry.upgrade();
+        if earlier.is_none() {
+            *entry = Arc::downgrade(&self);
+        }
+        // Dropping a node takes the lock.
+        drop(listed);
+        earlier.unwrap_or(self)
+    }
+
+    pub fn variable(&self) -> Option<&Tensor> {
+        match &self.source {
+            Source::Variable(variable) => Some(variable),
+            Source::Op(_) => None,
+        }
+    }
+
+    pub fn tracked_inputs(&self) -> impl Iterator<Item = &Arc<Self>> {
+        self.inputs.0.iter().flatten()
     }
 }
 
-/// The kernels run before the node is made, so its forward only hands their result to Candle.
-struct Node {
-    name: &'static str,
-    result: Mutex<Option<(Storage, Shape)>>,
-    /// `None` only while the node is dropped.
-    held: Option<Held>,
-}
+/// Takes a node off the list when it is dropped.
+pub(super) struct Listing(pub Moment);
 
-/// All through which a node keeps the graph above it alive.
-struct Held {
-    visit: Box<Visit>,
-    /// Candle lets go of its own references first, so these are the last.
-    _arguments: Vec<Tensor>,
-}
-
-macro_rules! custom_op {
-    ($trait:ident, $gradients:ty, $($argument:ident),+) => {
-        impl $trait for Node {
-            fn name(&self) -> &'static str {
-                self.name
-            }
-
-            custom_op!(@forward cpu_fwd, Cpu, CpuStorage, $($argument),+);
-            custom_op!(@forward cuda_fwd, Cuda, CudaStorage, $($argument),+);
-            custom_op!(@forward metal_fwd, Metal, MetalStorage, $($argument),+);
-
-            #[allow(unused_variables)]
-            fn bwd(&self, $($argument: &Tensor,)+ node: &Tensor, grad: &Tensor) -> Result<$gradients> {
-                let held = self.held.as_ref().expect("the node is alive");
-                let mut gradients = (held.visit)(node, grad)?.into_iter();
-                $(let $argument = gradients.next().flatten();)+
-                Ok(($($argument),+))
-            }
-        }
-    };
-    (@forward $method:ident, $device:ident, $storage:ty, $($argument:ident),+) => {
-        #[allow(unused_variables)]
-        fn $method(&self, $($argument: &$storage, _: &Layout),+) -> Result<($storage, Shape)> {
-            match lock(&self.result).take() {
-                Some((Storage::$device(storage), shape)) => Ok((storage, shape)),
-                _ => bail!("{}: the result is not on the device of the inputs", self.name),
-            }
-        }
-    };
-}
-custom_op!(CustomOp1, Option<Tensor>, a);
-custom_op!(CustomOp2, (Option<Tensor>, Option<Tensor>), a, b);
-custom_op!(CustomOp3, (Option<Tensor>, Option<Tensor>, Option<Tensor>), a, b, c);
-
-thread_local! {
-    /// While a node is dropped: the others that this has set free.
-    static FREED: RefCell<Option<Vec<Held>>> = const { RefCell::new(None) };
-}
-
-/// Frees a chain of nodes in a loop, where recursion would overflow the stack.
-impl Drop for Node {
+impl Drop for Listing {
     fn drop(&mut self) {
-        let is_first = FREED.try_with(|freed| {
-            let mut freed = freed.borrow_mut();
-            let is_first = freed.is_none();
-            freed.get_or_insert_default().extend(self.held.take());
-            is_first
-        });
-        if is_first == Ok(true) {
-            let _done = EndOfDrop;
-            while let Some(held) = FREED.with_borrow_mut(|freed| freed.as_mut()?.pop()) {
-                drop(held);
-            }
+        let mut listed = lock(&LISTED);
+        if listed.get(&self.0).is_some_and(|node| node.strong_count() == 0) {
+            listed.remove(&self.0);
         }
     }
 }
 
-/// Ends the loop, also if a user's closure panics when it is dropped.
-struct EndOfDrop;
+/// Frees the nodes below in a loop, where recursion would overflow the stack.
+pub(super) struct InputChain(pub Inputs);
 
-impl Drop for EndOfDrop {
+impl Drop for InputChain {
     fn drop(&mut self) {
-        drop(FREED.take());
+        while let Some(input) = self.0.pop() {
+            if let Some(mut freed) = input.and_then(Arc::into_inner) {
+                self.0.append(&mut freed.inputs.0);
+            }
+        }
     }
 }

@@ -1,163 +1,113 @@
-//! A backward pass that takes the gradients of variables straight from the crate's ops.
-//!
-//! Candle adds every gradient into fresh zeros. For a variable, a backward may instead return
-//! nothing, so ops leave those gradients here, and they join Candle's when the pass ends.
+//! The crate's own backward pass: a loop over the nodes, from the latest to the earliest.
 
-use std::cell::RefCell;
-use std::collections::{HashMap, HashSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use candle_core::backprop::GradStore;
-use candle_core::{Result, Tensor, TensorId};
+use candle_core::{Result, Tensor};
 
-use super::parcel::{Keeper, PassId};
-use super::{Gradient, graph};
-use crate::base::{Check, is_real, modes, require};
+use super::gradient::{Gradient, Gradients};
+use super::graph;
+use super::node::Node;
+use super::pending::Pending;
+use crate::base::pauses::{Activity, Pauses};
+use crate::base::{Check, Moment, modes, require};
 use crate::primitives::filled_like;
 
-/// Gradients, by the id of a variable or a token.
-pub(super) type Collected = HashMap<TensorId, Gradient>;
-
-#[derive(Default)]
-pub(super) struct Options {
-    /// Tokens that leave their gradients with the pass, instead of running their backwards.
-    pub stops: HashSet<TensorId>,
-    /// Whether the caller takes gradients as [`Factors`](super::Factors).
-    pub holds_factors: bool,
-}
-
-#[derive(Default)]
-struct Pass {
-    /// The first node that Candle visits takes the gradient, and sets the id.
-    upstream: Option<Gradient>,
-    id: Option<PassId>,
-    keeper: Option<Arc<Keeper>>,
-    options: Options,
-    gradients: Collected,
-}
-
-thread_local! {
-    static CURRENT: RefCell<Pass> = RefCell::default();
-}
-
-/// Puts the enclosing pass back, also after an error or a panic.
-struct Enclosing(Pass);
-
-impl Drop for Enclosing {
-    fn drop(&mut self) {
-        drop(CURRENT.replace(std::mem::take(&mut self.0)));
-    }
-}
-
-/// Gives every variable the gradient that `loss.backward()` would, in less time and memory.
+/// Computes the gradient of `loss` for every variable that it depends on. Use it in place of
+/// `loss.backward()`.
 ///
-/// Candle adds each variable's gradient into a fresh tensor of zeros; here the crate's ops hand theirs
-/// over as they are. The result holds nothing for constants, and its gradients are untracked, so they
-/// do not keep the graph alive, unless `CANDLE_GRAD_DO_NOT_DETACH` asks for that. A graph with many of
-/// the crate's ops gets a larger stack. [`AdamW`](crate::AdamW)'s `backward_step` calls this already.
+/// Each of Candle's own ops gets PyTorch's rule, also where Candle has a wrong one or none, and the rules
+/// run on the crate's kernels. Other custom ops get their own `bwd`. The graph may be of any depth.
+///
+/// The result holds nothing for constants. Its gradients are untracked, so they do not keep the graph
+/// alive, unless `CANDLE_GRAD_DO_NOT_DETACH` asks for second derivatives. An optimizer's `backward_step`
+/// calls this already.
+///
+/// ```
+/// use candle_core::{Device, Var};
+///
+/// let x = Var::new(&[1f32, 3.0, 3.0], &Device::Cpu)?;
+/// let grads = candle_fused::backward(&x.max(0)?)?;
+/// assert_eq!(grads.get(&x).unwrap().to_vec1::<f32>()?, [0.0, 0.5, 0.5]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
     let mut store = GradStore::default();
     for (variable, gradient) in from_loss(loss, false)? {
-        store.insert_id(variable, gradient.into_tensor()?);
+        store.insert(&variable, gradient.into_tensor()?);
     }
     Ok(store)
 }
 
-pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Collected> {
-    if !loss.track_op() {
+/// Each variable with its gradient.
+pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Vec<(Tensor, Gradient)>> {
+    let Some(root) = graph::node_of(loss)? else {
+        let was_recorded = match loss.track_op() {
+            true => Pauses::of_this_thread().activity_at(Moment::of(loss)) == Activity::Recording,
+            false => !modes::current().no_grad,
+        };
         require!(
             Check("backward"),
-            !modes::current().no_grad,
+            was_recorded,
             "the loss is not tracked, expected one that was computed outside no_grad"
         );
-        Ok(Collected::new())
-    } else if loss.elem_count() == 0 {
-        // Candle would launch kernels of no blocks, which CUDA refuses.
-        let zeros =
-            |variable: &Tensor| Ok((variable.id(), Gradient::Own(filled_like(0.0, variable)?)));
-        variables_of(loss).iter().map(zeros).collect()
-    } else if graph::keeps_gradient_graphs() || !is_real(loss.dtype()) {
-        let mut all = with_room_to_recurse(|| loss.backward())?;
-        let found =
-            |variable: &Tensor| Some((variable.id(), Gradient::Shared(all.remove(variable)?)));
-        Ok(variables_of(loss).iter().filter_map(found).collect())
-    } else {
-        run(
-            loss,
-            Gradient::Own(filled_like(1.0, loss)?),
-            Options { holds_factors, ..Options::default() },
-        )
-    }
-}
-
-/// A pass that starts with the gradient `upstream` at `output`.
-pub(super) fn run(output: &Tensor, upstream: Gradient, options: Options) -> Result<Collected> {
-    let root = graph::start_for(output)?;
-    let _enclosing =
-        Enclosing(CURRENT.replace(Pass { upstream: Some(upstream), options, ..Pass::default() }));
-    let mut from_candle = modes::hidden(|| with_room_to_recurse(|| root.backward()))?;
-    let mut gradients = CURRENT.take().gradients;
-    // Candle's store also has the gradients of constants, and all of its own hold their graphs.
-    if from_candle.get_ids().next().is_some() {
-        for variable in variables_of(&root) {
-            let theirs =
-                from_candle.remove(&variable).map(|gradient| Gradient::Shared(gradient.detach()));
-            let sum = Gradient::sum(gradients.remove(&variable.id()), theirs)?;
-            gradients.extend(sum.map(|sum| (variable.id(), sum)));
-        }
-    }
-    Ok(gradients)
-}
-
-/// The gradient that [`run`] starts with, if this is the first visit of its pass.
-pub(super) fn begin(id: PassId) -> Option<Gradient> {
-    CURRENT.with_borrow_mut(|pass| {
-        let upstream = pass.upstream.take()?;
-        (pass.id, pass.keeper) = (Some(id), Some(Keeper::new(id)));
-        Some(upstream)
-    })
-}
-
-/// Whether [`run`] started this pass, so that it may [`collect`].
-pub(super) fn is_ours(id: PassId) -> bool {
-    CURRENT.with_borrow(|pass| pass.id == Some(id))
-}
-
-pub(super) fn stops_at(id: PassId, token: &Tensor) -> bool {
-    CURRENT.with_borrow(|pass| pass.id == Some(id) && pass.options.stops.contains(&token.id()))
-}
-
-/// Adds `gradient` to what the pass has for `node`.
-pub(super) fn collect(node: &Tensor, gradient: Gradient) -> Result<()> {
-    // No borrow may span the kernel: while it waits, rayon can run another pass on this thread.
-    let (earlier, holds_factors) = CURRENT
-        .with_borrow_mut(|pass| (pass.gradients.remove(&node.id()), pass.options.holds_factors));
-    let sum = match (earlier, gradient) {
-        (Some(earlier), gradient) => earlier.plus(gradient)?,
-        (None, Gradient::Factors(factors)) if holds_factors && factors.are_worth_holding() => {
-            Gradient::Factors(factors)
-        }
-        (None, gradient) => gradient.into_own()?,
+        return Ok(Vec::new());
     };
-    CURRENT.with_borrow_mut(|pass| pass.gradients.insert(node.id(), sum));
-    Ok(())
+    let ones = Gradient::Own(filled_like(1.0, loss)?);
+    let ends = run(&root, ones, Moment::default(), Pending::new(holds_factors))?;
+    let variables = ends.into_iter().filter_map(|(end, sum)| Some((end.variable()?.clone(), sum)));
+    Ok(variables.collect())
 }
 
-/// The variables that a pass from `output` would reach.
-fn variables_of(output: &Tensor) -> Vec<Tensor> {
-    let nodes = with_room_to_recurse(|| output.sorted_nodes());
-    nodes.into_iter().filter(|node| node.is_variable()).cloned().collect()
+/// The gradients of `ends`, given that of `output`. They are variables, or were made before `floor`.
+pub(super) fn between(
+    output: &Tensor,
+    upstream: Gradient,
+    floor: Moment,
+    ends: impl IntoIterator<Item = Moment>,
+) -> Result<Gradients> {
+    let found = match graph::node_of(output)? {
+        Some(root) => run(&root, upstream, floor, Pending::default())?,
+        None => Vec::new(),
+    };
+    let mut found: BTreeMap<_, _> = found.into_iter().map(|(end, sum)| (end.made, sum)).collect();
+    Ok(ends.into_iter().map(|end| found.remove(&end)).collect())
 }
 
-/// Candle sorts a graph by recursion, with a frame of about 250 bytes for each node on a path. Its own
-/// nodes cannot be counted, so this allows for 250,000, and several more beside each of the crate's.
-pub(super) fn with_room_to_recurse<T>(work: impl FnOnce() -> T) -> T {
-    #[cfg(any(target_arch = "x86_64", all(unix, target_arch = "aarch64")))]
-    if let nodes @ 1024.. = graph::live_nodes() {
-        // Only the pages that are used take memory. Without the room, the thread's stack may still do.
-        if let Ok(stack) = corosensei::stack::DefaultStack::new((64 << 20) + 2048 * nodes) {
-            return corosensei::on_stack(stack, work);
+/// Where a pass from `root` that stops at `floor` would end.
+pub(super) fn ends_below(root: Arc<Node>, floor: Moment) -> Vec<Arc<Node>> {
+    let (mut waiting, mut ends) = (BTreeMap::from([(root.made, root)]), Vec::new());
+    while let Some((_, node)) = waiting.pop_last() {
+        if is_end(&node, floor) {
+            ends.push(node);
+        } else {
+            waiting.extend(node.tracked_inputs().map(|input| (input.made, Arc::clone(input))));
         }
     }
-    work()
+    ends
+}
+
+fn is_end(node: &Node, floor: Moment) -> bool {
+    node.variable().is_some() || node.made < floor
+}
+
+fn run(
+    root: &Arc<Node>,
+    upstream: Gradient,
+    floor: Moment,
+    mut pending: Pending,
+) -> Result<Vec<(Arc<Node>, Gradient)>> {
+    modes::hidden(|| {
+        let mut ends = Vec::new();
+        pending.add(root, upstream)?;
+        while let Some((node, gradient)) = pending.take_latest() {
+            if is_end(&node, floor) {
+                ends.push((node, gradient));
+            } else {
+                pending.pass_on(&node, gradient)?;
+            }
+        }
+        Ok(ends)
+    })
 }

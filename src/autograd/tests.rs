@@ -8,10 +8,10 @@ use std::cell::Cell;
 use anyhow::{Context, ensure};
 use candle_core::{DType, Device, Result, Storage, Tensor, Var, bail};
 use table::results::{comparable, error, error_above, for_each, rounding, views};
-use table::{DTYPES, Random, Role, Row, device, random_row, rows, upstream};
+use table::{DTYPES, Random, Role, Row, device, methods, random_row, rows, upstream};
 
 use super::{Gradient, Gradients, Kernels, Operator, Upstream, apply, pass};
-use crate::base::{AS_IF_ON_METAL, Operand};
+use crate::base::{AS_IF_ON_METAL, Moment, Operand};
 use crate::cpu::AS_IF_WITH_BF16;
 use crate::{AdamW, Linear, Module, Optimizer, Precision, with_precision};
 
@@ -28,11 +28,11 @@ fn a_strided_upstream_gradient_reads_as_its_copy() {
         let leaves = row.tracked(&row.tensors(DType::F64, &device())?)?;
         let (output, expected) = ((row.call)(&leaves)?, row.results_through(&leaves, &leaves)?);
         for view in views(&upstream(&output)?)? {
-            let mut collected = pass::run(&output, Gradient::Shared(view), Default::default())?;
-            for (leaf, expected) in
-                leaves.iter().filter(|leaf| leaf.is_variable()).zip(&expected[1..])
-            {
-                let gradient = collected.remove(&leaf.id()).context("a gradient is missing")?;
+            let variables = leaves.iter().filter(|leaf| leaf.is_variable()).map(Moment::of);
+            let gradients =
+                pass::between(&output, Gradient::Shared(view), Moment::default(), variables)?;
+            for (gradient, expected) in gradients.into_iter().zip(&expected[1..]) {
+                let gradient = gradient.context("a gradient is missing")?;
                 ensure!(error(&comparable(&gradient.into_tensor()?)?, expected) < 1e-14);
             }
         }
@@ -58,6 +58,23 @@ fn the_route_for_untracked_metal_tensors_gives_the_same_values() {
             let output = as_if_on_metal(|| crate::no_grad(|| (row.call)(&tensors)))?;
             let gap = error(&comparable(&output)?, &expected);
             ensure!(gap < 1e-5 && !output.track_op(), "off by {gap:e}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn the_rules_give_the_same_gradients_in_plain_candle_calls() {
+    for_each(methods().into_iter().filter(Row::is_small), |row| {
+        let leaves = row.tracked(&row.tensors(DType::F64, &Device::Cpu)?)?;
+        let output = (row.call)(&leaves)?;
+        let loss = (&output * upstream(&output)?)?;
+        let (expected, actual) =
+            (crate::backward(&loss)?, as_if_on_metal(|| crate::backward(&loss))?);
+        for leaf in leaves.iter().filter(|leaf| leaf.is_variable()) {
+            let [actual, expected] =
+                [&actual, &expected].map(|grads| comparable(grads.get(leaf).context("missing")?));
+            ensure!(error(&actual?, &expected?) < 1e-13);
         }
         Ok(())
     });
@@ -135,9 +152,8 @@ fn random_calls_agree_with_the_f64_composition_or_are_errors() {
             row.results_through(&arguments, &leaves)?,
             as_if_on_metal(|| row.exact_results(&tensors))?,
         );
-        // Candle's derivative of erf has a constant of eight digits.
-        let tolerance = if row.op.starts_with("gelu_erf") { 1e-7 } else { 1e-11f64 }
-            .max(rounding(dtype) * if dtype == DType::F32 { 1000.0 } else { 8.0 });
+        let tolerance =
+            1e-11f64.max(rounding(dtype) * if dtype == DType::F32 { 1000.0 } else { 8.0 });
         for (which, (actual, exact)) in results.iter().zip(exact).enumerate() {
             // The inputs are of order 1, and a gradient may cancel to far less.
             let gap = error_above(actual, &exact, 1.0);
@@ -179,7 +195,6 @@ fn inputs_of_any_wrong_shape_never_panic() {
                     &device(),
                 )?);
             }
-            // Candle's own backwards of empty tensors can fail, so only a panic counts here.
             let _ = (row.call)(&row.tracked(&tensors)?).and_then(|output| crate::backward(&output));
             Ok(())
         },

@@ -3,18 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::Tensor;
 
-use super::lock;
+use super::{Moment, lock};
 
-/// How many changes there have been.
-static CLOCK: AtomicU64 = AtomicU64::new(0);
+/// The moment of the latest change of all.
+static LATEST: AtomicUsize = AtomicUsize::new(0);
 
 /// By the address of a storage. An entry that outlives its storage does no harm: whatever is made at
 /// that address is saved at a later time.
-static CHANGED_AT: Mutex<BTreeMap<usize, u64>> = Mutex::new(BTreeMap::new());
+static CHANGED_AT: Mutex<BTreeMap<usize, Moment>> = Mutex::new(BTreeMap::new());
 
 /// The same for a tensor and all its views, while one of them lives.
 pub(crate) fn storage_address(tensor: &Tensor) -> usize {
@@ -23,36 +23,15 @@ pub(crate) fn storage_address(tensor: &Tensor) -> usize {
 
 /// Call this before changing a tensor that users can hold.
 pub(crate) fn note_change(tensor: &Tensor) {
-    let address = storage_address(tensor);
-    lock(&CHANGED_AT).insert(address, CLOCK.fetch_add(1, Ordering::SeqCst) + 1);
+    let (address, now) = (storage_address(tensor), Moment::now());
+    lock(&CHANGED_AT).insert(address, now);
+    LATEST.fetch_max(now.0, Ordering::SeqCst);
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Moment(u64);
-
-impl Moment {
-    pub fn now() -> Self {
-        Self(CLOCK.load(Ordering::SeqCst))
+pub(crate) fn has_changed_since(moment: Moment, tensor: &Tensor) -> bool {
+    if LATEST.load(Ordering::SeqCst) < moment.0 {
+        return false;
     }
-
-    /// Fails if one of the tensors that `op` has held since this moment has changed.
-    pub fn require_unchanged<'a>(
-        self,
-        op: &str,
-        saved: impl IntoIterator<Item = &'a Tensor>,
-    ) -> Result<()> {
-        if self == Self::now() {
-            return Ok(());
-        }
-        for tensor in saved {
-            let address = storage_address(tensor);
-            if lock(&CHANGED_AT).get(&address).is_some_and(|&time| time > self.0) {
-                bail!(
-                    "{op}: a tensor of shape {:?} that backward needs was changed in place after forward, by an optimizer's step or as a running statistic; expected every backward before the step, or a new forward after it",
-                    tensor.dims()
-                )
-            }
-        }
-        Ok(())
-    }
+    let address = storage_address(tensor);
+    lock(&CHANGED_AT).get(&address).is_some_and(|&changed| changed > moment)
 }

@@ -7,6 +7,7 @@ use std::cell::Cell;
 
 use candle_core::DType;
 
+use super::pauses::Pauses;
 use super::random::RngState;
 
 /// What a model is being run for. [`mode`] tells, so that a layer needs no flag passed down to it.
@@ -62,26 +63,7 @@ pub(crate) fn current() -> Modes {
     MODES.get()
 }
 
-/// Runs `work` with no gradients: the crate's ops record nothing, and return untracked tensors.
-///
-/// Candle's own ops still track a variable that they are given. The mode holds on this thread until
-/// `work` returns or panics, and does not follow work to other threads. On a rayon worker it also
-/// reaches any task that rayon runs there while one of Candle's own ops waits, so do not train and
-/// evaluate in one pool at the same time.
-///
-/// ```
-/// use candle_core::{Device, Var};
-/// use candle_fused::{no_grad, ops};
-///
-/// let x = Var::new(&[1f32, 2.0], &Device::Cpu)?;
-/// assert!(!no_grad(|| ops::silu(&x))?.track_op());
-/// # Ok::<(), candle_core::Error>(())
-/// ```
-pub fn no_grad<T>(work: impl FnOnce() -> T) -> T {
-    scoped(Modes { no_grad: true, ..current() }, work)
-}
-
-/// Whether the crate's ops record gradients here: false inside [`no_grad`].
+/// Whether the crate's ops record gradients here: false inside [`no_grad`](crate::no_grad).
 pub fn is_grad_enabled() -> bool {
     !current().no_grad
 }
@@ -94,13 +76,13 @@ pub fn is_grad_enabled() -> bool {
 /// - BatchNorm uses the batch's statistics, and updates the running ones.
 /// - Dropout acts at the config's rates.
 ///
-/// Layers that take a `train` flag follow that flag. The mode reaches as far as [`no_grad`] does.
+/// Layers that take a `train` flag follow that flag. The mode reaches as far as [`no_grad`](crate::no_grad) does.
 pub fn training<T>(work: impl FnOnce() -> T) -> T {
     scoped(Modes { purpose: Mode::Training, ..current() }, work)
 }
 
 /// Runs `work` for a held-out loss: with all positions and no caches, as in [`training`], but with
-/// running statistics and no dropout. Add [`no_grad`] if no backward will follow.
+/// running statistics and no dropout. Add [`no_grad`](crate::no_grad) if no backward will follow.
 pub fn evaluating<T>(work: impl FnOnce() -> T) -> T {
     scoped(Modes { purpose: Mode::Evaluation, ..current() }, work)
 }
@@ -116,7 +98,7 @@ pub fn mode() -> Mode {
 /// Sums stay in f32 and tensors keep their dtype, so any f32 model runs under it unedited. Hardware that
 /// would gain nothing ignores it, and so do products too small to gain, f64, and Candle's own `matmul`.
 /// An op keeps the precision of its forward for its backward, wherever that is called. The mode reaches
-/// as far as [`no_grad`] does.
+/// as far as [`no_grad`](crate::no_grad) does.
 ///
 /// ```
 /// use candle_core::{DType, Device, Tensor};
@@ -141,23 +123,34 @@ pub(crate) fn allows_bf16(dtypes: [DType; 2]) -> bool {
 
 /// Runs `work` under `modes`.
 pub(crate) fn scoped<T>(modes: Modes, work: impl FnOnce() -> T) -> T {
-    let _restore = Restore(&MODES, MODES.replace(modes));
+    let _restore = Restore(switch_to, switch_to(modes));
     work()
 }
 
-/// Puts a thread's value back, also after a panic.
-struct Restore<T: Copy + 'static>(&'static std::thread::LocalKey<Cell<T>>, T);
+/// Sets this thread's modes, and returns those that it had.
+fn switch_to(modes: Modes) -> Modes {
+    let earlier = MODES.replace(modes);
+    match (earlier.no_grad, modes.no_grad) {
+        (false, true) => Pauses::of_this_thread().begin(),
+        (true, false) => Pauses::of_this_thread().end(),
+        _ => {}
+    }
+    earlier
+}
+
+/// Sets a thread's value back, also after a panic.
+struct Restore<T: Copy>(fn(T) -> T, T);
 
 impl<T: Copy> Drop for Restore<T> {
     fn drop(&mut self) {
-        self.0.set(self.1);
+        self.0(self.1);
     }
 }
 
 impl ThreadState {
     /// Runs `work` in this state, in place of the thread's own.
     pub fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        let _restore = Restore(&STREAM, STREAM.replace(self.stream));
+        let _restore = Restore(|stream| STREAM.replace(stream), STREAM.replace(self.stream));
         scoped(self.modes, work)
     }
 }

@@ -13,9 +13,9 @@ mod simd;
 mod walk;
 
 pub(crate) use buffer::{
-    Bytes, GROUP, Input, Output, Reader, Scratch, Values, WORTH_ASKING, Writer, allocate, copy_of,
-    filled, gradient_from, keep_freed_memory, modify, require_room, storage_from, to_cache_line,
-    values, wide,
+    Bytes, Elementwise, GROUP, Input, Output, Reader, Scratch, Values, WORTH_ASKING, Writer,
+    allocate, copy_of, filled, gradient_from, keep_freed_memory, modify, require_room,
+    storage_from, to_cache_line, values, wide,
 };
 pub(crate) use long_sum::LongSum;
 #[cfg(test)]

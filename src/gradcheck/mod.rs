@@ -74,6 +74,7 @@ pub struct GradCheck {
     atol: Option<f64>,
     seed: u64,
     fast: bool,
+    stock_backward: bool,
     dtype: DType,
 }
 
@@ -86,7 +87,15 @@ impl Default for GradCheck {
 impl GradCheck {
     /// An element-wise check in f64.
     pub fn new() -> Self {
-        Self { eps: None, rtol: None, atol: None, seed: 0, fast: false, dtype: DType::F64 }
+        Self {
+            eps: None,
+            rtol: None,
+            atol: None,
+            seed: 0,
+            fast: false,
+            stock_backward: false,
+            dtype: DType::F64,
+        }
     }
 
     /// Sets the step of the finite differences.
@@ -116,6 +125,12 @@ impl GradCheck {
     /// more than 65,536 elements can only be checked this way.
     pub fn fast(self, fast: bool) -> Self {
         Self { fast, ..self }
+    }
+
+    /// Checks the gradients of Candle's `loss.backward()`, instead of those of
+    /// [`backward`](crate::backward). They differ where `f` ends in Candle's own ops.
+    pub fn stock_backward(self, stock_backward: bool) -> Self {
+        Self { stock_backward, ..self }
     }
 
     /// Checks in this dtype, for an op that has no f64 path. Unless they are set, the step and the
@@ -197,7 +212,7 @@ impl GradCheck {
             CHECK.shape("y_grad", y_grad, y.dims())?;
             to_host(&y_grad.detach().to_dtype(y.dtype())?)
         })?;
-        let gradients = probe.backprop()?;
+        let gradients = probe.backprop(self.stock_backward)?;
         let reports = inputs.iter().map(|(name, var)| {
             let backprop =
                 gradients.as_ref().and_then(|all| all.get(var)).map(to_host).transpose()?;

@@ -109,12 +109,15 @@ impl<'a> Probe<'a> {
     }
 
     /// The gradients by backpropagation, or `None` if Candle gave up on a cut graph.
-    pub fn backprop(&self) -> Result<Option<GradStore>> {
+    pub fn backprop(&self, is_stock: bool) -> Result<Option<GradStore>> {
         let y = (self.f)()?;
         if y.elem_count() == 0 {
             return Ok(None);
         }
         let objective = (&y * from_host(&self.upstream, &y)?)?;
+        if !is_stock {
+            return crate::autograd::backward(&objective).map(Some);
+        }
         // Candle panics when a backward returns `None` for an intermediate.
         match catch_unwind(AssertUnwindSafe(|| objective.backward())) {
             Ok(gradients) => gradients.map(Some),

@@ -9,7 +9,7 @@ use super::rule::Rule;
 use crate::autograd::StepGradients;
 use crate::base::{compute_dtype, require};
 use crate::primitives::gradients::{self, Addition};
-use crate::primitives::{filled_like, zeros};
+use crate::primitives::zeros;
 
 /// What a micro-batch's gradients are multiplied by. With no tokens, they are only those that other ranks have sent.
 fn weight_of(tokens: usize) -> f64 {
@@ -21,17 +21,30 @@ impl<P: Rule> Driver<P> {
     ///
     /// `loss` is a mean over `tokens` things: the targets that are not ignored, or the samples. Each
     /// micro-batch is weighted by that count, so [`step_accumulated`](Self::step_accumulated) takes the
-    /// step of one large batch. A micro-batch of no tokens adds nothing.
+    /// step of one large batch. A micro-batch of no tokens adds nothing. Any other must reach at least one
+    /// of the optimizer's variables.
     pub fn accumulate(&mut self, loss: &Tensor, tokens: usize) -> Result<()> {
-        let group = &self.ranks.group;
-        let loss = match tokens {
-            1.. => self.scaled(loss)?,
-            // The other ranks' losses still depend on this one's samples. Candle would drop a plain `* 0.0`.
-            0 if group.shares_statistics() => loss.mul(&filled_like(0.0, loss)?)?,
-            0 => return Ok(()),
-        };
+        match tokens {
+            1.. => self.add_loss(loss, tokens, Self::require_some_gradient),
+            // The other ranks' losses still depend on this one's samples.
+            0 if self.ranks.group.shares_statistics() => {
+                self.add_loss(&(loss * 0.0)?, 0, |_, _| Ok(()))
+            }
+            0 => Ok(()),
+        }
+    }
+
+    /// Runs backward, and adds the gradients if they pass `check`.
+    pub(super) fn add_loss(
+        &mut self,
+        loss: &Tensor,
+        tokens: usize,
+        check: fn(&Self, &GradStore) -> Result<()>,
+    ) -> Result<()> {
+        let (loss, group) = (self.scaled(loss)?, &self.ranks.group);
         let grads =
             group.weighing(weight_of(tokens), || StepGradients::of(&loss, std::iter::empty()))?;
+        check(self, &grads.store)?;
         self.add(&grads.store, tokens, &|var| grads.gives_up(var), &|var| grads.complete(var))
     }
 

@@ -19,6 +19,7 @@ use crate::primitives::{copy_of, home, untracked};
 ///
 /// - A step changes each variable in place, in one pass. After an error nothing has changed.
 /// - A variable without a gradient is left alone, and its own step count does not advance.
+/// - A step in which no variable has a gradient would train nothing, and is an error.
 /// - An f16 or bf16 variable has f32 moments, and 16 more bits for each value. So updates far below
 ///   its precision add up, as they would in an f32 copy.
 ///
@@ -106,13 +107,13 @@ impl<P: Rule> Optimizer for Driver<P> {
     fn backward_step(&mut self, loss: &Tensor) -> Result<()> {
         let is_allowed = self.require_nothing_accumulated();
         if self.ranks.is_parallel() {
-            let own = is_allowed.and_then(|()| self.accumulate(loss, 1));
+            let own = is_allowed.and_then(|()| self.add_loss(loss, 1, |_, _| Ok(())));
             return self.step_together(own);
         }
         is_allowed?;
         let (loss, factor) = (self.scaled(loss)?, 1.0 / self.loss_scale());
         if self.run.max_norm.is_some() {
-            return self.update(&crate::autograd::pass::backward(&loss)?, factor, &|_| Ok(()));
+            return self.update(&crate::autograd::backward(&loss)?, factor, &|_| Ok(()));
         }
         let grads = StepGradients::of(&loss, self.slots.iter().map(|slot| slot.var.as_tensor()))?;
         self.update(&grads.store, factor, &|var| grads.complete(var))
@@ -267,6 +268,21 @@ impl<P: Rule> Driver<P> {
         Ok(())
     }
 
+    pub(super) fn require_some_gradient(&self, grads: &GradStore) -> Result<()> {
+        require!(
+            Self::CHECK,
+            !self.slots.is_empty(),
+            "the optimizer has no variables, so a step would train nothing; expected it to be made after the model, which fills the VarMap"
+        );
+        require!(
+            Self::CHECK,
+            self.slots.iter().any(|slot| grads.get(&slot.var).is_some()),
+            "none of the optimizer's {} variables has a gradient, so a step would train nothing; expected a loss that is computed from them, outside no_grad and with no detach in between",
+            self.slots.len()
+        );
+        Ok(())
+    }
+
     pub(super) fn scaled(&self, loss: &Tensor) -> Result<Tensor> {
         self.run.loss_scale.map_or(Ok(loss.clone()), |scale| loss * scale.factor)
     }
@@ -327,6 +343,7 @@ impl<P: Rule> Driver<P> {
     /// The checked gradients, and the updates that this rank makes of them.
     fn prepare(&self, grads: &GradStore) -> Result<(BySlot<Tensor>, BySlot<Update>)> {
         self.groups.iter().try_for_each(|group| group.params.check(P::NAME))?;
+        self.require_some_gradient(grads)?;
         let (gradients, scheduled) = (self.checked(grads)?, self.run.schedule.factor(self.steps()));
         let mut updates = Vec::new();
         for (at, gradient) in gradients.iter().filter(|(at, _)| self.ranks.updates(*at)).cloned() {

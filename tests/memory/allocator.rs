@@ -10,6 +10,7 @@ struct Counting;
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
+static EVER: AtomicUsize = AtomicUsize::new(0);
 static CAP: AtomicUsize = AtomicUsize::new(usize::MAX / 2);
 
 /// The crate does not ask ahead for less than this, so such blocks may go a little past the cap.
@@ -23,6 +24,7 @@ unsafe impl GlobalAlloc for Counting {
         if LIVE.load(Relaxed) + size > CAP.load(Relaxed) + if size < SMALL { SLACK } else { 0 } {
             return std::ptr::null_mut();
         }
+        EVER.fetch_add(size, Relaxed);
         PEAK.fetch_max(LIVE.fetch_add(size, Relaxed) + size, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
@@ -44,6 +46,13 @@ pub fn bytes<T>(work: impl FnOnce() -> Result<T>) -> Result<(usize, usize)> {
     PEAK.store(before, Relaxed);
     let _result = work()?;
     Ok((PEAK.load(Relaxed) - before, LIVE.load(Relaxed).saturating_sub(before)))
+}
+
+/// The bytes that `work` allocates in all.
+pub fn all_bytes<T>(work: impl FnOnce() -> Result<T>) -> Result<usize> {
+    let before = EVER.load(Relaxed);
+    work()?;
+    Ok(EVER.load(Relaxed) - before)
 }
 
 /// Runs `work` with so many bytes left.

@@ -61,7 +61,10 @@ fn a_segment_that_cannot_be_replayed_is_an_error() -> Result<()> {
     let captured = weight.clone();
     let y = checkpoint(move |xs| &xs[0] * captured.as_tensor(), &xs)?;
     weight.set(&random(2, &[64], F32))?;
-    assert_error(y.backward(), "its variables may not change");
+    assert_error(
+        y.backward(),
+        "checkpoint: a tensor of shape [64] that backward needs was changed",
+    );
     Ok(())
 }
 
@@ -225,13 +228,13 @@ fn a_panic_in_a_segment_reaches_the_caller_and_ends_its_modes() -> Result<()> {
 }
 
 #[test]
-fn a_tensor_that_leaves_its_segment_by_another_way_is_an_error() -> Result<()> {
-    let (x, kept) = (tracked(random(0, &[3], F32)), Arc::new(std::sync::OnceLock::new()));
+fn a_tensor_that_leaves_its_segment_by_another_way_has_right_gradients() -> Result<()> {
+    let (x, kept) = (tracked(random(0, &[3], F64)), Arc::new(std::sync::OnceLock::new()));
     let cache = kept.clone();
-    let y = checkpoint(move |xs| &xs[0] * cache.get_or_init(|| ops::silu(&xs[0]).unwrap()), &[x])?;
-    for loss in [&y, kept.get().unwrap()] {
-        assert_error(loss.backward(), "a tensor that the segment made and kept");
-    }
+    let segment = move |xs: &[Tensor]| &xs[0] * cache.get_or_init(|| ops::silu(&xs[0]).unwrap());
+    let y = checkpoint(segment, std::slice::from_ref(&x))?;
+    let expected = gradient(&((&x * ops::silu(&x)?)? + ops::silu(&x)?)?, &x);
+    assert_close(&gradient(&(y + kept.get().unwrap())?, &x), &expected, 1e-14);
     Ok(())
 }
 

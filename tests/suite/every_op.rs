@@ -7,6 +7,7 @@ use candle_fused::loss::{Loss, Mse, Reduction};
 use candle_fused::{AdamW, Optimizer};
 
 use crate::fixtures;
+use crate::support::runs_with_gradient_graphs;
 use crate::table::results::{comparable, error, for_each, host, rounding, views};
 use crate::table::{DTYPES, Role, Row, device, rows, upstream, variable};
 
@@ -250,7 +251,7 @@ fn both_kinds_of_backward_agree_can_repeat_and_leave_the_inputs_alone() {
     });
 }
 
-/// A gradient that comes from another of the crate's ops may be overwritten, and Candle's may not.
+/// A gradient that only one op refers to may be overwritten, and a shared one may not.
 #[test]
 fn a_gradient_gives_the_same_bits_by_either_route() {
     for_each(rows(), |row| {
@@ -258,11 +259,11 @@ fn a_gradient_gives_the_same_bits_by_either_route() {
             let leaves = row.tracked(&row.tensors(dtype, &Device::Cpu)?)?;
             let output = (row.call)(&leaves)?;
             let loss = |y: &Tensor| Mse::new().reduction(Reduction::None).forward(y, &upstream(y)?);
-            let (direct, through_candle) =
-                (loss(&output)?.backward()?, loss(&output.copy()?)?.backward()?);
+            let shared = candle_fused::ops::add(&output, &output.zeros_like()?)?;
+            let (direct, through_sum) = (loss(&output)?.backward()?, loss(&shared)?.backward()?);
             for leaf in leaves.iter().filter(|leaf| leaf.is_variable()) {
                 let [a, b] =
-                    [&direct, &through_candle].map(|grads| comparable(grads.get(leaf).unwrap()));
+                    [&direct, &through_sum].map(|grads| comparable(grads.get(leaf).unwrap()));
                 ensure!(a? == b?, "{dtype:?}");
             }
         }
@@ -396,20 +397,12 @@ fn an_input_on_another_device_is_an_error() {
 
 #[test]
 fn second_derivatives_are_right() -> Result<()> {
-    const KEEP_GRAPHS: &str = "CANDLE_GRAD_DO_NOT_DETACH";
-    if std::env::var_os(KEEP_GRAPHS).is_none() {
-        let mut child = std::process::Command::new(std::env::current_exe()?);
-        let output = child
-            .args(["--exact", "every_op::second_derivatives_are_right"])
-            .env(KEEP_GRAPHS, "1")
-            .output()?;
-        let printed = String::from_utf8_lossy(&output.stdout);
-        ensure!(printed.contains("1 passed"), "{printed}");
+    if !runs_with_gradient_graphs("every_op::second_derivatives_are_right")? {
         return Ok(());
     }
     for_each(small_rows().filter(|row| row.has_slopes), |row| {
-        // These are the compositions. Candle's derivative of erf has a constant of eight digits.
-        check_against_pytorch(row, &Device::Cpu, 1e-7)?;
+        // These are the compositions.
+        check_against_pytorch(row, &Device::Cpu, F64_TOLERANCE)?;
         let first_gradient = |xs: &[Tensor]| {
             let output = (row.call)(xs)?;
             let grads = candle_fused::backward(&(output.sqr()? * upstream(&output)?)?)?;

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use serde::Deserialize;
 
-use crate::table::{Row, rows, upstream};
+use crate::table::{Row, methods, rows, upstream};
 
 #[derive(Deserialize)]
 struct Fixture {
@@ -69,7 +69,7 @@ impl Summary {
 
 #[test]
 fn every_row_has_a_fixture_of_its_own() {
-    assert_eq!(rows().len(), FIXTURES.len());
+    assert_eq!(rows().len() + methods().len(), FIXTURES.len());
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn every_row_has_a_fixture_of_its_own() {
 fn export_rows() -> Result<()> {
     let folder = PathBuf::from(std::env::var("EXPORT_DIR")?);
     let mut manifest = Vec::new();
-    for (number, row) in rows().iter().enumerate() {
+    for (number, row) in rows().iter().chain(&methods()).enumerate() {
         let tensors = row.tensors(DType::F64, &Device::Cpu)?;
         let upstream = ("upstream", upstream(&(row.call)(&tensors).with_context(|| row.name())?)?);
         let (names, tracked): (Vec<_>, Vec<_>) =

@@ -8,10 +8,14 @@ mod table;
 #[path = "../../examples/finetune/trainee.rs"]
 mod trainee;
 
+mod candle_faults;
+mod changed_values;
 mod checker;
 mod checkpoints;
+mod custom_ops;
 mod drop_in;
 mod errors;
+mod every_method;
 mod every_op;
 mod fixtures;
 mod gathered_checks;
@@ -22,6 +26,7 @@ mod layout;
 mod lora;
 mod models;
 mod modes;
+mod no_grad;
 mod optimizer;
 mod passes;
 mod paths;

@@ -1,13 +1,13 @@
-//! `backward` and `checkpoint` must give the gradients of a plain `loss.backward()`.
+//! `backward`, `checkpoint` and a plain `loss.backward()`: their gradients, their errors and their limits.
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use candle_core::DType::{F32, F64};
 use candle_core::backprop::GradStore;
-use candle_core::{Device, Module, Tensor, Var, bail};
+use candle_core::{DType, Device, Module, Tensor, Var, bail};
 use candle_fused::{
-    AdamW, BackwardHooked, Embedding, Linear, Optimizer, backward, checkpoint, ops,
+    AdamW, BackwardHooked, Embedding, Linear, Optimizer, backward, checkpoint, no_grad, ops,
 };
 
 use crate::support::*;
@@ -170,7 +170,70 @@ fn a_weight_that_changes_before_backward_is_an_error() -> Result<()> {
     Ok(())
 }
 
-/// The limits that docs/training.md gives.
+#[test]
+fn a_step_that_would_train_nothing_is_an_error() -> Result<()> {
+    let [own, other] = [0, 1].map(|seed| tracked(random(seed, &[2], F32)));
+    let mut early = AdamW::new_lr(Vec::new(), 0.1)?;
+    assert_error(early.backward_step(&own.sqr()?), "expected it to be made after the model");
+    let mut optimizer = AdamW::new_lr(vec![Var::from_tensor(&own)?], 0.1)?;
+    for loss in [other.sqr()?, own.detach().sqr()?, no_grad(|| own.sqr())?] {
+        let expected = "none of the optimizer's 1 variables has a gradient";
+        assert_error(optimizer.backward_step(&loss), expected);
+        assert_error(optimizer.step(&backward(&loss)?), expected);
+        assert_error(optimizer.accumulate(&loss, 3), expected);
+        optimizer.accumulate(&loss, 0)?;
+        optimizer.step_accumulated()?;
+    }
+    assert_eq!((early.steps(), optimizer.steps()), (0, 0));
+    optimizer.backward_step(&(&own * 0.0)?)?;
+    assert_eq!(optimizer.steps(), 1);
+    Ok(())
+}
+
+#[test]
+fn empty_tensors_get_and_give_gradients_of_zeros() -> Result<()> {
+    let (x, w) = (tracked(random(0, &[3, 4], F64)), tracked(random(1, &[4, 2], F64)));
+    let none = x.narrow(0, 1, 0)?;
+    let grads = backward(&none.matmul(&w)?.tanh()?)?;
+    assert_eq!(values(grads.get(&x).unwrap()), [0.0; 12]);
+    assert_eq!(values(grads.get(&w).unwrap()), [0.0; 8]);
+    let grads = backward(&x.narrow(1, 0, 0)?.matmul(&w.narrow(0, 0, 0)?)?)?;
+    assert_eq!(values(grads.get(&w).unwrap()), [0.0; 8]);
+    Ok(())
+}
+
+#[test]
+fn the_gradient_of_a_broadcast_half_is_added_up_in_f32() -> Result<()> {
+    for dtype in [DType::BF16, DType::F16] {
+        let bias = tracked(filled(0.0, 3, dtype));
+        let grads = backward(&filled(0.0, (4096, 3), dtype).broadcast_add(&bias)?)?;
+        assert_eq!(values(grads.get(&bias).unwrap()), [4096.0; 3]);
+    }
+    Ok(())
+}
+
+#[test]
+fn backward_needs_no_stack_for_depth() {
+    let chain = || -> Result<()> {
+        let start = Var::zeros(2, F32, &Device::Cpu)?;
+        let last = (0..200_000).try_fold(start.as_tensor().clone(), |state, _| state.tanh())?;
+        assert_eq!(values(backward(&last)?.get(&start).unwrap()), [1.0; 2]);
+        // Candle would free its chain by recursion. Under one of the crate's ops it is freed in a loop.
+        let loss = ops::add(&last, &last)?;
+        drop(last);
+        assert_eq!(values(backward(&loss)?.get(&start).unwrap()), [2.0; 2]);
+        Ok(())
+    };
+    std::thread::Builder::new()
+        .stack_size(256 << 10)
+        .spawn(chain)
+        .unwrap()
+        .join()
+        .unwrap()
+        .unwrap();
+}
+
+/// The limits that docs/limits.md gives.
 #[test]
 fn deep_graphs_fit_a_stack_of_eight_megabytes() {
     let recurrence =

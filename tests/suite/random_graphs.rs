@@ -1,5 +1,5 @@
 //! Seeded random graphs of the crate's ops, Candle's, checkpoints and hooks, against the same maths in
-//! plain Candle calls.
+//! those of Candle's calls whose own backward is right.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use candle_core::DType::F64;
 use candle_core::backprop::GradStore;
-use candle_core::{D, Module, Result, Tensor, bail};
+use candle_core::{D, DType, IndexOp, Module, Result, Tensor, bail};
 use candle_fused::{BackwardHooked, Linear, backward, checkpoint, manual_seed, no_grad, ops};
 
 use crate::support::*;
@@ -47,6 +47,14 @@ enum Op {
     CandleGate,
     CandleView,
     CandleCut,
+    /// Candle's own backward is wrong or missing for these, so the reference spells them otherwise.
+    CandleSlices,
+    CandleKinks,
+    CandleTies,
+    CandlePools,
+    CandleWindows,
+    CandleScatter,
+    CandleNoGrad,
 }
 
 fn random_steps(random: &mut Random, earlier: usize, depth: usize, hooks: &mut usize) -> Vec<Step> {
@@ -79,7 +87,20 @@ fn random_steps(random: &mut Random, earlier: usize, depth: usize, hooks: &mut u
                     Dropout,
                     NoGrad,
                 ];
-                let theirs = [CandleAdd, CandleProduct(weight), CandleGate, CandleView, CandleCut];
+                let theirs = [
+                    CandleAdd,
+                    CandleProduct(weight),
+                    CandleGate,
+                    CandleView,
+                    CandleCut,
+                    CandleSlices,
+                    CandleKinks,
+                    CandleTies,
+                    CandlePools,
+                    CandleWindows,
+                    CandleScatter,
+                    CandleNoGrad,
+                ];
                 Step::Op(random.pick(&[&ours[..], &theirs].concat()), values)
             }
         }
@@ -148,12 +169,30 @@ impl Model {
             )?),
             Op::Dropout => ops::dropout(a, 0.25),
             Op::NoGrad => ops::add(&no_grad(|| ops::silu(a))?, b),
+            Op::CandleCut => a.detach() + (b * 0.0)? + c,
+            Op::CandleSlices => {
+                let steps = [a.i((.., 2))?, b.t()?.i((.., .., 0))?, a.i((.., 1))?];
+                Tensor::stack(&steps, 1)
+            }
+            Op::CandleKinks => (a - b)?.relu()?.abs()? + a.maximum(b)?,
+            Op::CandleTies => Tensor::stack(&[a, b, a], 0)?.max(0),
+            Op::CandlePools => {
+                let pooled = a.unsqueeze(0)?.avg_pool2d_with_stride((3, 2), (1, 2))?;
+                pooled.upsample_nearest2d(3, 4)?.squeeze(0)? + a
+            }
+            Op::CandleWindows => a.pad_with_zeros(2, 0, 1)?.unfold(2, 2, 1)?.sum(3),
+            Op::CandleScatter => {
+                let first = Tensor::zeros((2, 3, 1), DType::U32, a.device())?;
+                a.scatter(&first, &b.narrow(2, 3, 1)?.contiguous()?, 2)
+            }
+            Op::CandleNoGrad => no_grad(|| [a.sin()])[0].as_ref().unwrap() + b,
             _ => self.compose(op, [a, b, c]),
         }
     }
 
     fn compose(&self, op: Op, [a, b, c]: [&Tensor; 3]) -> Result<Tensor> {
         let softmax = candle_nn::ops::softmax::<D>;
+        let share = |mask: Tensor| mask.to_dtype(F64);
         let heads = |x: &Tensor| x.reshape((2, 3, 2, 2))?.transpose(1, 2)?.contiguous();
         match op {
             Op::Linear(at) => {
@@ -172,7 +211,26 @@ impl Model {
             Op::CandleProduct(at) => a.broadcast_matmul(&self.weights[at]),
             Op::CandleGate => a * b.tanh()?,
             Op::CandleView => a.reshape((2, 4, 3))?.t()?.contiguous(),
-            Op::CandleCut => a.detach() + (b * 0.0)? + c,
+            Op::CandleCut => a.detach() + (b * b.zeros_like()?)? + c,
+            Op::CandleSlices => {
+                Tensor::cat(&[a.narrow(1, 2, 1)?, b.narrow(1, 0, 1)?, a.narrow(1, 1, 1)?], 1)
+            }
+            Op::CandleKinks => {
+                let (above, tied) = (share(a.gt(b)?)?, (share(a.eq(b)?)? * 0.5)?);
+                let of_a = (&above + tied)?;
+                ((a - b)? * above)? + (a * &of_a)? + (b * (1.0 - of_a)?)?
+            }
+            Op::CandleTies => {
+                let of_a = (share(a.gt(b)?)? + (share(a.eq(b)?)? * (2.0 / 3.0))?)?;
+                b + ((a - b)? * of_a)?
+            }
+            Op::CandlePools => {
+                let pairs = a.reshape((2, 3, 2, 2))?;
+                pairs.broadcast_add(&pairs.mean_keepdim((1, 3))?)?.reshape(&DIMS)
+            }
+            Op::CandleWindows => a + a.narrow(2, 1, 3)?.pad_with_zeros(2, 0, 1)?,
+            Op::CandleScatter => Tensor::cat(&[b.narrow(2, 3, 1)?, a.narrow(2, 1, 3)?], 2),
+            Op::CandleNoGrad => a.detach().sin()? + b,
         }
     }
 
@@ -224,7 +282,7 @@ fn check_graph(seed: u64) -> Result<usize> {
         manual_seed(seed);
         let all = model.run(&steps, [&[random(8, &DIMS, F64)], &inputs[..]].concat())?;
         let loss = ((&all[all.len() - 1] * random(9, &DIMS, F64))? + all[all.len() / 2].sin()?)?;
-        Ok((model, loss))
+        Ok((model, if is_reference { loss } else { ops::add(&loss, &loss.zeros_like()?)? }))
     };
     let results = |model: &Model, loss: &Tensor, grads: GradStore| {
         let of_variables = variables

@@ -70,3 +70,16 @@ pub fn named(dtype: DType, names: &[(&str, usize)]) -> VarMap {
 pub fn get(vars: &VarMap, name: &str) -> Var {
     vars.data().lock().unwrap()[name].clone()
 }
+
+/// Whether Candle keeps the graphs of gradients here. If not, this runs `test` in a process where it does.
+pub fn runs_with_gradient_graphs(test: &str) -> anyhow::Result<bool> {
+    const KEEP_GRAPHS: &str = "CANDLE_GRAD_DO_NOT_DETACH";
+    if std::env::var_os(KEEP_GRAPHS).is_some() {
+        return Ok(true);
+    }
+    let mut child = std::process::Command::new(std::env::current_exe()?);
+    let output = child.args(["--exact", test]).env(KEEP_GRAPHS, "1").output()?;
+    let printed = String::from_utf8_lossy(&output.stdout);
+    anyhow::ensure!(printed.contains("1 passed"), "{printed}");
+    Ok(false)
+}

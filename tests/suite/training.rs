@@ -96,7 +96,8 @@ fn bad_options_are_errors() -> Result<()> {
     let nesterov = ParamsSGD { nesterov: true, ..Default::default() };
     assert_error(SGD::with_params(vec![], nesterov), "SGD: momentum is 0");
     assert_error(new().with_loss_scaling()?.step(&store([])), "with loss scaling, expected");
-    let (mut optimizer, loss) = (new(), tracked(filled(1.0, 1, F32)));
+    let loss = variable(filled(1.0, 1, F32));
+    let mut optimizer = AdamW::new_lr(vec![loss.clone()], 0.1)?;
     optimizer.accumulate(&loss, 3)?;
     assert_error(optimizer.backward_step(&loss), "the gradients of 3 tokens are accumulated");
     assert_error(optimizer.accumulate(&loss, usize::MAX), "expected a total below 2^64");
@@ -241,7 +242,7 @@ fn loss_scaling_saves_small_f16_gradients_and_finds_its_scale() -> Result<()> {
     (0..4).try_for_each(|_| optimizer.backward_step(&loss(8.0)?))?;
     assert_eq!((optimizer.skipped_steps(), optimizer.loss_scale()), (3, 4096.0));
     assert_eq!((values(&weight), optimizer.gradient_norm()), (vec![-8.0], Some(8.0)));
-    let nothing = filled(0.0, 1, F32);
+    let nothing = (weight.as_tensor() * 0.0)?;
     (0..1998).try_for_each(|_| optimizer.backward_step(&nothing))?;
     assert_eq!(optimizer.loss_scale(), 4096.0);
     optimizer.backward_step(&nothing)?;

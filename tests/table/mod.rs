@@ -3,6 +3,7 @@
 //! The tests, `check_grads` and the benchmark all read it.
 #![allow(dead_code, unused_imports, reason = "each user of the table needs a different part of it")]
 
+mod methods;
 pub mod ops;
 mod random;
 pub mod results;
@@ -10,6 +11,7 @@ mod rows;
 mod values;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
+pub use methods::methods;
 pub use random::random_row;
 pub use rows::rows;
 pub use values::{Random, Values};
@@ -107,7 +109,7 @@ impl Row {
         self.inputs[0].values = values;
         Self {
             op: format!("{}, {label}", self.op),
-            has_slopes: !matches!(values, Values::Ties | Values::Kinks),
+            has_slopes: !matches!(values, Values::Ties | Values::Kinks | Values::Whole(..)),
             ..self
         }
     }

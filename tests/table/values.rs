@@ -32,6 +32,8 @@ pub enum Values {
     Between(f64, f64),
     /// Multiples of 1/16, of either sign and never zero.
     Sixteenths,
+    /// Whole numbers from the first to the second.
+    Whole(i32, i32),
     /// A few whole numbers, minus infinity, and a NaN at every 53rd place.
     Ties,
     /// Where activations have kinks, and where their exponentials overflow.
@@ -60,6 +62,9 @@ impl Values {
             Self::Between(low, high) => low + (high - low) * random.unit(),
             Self::Sixteenths => {
                 (4 + random.below(20)) as f64 / if random.flip() { 16.0 } else { -16.0 }
+            }
+            Self::Whole(low, high) => {
+                f64::from(low) + random.below((high - low + 1) as usize) as f64
             }
             Self::Ties if position % 53 == 7 => f64::NAN,
             Self::Ties => random.pick(&[f64::NEG_INFINITY, -1.0, 0.0, 0.0, 1.0, 1.0, 2.0]),

@@ -9,6 +9,7 @@ use half::{bf16, f16};
 use super::memory::require_room;
 use super::output::Output;
 use super::scratch::to_cache_line;
+use super::strided::gathered;
 use crate::base::{compute_dtype, is_real};
 use crate::cpu::simd::intrinsics::prefetch;
 use crate::cpu::simd::{Half, Real, Stored};
@@ -36,9 +37,7 @@ impl<'a> Input<'a> {
         if layout.is_contiguous() {
             return Ok(Self { offset: layout.start_offset(), source: Source::Borrowed(storage) });
         }
-        // A broadcast view can be larger than memory, and Candle's copy would abort on it.
-        require_room(tensor.elem_count(), tensor.dtype())?;
-        Ok(Self { source: Source::Copied(data.to_dtype(layout, tensor.dtype())?), offset: 0 })
+        Ok(Self { source: Source::Copied(gathered(data, layout)?), offset: 0 })
     }
 
     /// An absent input reads as empty slices.

@@ -10,6 +10,8 @@ mod memory;
 mod output;
 mod scratch;
 #[allow(unsafe_code)]
+mod strided;
+#[allow(unsafe_code)]
 mod writer;
 
 pub(crate) use compact::{Bytes, GROUP};
@@ -19,4 +21,5 @@ pub(crate) use input::{Input, Reader, copy_of, values};
 pub(crate) use memory::{WORTH_ASKING, allocate, keep_freed_memory, require_room};
 pub(crate) use output::{Output, filled, gradient_from, storage_from};
 pub(crate) use scratch::{Scratch, to_cache_line};
+pub(crate) use strided::Elementwise;
 pub(crate) use writer::Writer;

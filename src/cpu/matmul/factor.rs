@@ -31,11 +31,28 @@ macro_rules! with_matrix {
 
 impl<'a, A: Real> Factor<'a, A> {
     /// `input` as a row-major matrix, or the transpose of that.
-    pub fn new(input: &'a Input, [rows, columns]: [usize; 2], transposes: bool) -> Self {
+    pub fn new(input: &'a Input, shape: [usize; 2], transposes: bool) -> Self {
+        Self::in_batch(input, 0, shape, transposes)
+    }
+
+    /// The same for one of several matrices that follow each other.
+    pub fn in_batch(
+        input: &'a Input,
+        matrix: usize,
+        [rows, columns]: [usize; 2],
+        transposes: bool,
+    ) -> Self {
+        let start = matrix * rows * columns;
         match input.elements() {
-            Elements::Same(data) => Self::Wide(Matrix::new(data, rows, columns).t_if(transposes)),
-            Elements::F16(data) => Self::F16(Matrix::new(data, rows, columns).t_if(transposes)),
-            Elements::BF16(data) => Self::BF16(Matrix::new(data, rows, columns).t_if(transposes)),
+            Elements::Same(data) => {
+                Self::Wide(Matrix::new(&data[start..], rows, columns).t_if(transposes))
+            }
+            Elements::F16(data) => {
+                Self::F16(Matrix::new(&data[start..], rows, columns).t_if(transposes))
+            }
+            Elements::BF16(data) => {
+                Self::BF16(Matrix::new(&data[start..], rows, columns).t_if(transposes))
+            }
             Elements::Absent => unreachable!("a product has both operands"),
         }
     }

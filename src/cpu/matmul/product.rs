@@ -75,6 +75,35 @@ impl<'a, A: Real> Product<'a, A> {
         }))
     }
 
+    /// Products of one shape, one after another in a new storage of `dtype`.
+    pub fn all_into_storage(products: Vec<Self>, dtype: DType) -> Result<Storage> {
+        Ok(Storage::Cpu(match dtype {
+            DType::F16 => Self::all_stored(products, Target::F16)?,
+            DType::BF16 => Self::all_stored(products, Target::BF16)?,
+            _ => Self::all_stored(products, Target::Wide)?,
+        }))
+    }
+
+    fn all_stored<T: WithDType>(
+        products: Vec<Self>,
+        target: fn(*mut T) -> Target<A>,
+    ) -> Result<CpuStorage> {
+        let (count, len, work) = (products.len(), products[0].len(), products[0].work());
+        let mut values = allocate::<T>(count * len)?;
+        let jobs = products.into_iter().zip(values.spare_capacity_mut().chunks_mut(len)).collect();
+        // A few large products each take all threads in turn.
+        let threads_each = pool::threads_for(usize::MAX, work);
+        let shared_work =
+            if threads_each > 1 && count < 4 * threads_each { 0 } else { count * work };
+        pool::run(shared_work, jobs, &|_, (product, room): (Self, &mut [MaybeUninit<T>])| {
+            // SAFETY: the room is exclusive, and of the product's size.
+            unsafe { product.multiply(target(room.as_mut_ptr().cast()), Addend::Nothing) }
+        });
+        // SAFETY: the products have written that many.
+        unsafe { values.set_len(count * len) };
+        Ok(T::to_cpu_storage_owned(values))
+    }
+
     /// Replaces the contents of `values`.
     pub fn write_to(self, values: &mut Vec<A>) {
         self.fill(values, Target::Wide, Addend::Nothing)
@@ -99,6 +128,12 @@ impl<'a, A: Real> Product<'a, A> {
 
     fn len(self) -> usize {
         self.a.shape()[0] * self.b.shape()[1]
+    }
+
+    /// As so many elements of a memory-bound kernel.
+    fn work(self) -> usize {
+        let ([rows, depth], columns) = (self.a.shape(), self.b.shape()[1]);
+        (self.len().saturating_mul(depth) / PRODUCTS_PER_ELEMENT).max(rows.max(columns) * depth)
     }
 
     fn stored<T: WithDType>(
@@ -144,9 +179,7 @@ impl<'a, A: Real> Product<'a, A> {
     unsafe fn multiply(self, target: Target<A>, addend: Addend<A>) {
         let ([rows, depth], [b_depth, columns]) = (self.a.shape(), self.b.shape());
         assert!(depth == b_depth && depth > 0);
-        let work = ((rows * columns).saturating_mul(depth) / PRODUCTS_PER_ELEMENT)
-            .max(rows.max(columns) * depth);
-        let engine = self.engine();
+        let (work, engine) = (self.work(), self.engine());
         let is_direct = matches!(
             (self.a, self.b, target, engine),
             (Factor::Wide(_), Factor::Wide(_), Target::Wide(_), Engine::Tiles | Engine::Library(_))

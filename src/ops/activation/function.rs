@@ -61,7 +61,7 @@ impl Function {
         }
     }
 
-    /// Candle's own forms have wrong gradients at kinks, overflow, or use constants of six digits.
+    /// These forms keep NaN, do not overflow, and have PyTorch's slopes at the kinks.
     pub(crate) fn compose(self, x: &Tensor) -> Result<Tensor> {
         let zeros = x.zeros_like()?;
         let sigmoid = |x: &Tensor| (x / 2.0)?.tanh()?.affine(0.5, 0.5);
@@ -78,11 +78,11 @@ impl Function {
             Self::ReluSquared => relu(x)?.sqr(),
             Self::HardSigmoid => relu6(&(x + 3.0)?)? / 6.0,
             Self::HardSwish => x * (relu6(&(x + 3.0)?)? / 6.0)?,
-            Self::LeakyRelu { slope } => x.gt(0.0)?.where_cond(x, &times(x, slope)?),
+            Self::LeakyRelu { slope } => x.gt(0.0)?.where_cond(x, &(x * slope)?),
             Self::Elu { alpha, scale } => {
                 let is_positive = x.gt(0.0)?;
                 let below = (is_positive.where_cond(&zeros, x)?.exp()? - 1.0)?;
-                times(&is_positive.where_cond(x, &times(&below, alpha)?)?, scale)
+                is_positive.where_cond(x, &(below * alpha)?)? * scale
             }
         }
     }
@@ -98,11 +98,6 @@ impl Function {
             _ => None,
         }
     }
-}
-
-/// Unlike `x * 0.0`, this never cuts the graph.
-fn times(x: &Tensor, factor: f64) -> Result<Tensor> {
-    x * (x.zeros_like()? + factor)?
 }
 
 /// ln(1 + eˣ) = m + ln(exp(x - m) + exp(-m)) for any constant m, which has no kink and no overflow.

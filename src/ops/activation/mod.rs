@@ -10,10 +10,10 @@ mod cuda;
 mod curves;
 mod function;
 
-use candle_core::{D, Result, Shape, Tensor};
+use candle_core::{D, DType, Result, Shape, Tensor};
 pub(crate) use function::{Function, compose_softplus};
 
-use crate::autograd::{self, Operator};
+use crate::autograd::{self, Gradients, Kernels, Operator, SavedBy, Upstream};
 use crate::base::{Check, Fibers, Operand, require};
 use crate::cpu::Walk;
 use crate::primitives::widened;
@@ -47,6 +47,23 @@ pub(crate) fn activate(
         up: up.map(Operand::new),
         packed: false,
     })
+}
+
+/// The backward of `function` at `x`, whose forward was not the crate's.
+pub(crate) fn gradients(
+    name: &'static str,
+    function: Function,
+    x: &Tensor,
+    grad: &Upstream,
+) -> Result<Gradients> {
+    let nothing = match (x.device(), x.dtype()) {
+        #[cfg(feature = "cuda")]
+        (candle_core::Device::Cuda(device), _) => SavedBy::Cuda(crate::cuda::Gpu::new(device)?, ()),
+        (_, DType::F64) => SavedBy::Double(()),
+        _ => SavedBy::Single(()),
+    };
+    let x = Operand::wanted_if(true, x.clone());
+    Kernels::backward(&Activation { name, function, x, up: None, packed: false }, &nothing, grad)
 }
 
 pub(crate) fn swiglu(x: &Tensor) -> Result<Tensor> {

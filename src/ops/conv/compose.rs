@@ -9,7 +9,7 @@ use crate::cpu::allocate;
 use crate::primitives::widened;
 
 impl Conv {
-    /// From ops whose gradients are right, which those of Candle's convolutions are not.
+    /// Without Candle's convolutions, whose rules call this op.
     pub(super) fn by_products(&self) -> Result<Tensor> {
         let Geometry { batch, groups, image_channels, feature_channels, .. } = self.geometry;
         let (x, plane) = (widened(&self.x)?, self.geometry.image_plane());

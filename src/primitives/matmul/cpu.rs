@@ -1,6 +1,6 @@
 use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 
-use super::stored_form;
+use super::{batch_size, matrix_shape, stored_form};
 use crate::base::modes::allows_bf16;
 use crate::cpu::{Factor, Input, Pairs, Product, Real, values, wide};
 
@@ -24,6 +24,17 @@ pub(super) fn product_over<A: Real>(
         true => product.add_to(wide::<A>(total)),
         false => product.write_over(total),
     })
+}
+
+pub(super) fn batched_product<A: Real>(a: &Tensor, b: &Tensor) -> Result<Storage> {
+    let ((a, transposes_a), (b, transposes_b)) = (stored_form(a)?, stored_form(b)?);
+    let inputs = [Input::new(&a)?, Input::new(&b)?];
+    let product = |matrix: usize| Product::<A> {
+        a: Factor::in_batch(&inputs[0], matrix, matrix_shape(&a), transposes_a),
+        b: Factor::in_batch(&inputs[1], matrix, matrix_shape(&b), transposes_b),
+        pairs: Pairs::if_allowed::<A>(allows_bf16([a.dtype(), b.dtype()])),
+    };
+    Product::all_into_storage((0..batch_size(&a)).map(product).collect(), a.dtype())
 }
 
 fn with_product<A: Real, R>(

@@ -1,6 +1,6 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
-use super::{beside, stored_form};
+use super::{batch_size, beside, matrix_shape, stored_form};
 use crate::base::modes::{self, Precision};
 use crate::cuda::{Gpu, Matrices};
 
@@ -20,6 +20,12 @@ pub(super) fn product(
     Ok(Storage::Cuda(c))
 }
 
+pub(super) fn batched_product(gpu: &Gpu, a: &Tensor, b: &Tensor) -> Result<Storage> {
+    let mut c = gpu.buffer(a.dtype(), batch_size(a) * matrix_shape(a)[0] * matrix_shape(b)[1])?;
+    multiply(gpu, a, b, &mut c, false)?;
+    Ok(Storage::Cuda(c))
+}
+
 pub(super) fn product_over(
     total: &mut CudaStorage,
     a: &Tensor,
@@ -31,16 +37,23 @@ pub(super) fn product_over(
 
 fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) -> Result<()> {
     let layout = |(stored, transposed): &(Tensor, bool)| {
-        let matrix = Matrices::new(stored.dims()[0], stored.dims()[1]);
+        let [rows, columns] = matrix_shape(stored);
+        let matrix = Matrices::new(rows, columns);
         if *transposed { matrix.t() } else { matrix }
     };
-    let rows = a.dim(0)?;
-    let (product, a, b) = (Matrices::new(rows, b.dim(1)?), stored_form(a)?, stored_form(b)?);
+    let (batch, rows, columns) = (batch_size(a), matrix_shape(a)[0], matrix_shape(b)[1]);
+    let (product, a, b) = (Matrices::new(rows, columns), stored_form(a)?, stored_form(b)?);
     let (a_values, b_values) = (beside(&a.0, b.0.dtype())?, beside(&b.0, a.0.dtype())?);
     let (left, right) = (gpu.input(&a_values)?, gpu.input(&b_values)?);
     // Tensor cores gain nothing on a single row, such as the sum for a bias.
     let precision = if rows == 1 { Precision::Full } else { modes::current().precision };
     modes::with_precision(precision, || {
-        gpu.multiply(1, (left.data(), layout(&a)), (right.data(), layout(&b)), (c, product), adds)
+        gpu.multiply(
+            batch,
+            (left.data(), layout(&a)),
+            (right.data(), layout(&b)),
+            (c, product),
+            adds,
+        )
     })
 }

@@ -8,7 +8,7 @@ mod cuda;
 
 use candle_core::{DType, Result, Storage, Tensor};
 
-use super::{StorageMut, copy_of, filled, in_place, untracked};
+use super::{StorageMut, copy_of, filled, in_place, on_cpu, untracked};
 
 /// `a · b + bias`, where `dtype` is that of an operand or their compute type, and so is the bias's.
 pub(crate) fn product(
@@ -25,6 +25,26 @@ pub(crate) fn product(
         _ if dtype == DType::F64 => cpu::product::<f64>(a, b, bias, dtype),
         _ => cpu::product::<f32>(a, b, bias, dtype),
     }
+}
+
+/// `a · b` for each pair of matrices in two batches of one size and dtype.
+pub(crate) fn batched_product(a: &Tensor, b: &Tensor) -> Result<Storage> {
+    match a.device() {
+        #[cfg(feature = "cuda")]
+        candle_core::Device::Cuda(device) => {
+            cuda::batched_product(&crate::cuda::Gpu::new(device)?, a, b)
+        }
+        _ => on_cpu!(a, cpu::batched_product(a, b)),
+    }
+}
+
+/// The number of rows and of columns of each matrix in a batch.
+fn matrix_shape(batch: &Tensor) -> [usize; 2] {
+    [2, 1].map(|from_end| batch.dims()[batch.rank() - from_end])
+}
+
+fn batch_size(batch: &Tensor) -> usize {
+    batch.dims()[..batch.rank() - 2].iter().product()
 }
 
 /// Writes `a · b` over the start of `total`, or `adds` it there if that is of the compute type.

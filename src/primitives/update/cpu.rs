@@ -1,5 +1,6 @@
 use candle_core::{CpuStorage, Result, Storage, Tensor};
 
+use crate::base::Fibers;
 use crate::cpu::{
     Input, Output, Real, Stored, Values, Walk, map, modify, storage_from, sum, update, values,
     vectorized, with_stored,
@@ -16,6 +17,16 @@ pub(in crate::primitives) fn total<A: Real>(x: &Tensor, squares: bool) -> Result
         },
     );
     Ok(storage_from(A::DTYPE, [jobs.iter().sum()]))
+}
+
+pub(super) fn fiber_sums<A: Real>(x: &Tensor, fibers: Fibers) -> Result<Storage> {
+    let jobs =
+        Walk::new(fibers).run::<A, Vec<A>, 1, 0>([&Input::new(x)?], [], |block, [], sums| {
+            vectorized!(|simd| for (strip, [x]) in block.strips() {
+                strip.push(strip.sum(sum!(simd, |x| [x])[0]), sums);
+            })
+        });
+    Ok(Storage::Cpu(A::to_cpu_storage_owned(jobs.concat())))
 }
 
 pub(in crate::primitives) fn scaled<A: Real>(x: &Tensor, factor: f64) -> Result<Storage> {

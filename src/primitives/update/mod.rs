@@ -4,10 +4,12 @@ pub(super) mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 
+use std::ops::Range;
+
 use candle_core::{Device, Result, Storage, Tensor};
 
 use super::{StorageMut, in_place, on_cpu, untracked, widened};
-use crate::base::compute_dtype;
+use crate::base::{Fibers, compute_dtype};
 
 /// Σ x, as a scalar of the compute type.
 pub(crate) fn sum(x: &Tensor) -> Result<Tensor> {
@@ -21,6 +23,19 @@ pub(crate) fn sum(x: &Tensor) -> Result<Tensor> {
         _ => return widened(&x.detach())?.sum_all(),
     };
     Ok(untracked(storage?, ()))
+}
+
+/// The sums of a CPU tensor over neighbouring dimensions, which stay with length 1. They are of the compute type.
+pub(crate) fn sum_over(x: &Tensor, summed: Range<usize>) -> Result<Tensor> {
+    let count = |dims: &[usize]| dims.iter().product();
+    let mut dims = x.dims().to_vec();
+    let fibers = Fibers {
+        outer: count(&dims[..summed.start]),
+        len: count(&dims[summed.clone()]),
+        inner: count(&dims[summed.end..]),
+    };
+    dims[summed].fill(1);
+    Ok(untracked(on_cpu!(x, cpu::fiber_sums(x, fibers))?, dims))
 }
 
 /// Multiplies `x` by a scalar tensor. Both are of the compute type.

@@ -1,0 +1,110 @@
+//! Reading a tensor through its strides: all of it in parallel, or single values.
+
+use std::mem::MaybeUninit;
+
+use candle_core::backend::BackendStorage;
+use candle_core::{CpuStorage, Layout, Result, Storage, StorageRef, Tensor, WithDType};
+
+use super::memory::{allocate, require_room};
+use crate::base::is_real;
+use crate::cpu::{JOB, pool};
+
+/// The elements that `layout` shows of `storage`, in row-major order.
+pub(super) fn gathered(storage: &CpuStorage, layout: &Layout) -> Result<CpuStorage> {
+    match storage {
+        CpuStorage::F16(all) => gather(all, layout),
+        CpuStorage::BF16(all) => gather(all, layout),
+        CpuStorage::F32(all) => gather(all, layout),
+        CpuStorage::F64(all) => gather(all, layout),
+        other => {
+            // A broadcast view can be larger than memory, and Candle's copy would abort on it.
+            require_room(layout.shape().elem_count(), other.dtype())?;
+            other.to_dtype(layout, other.dtype())
+        }
+    }
+}
+
+fn gather<T: WithDType>(all: &[T], layout: &Layout) -> Result<CpuStorage> {
+    let (len, axes) = (layout.shape().elem_count(), Axes::of(layout));
+    let (row_len, stride) = axes.merged.last().copied().unwrap_or((1, 1));
+    let mut values = allocate(len)?;
+    let jobs = values.spare_capacity_mut()[..len].chunks_mut(JOB).collect();
+    pool::run(len, jobs, &|job, mut rest: &mut [MaybeUninit<T>]| {
+        let mut place = job * JOB;
+        while !rest.is_empty() {
+            let (run, later) = rest.split_at_mut((row_len - place % row_len).min(rest.len()));
+            let from = &all[axes.position(place)..];
+            match stride {
+                0 => run.fill(MaybeUninit::new(from[0])),
+                1 => drop(run.write_copy_of_slice(&from[..run.len()])),
+                _ => (0..run.len()).for_each(|at| run[at] = MaybeUninit::new(from[at * stride])),
+            }
+            (place, rest) = (place + run.len(), later);
+        }
+    });
+    // SAFETY: the jobs have written that many.
+    unsafe { values.set_len(len) };
+    Ok(T::to_cpu_storage_owned(values))
+}
+
+/// A layout in as few dimensions as describe it.
+struct Axes {
+    offset: usize,
+    /// The length and the stride of each.
+    merged: Vec<(usize, usize)>,
+}
+
+impl Axes {
+    fn of(layout: &Layout) -> Self {
+        let mut merged: Vec<(usize, usize)> = Vec::new();
+        for (&len, &stride) in layout.dims().iter().zip(layout.stride()) {
+            match merged.last_mut() {
+                _ if len == 1 => {}
+                Some(outer) if outer.1 == len * stride => *outer = (outer.0 * len, stride),
+                _ => merged.push((len, stride)),
+            }
+        }
+        Self { offset: layout.start_offset(), merged }
+    }
+
+    /// Where in the storage the element is that has this place in row-major order.
+    fn position(&self, mut place: usize) -> usize {
+        let Some(((_, first_stride), inner)) = self.merged.split_first() else {
+            return self.offset;
+        };
+        let mut position = self.offset;
+        for (len, stride) in inner.iter().rev() {
+            position += place % len * stride;
+            place /= len;
+        }
+        position + place * first_stride
+    }
+}
+
+/// Reads single values of a tensor, with no copy of the rest.
+pub(crate) struct Elementwise<'a> {
+    storage: StorageRef<'a>,
+    axes: Axes,
+}
+
+impl<'a> Elementwise<'a> {
+    /// `None` unless the tensor is on the CPU, and of a type that the crate computes with.
+    pub fn of(tensor: &'a Tensor) -> Option<Self> {
+        (tensor.device().is_cpu() && is_real(tensor.dtype())).then(|| {
+            let (storage, layout) = tensor.storage_and_layout();
+            Self { storage, axes: Axes::of(layout) }
+        })
+    }
+
+    /// The value that has this place in row-major order.
+    pub fn at(&self, place: usize) -> f64 {
+        let position = self.axes.position(place);
+        match &*self.storage {
+            Storage::Cpu(CpuStorage::F16(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::BF16(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::F32(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::F64(all)) => all[position],
+            _ => unreachable!("`of` has checked the device and the dtype"),
+        }
+    }
+}
