@@ -20,15 +20,14 @@ pub(crate) fn apply<O: Kernels>(mut op: O) -> Result<Tensor> {
     if shape.elem_count() == 0 || inputs.iter().any(|input| input.elem_count() == 0) {
         return empty(&op);
     }
-    let (wanted, began) = (wanted_tensors(&inputs), Moment::now());
+    let wanted = wanted_tensors(&inputs);
     // A fused backward is not itself differentiable, and would drop terms silently.
     if !has_kernels(inputs[0].device()) || !wanted.is_empty() && keeps_gradient_graphs() {
         return without_kernels(&op);
     }
+    let began = (!wanted.is_empty()).then(Moment::now);
     let (storage, saved) = run_kernel(Phase::Forward, &op, || op.forward())?;
-    if wanted.is_empty() {
-        return Ok(untracked(storage, shape));
-    }
+    let Some(began) = began else { return Ok(untracked(storage, shape)) };
     // The backward is needed to make the output, and the output to finish the op.
     let finished = Arc::new(OnceLock::new());
     let (held, precision) = (Arc::clone(&finished), modes::current().precision);

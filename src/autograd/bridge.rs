@@ -8,7 +8,7 @@
 //! ```
 //!
 //! So Candle never sees the ops below `f`, and only orders the visits. The gradients stay in the crate's
-//! [`Pending`], until the proxy of a variable hands Candle the sum. In place of a gradient, every other
+//! [`Pending`], until they reach a variable. In place of a gradient, a
 //! proxy gets a ticket: a scalar whose graph holds the pass. So a pass lives for as long as Candle has a
 //! visit left to make, and one that fails leaves nothing behind.
 
@@ -24,13 +24,34 @@ use candle_core::{
 
 use super::candle_graph::CandleGraph;
 use super::gradient::Gradient;
-use super::node::Node;
+use super::node::{Inputs, Node};
 use super::pending::Pending;
-use crate::base::lock;
+use crate::base::{Moment, lock};
 
-/// The proxy of `node`, which hangs from a variable, or from the proxies of its inputs.
-pub(super) fn proxy(candle: CandleGraph, node: Weak<Node>, arguments: &[&Tensor]) -> Tensor {
-    scalar(Stop { candle, name: "proxy", role: Role::Proxy(node) }, arguments)
+/// The proxy of `node`, which has these inputs.
+///
+/// Candle adds up a whole tensor for each op that hangs from a variable. A loop may take thousands of
+/// slices of one, so adopted ops hang from a proxy of the variable, which hands Candle their sum.
+pub(super) fn proxy(
+    candle: CandleGraph,
+    node: Weak<Node>,
+    inputs: &Inputs,
+    is_adopted: bool,
+) -> Tensor {
+    let argument = |input: &Arc<Node>| match input.variable() {
+        Some(variable) if is_adopted => {
+            input.proxy.get_or_init(|| relay(candle, &[variable])).clone()
+        }
+        Some(variable) => variable.clone(),
+        None => input.proxy.get().expect("an op's node is made with its proxy").clone(),
+    };
+    let arguments: Vec<Tensor> = inputs.iter().flatten().map(argument).collect();
+    let stop = Stop { candle, name: "proxy", role: Role::Proxy(node) };
+    scalar(stop, &arguments.iter().collect::<Vec<_>>())
+}
+
+fn relay(candle: CandleGraph, arguments: &[&Tensor]) -> Tensor {
+    scalar(Stop { candle, name: "relay", role: Role::Relay }, arguments)
 }
 
 /// The tensor that users get. It keeps `node` alive, which the caller sets next.
@@ -53,9 +74,9 @@ fn scalar(stop: Stop, arguments: &[&Tensor]) -> Tensor {
         [a, b] => Op::CustomOp2(a.clone(), b.clone(), Arc::new(Box::new(stop))),
         [a, b, c] => Op::CustomOp3(a.clone(), b.clone(), c.clone(), Arc::new(Box::new(stop))),
         _ => {
-            let relay = |part| scalar(Stop { candle, name: "relay", role: Role::Relay }, part);
-            let relays: Vec<Tensor> =
-                arguments.chunks(arguments.len().div_ceil(3)).map(relay).collect();
+            // A custom op has at most three arguments.
+            let parts = arguments.chunks(arguments.len().div_ceil(3));
+            let relays: Vec<Tensor> = parts.map(|part| relay(candle, part)).collect();
             return scalar(stop, &relays.iter().collect::<Vec<_>>());
         }
     };
@@ -100,7 +121,7 @@ struct Stop {
 enum Role {
     Output(Arc<OnceLock<Arc<Node>>>),
     Proxy(Weak<Node>),
-    /// A custom op has at most three arguments, so further ones hang from these.
+    /// Has no work of its own.
     Relay,
     Ticket {
         _pass: Arc<Mutex<Pass>>,
@@ -125,20 +146,20 @@ impl Stop {
         }
         if let Role::Proxy(node) = &self.role {
             let node = node.upgrade().ok_or_else(lost)?;
-            match pass.pending.take(&node) {
-                gradient if node.variable().is_some() => {
-                    return Ok(vec![gradient.map(Gradient::into_tensor).transpose()?]);
-                }
-                Some(gradient) => pass.pending.pass_on(&node, gradient)?,
-                None => {}
+            if let Some(gradient) = pass.pending.take(node.made) {
+                pass.pending.pass_on(&node, gradient)?;
             }
         }
-        let ticket = |proxy: &&Tensor| {
+        let for_candle = |&argument: &&Tensor| {
+            if argument.is_variable() {
+                let gradient = pass.pending.take(Moment::of(argument));
+                return gradient.map(Gradient::into_tensor).transpose();
+            }
             let role = Role::Ticket { _pass: Arc::clone(&shared) };
-            let is_first = pass.expected.insert(proxy.id());
-            is_first.then(|| scalar(Self { candle: self.candle, name: "ticket", role }, &[proxy]))
+            let ticket = || scalar(Self { candle: self.candle, name: "ticket", role }, &[argument]);
+            Ok(pass.expected.insert(argument.id()).then(ticket))
         };
-        Ok(arguments.iter().map(ticket).collect())
+        arguments.iter().map(for_candle).collect()
     }
 }
 

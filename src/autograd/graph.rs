@@ -10,7 +10,7 @@ use super::bridge;
 use super::candle_graph::CandleGraph;
 use super::gradient::Gradients;
 use super::node::{Backward, InputChain, Inputs, Listing, Node, Source};
-use super::rules::{Reader, Rule};
+use super::rules::{Reader, Rule, SpotChecks};
 use super::upstream::Upstream;
 use crate::base::Moment;
 use crate::base::pauses::{self, Activity, Pauses};
@@ -44,7 +44,7 @@ pub(super) fn attach_to_nodes(
     }
     let (candle, slot) = (CandleGraph::checked()?, Arc::new(OnceLock::new()));
     let mut output = None;
-    let node = new_node(candle, inputs, Source::Op(backward), 0, |proxy| {
+    let node = new_node(candle, inputs, backward, 0, |proxy| {
         Moment::of(output.insert(bridge::output(candle, name, result, proxy, Arc::clone(&slot))))
     });
     pauses::note_recorded(node.made);
@@ -56,18 +56,21 @@ pub(super) fn attach_to_nodes(
 fn new_node(
     candle: CandleGraph,
     inputs: Inputs,
-    source: Source,
+    backward: Backward,
     candle_depth: usize,
     made: impl FnOnce(&Tensor) -> Moment,
 ) -> Arc<Node> {
     let node = Arc::new_cyclic(|node| {
-        let below: Vec<&Tensor> = match &source {
-            Source::Variable(variable) => vec![variable],
-            Source::Op(_) => inputs.iter().flatten().map(|input| &input.proxy).collect(),
-        };
-        let proxy = bridge::proxy(candle, node.clone(), &below);
-        let (made, inputs) = (made(&proxy), InputChain(inputs));
-        Node { made, candle_depth, proxy, source, inputs, _listing: Listing(made) }
+        let proxy = bridge::proxy(candle, node.clone(), &inputs, candle_depth > 0);
+        let made = made(&proxy);
+        Node {
+            made,
+            candle_depth,
+            proxy: proxy.into(),
+            source: Source::Op(backward),
+            inputs: InputChain(inputs),
+            _listing: Listing(made),
+        }
     });
     node.listed()
 }
@@ -95,7 +98,6 @@ struct Adoption {
 
 impl Adoption {
     fn explore(&mut self, mut tensors: Vec<Tensor>) {
-        let candle = self.reader.candle;
         while let Some(tensor) = tensors.pop() {
             let made = Moment::of(&tensor);
             let is_seen = self.nodes.contains_key(&made) || self.rules.contains_key(&made);
@@ -105,8 +107,7 @@ impl Adoption {
             if let Some(node) = Node::find(made) {
                 self.nodes.insert(made, node);
             } else if tensor.is_variable() {
-                let source = Source::Variable(tensor);
-                self.nodes.insert(made, new_node(candle, Vec::new(), source, 0, |_| made));
+                self.nodes.insert(made, Node::of_variable(tensor));
             } else if let Some(rule) = self.reader.rule_for(&tensor) {
                 tensors.extend(rule.inputs());
                 self.rules.insert(made, (tensor, rule));
@@ -116,6 +117,7 @@ impl Adoption {
 
     /// From the earliest on, so that inputs come first.
     fn give_nodes(&mut self) {
+        let mut checks = SpotChecks::default();
         while let Some((made, (tensor, rule))) = self.rules.pop_first() {
             let inputs = self.nodes_of(&rule.inputs());
             let below = inputs.iter().flatten().map(|input| input.candle_depth).max();
@@ -123,15 +125,14 @@ impl Adoption {
                 continue;
             };
             let wanted: Vec<bool> = inputs.iter().map(Option::is_some).collect();
-            let mut backward = rule.into_backward(&self.reader, &tensor, &wanted);
+            let mut backward = rule.into_backward(&self.reader, &mut checks, &tensor, &wanted);
             if below >= DEEP {
                 backward = Box::new(move |gradient| {
                     let _held = &tensor;
                     backward(gradient)
                 });
             }
-            let node =
-                new_node(self.reader.candle, inputs, Source::Op(backward), below + 1, |_| made);
+            let node = new_node(self.reader.candle, inputs, backward, below + 1, |_| made);
             self.nodes.insert(made, node);
         }
     }

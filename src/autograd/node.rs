@@ -1,7 +1,7 @@
 //! A node of the crate's graph: how the gradient of one tensor gives those of its inputs.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use candle_core::{Result, Tensor};
 
@@ -26,7 +26,7 @@ pub(super) struct Node {
     /// How many of Candle's own ops lead to it in a row.
     pub candle_depth: usize,
     /// The scalar that stands for it in Candle's graph. See [`bridge`](super::bridge).
-    pub proxy: Tensor,
+    pub proxy: OnceLock<Tensor>,
     pub source: Source,
     pub inputs: InputChain,
     pub _listing: Listing,
@@ -51,6 +51,19 @@ impl Node {
         // Dropping a node takes the lock.
         drop(listed);
         earlier.unwrap_or(self)
+    }
+
+    pub fn of_variable(variable: Tensor) -> Arc<Self> {
+        let made = Moment::of(&variable);
+        let node = Self {
+            made,
+            candle_depth: 0,
+            proxy: OnceLock::new(),
+            source: Source::Variable(variable),
+            inputs: InputChain(Vec::new()),
+            _listing: Listing(made),
+        };
+        Arc::new(node).listed()
     }
 
     pub fn variable(&self) -> Option<&Tensor> {

@@ -9,7 +9,7 @@ use candle_core::{Result, Tensor};
 use super::gradient::{Gradient, Gradients};
 use super::graph;
 use super::node::Node;
-use super::pending::Pending;
+use super::pending::{Delivery, Pending};
 use crate::base::pauses::{Activity, Pauses};
 use crate::base::{Check, Moment, modes, require};
 use crate::primitives::filled_like;
@@ -34,14 +34,14 @@ use crate::primitives::filled_like;
 /// ```
 pub fn backward(loss: &Tensor) -> Result<GradStore> {
     let mut store = GradStore::default();
-    for (variable, gradient) in from_loss(loss, false)? {
+    for (variable, gradient) in from_loss(loss, Delivery::Owned)? {
         store.insert(&variable, gradient.into_tensor()?);
     }
     Ok(store)
 }
 
 /// Each variable with its gradient.
-pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Vec<(Tensor, Gradient)>> {
+pub(super) fn from_loss(loss: &Tensor, delivery: Delivery) -> Result<Vec<(Tensor, Gradient)>> {
     let Some(root) = graph::node_of(loss)? else {
         let was_recorded = match loss.track_op() {
             true => Pauses::of_this_thread().activity_at(Moment::of(loss)) == Activity::Recording,
@@ -55,7 +55,7 @@ pub(super) fn from_loss(loss: &Tensor, holds_factors: bool) -> Result<Vec<(Tenso
         return Ok(Vec::new());
     };
     let ones = Gradient::Own(filled_like(1.0, loss)?);
-    let ends = run(&root, ones, Moment::default(), Pending::new(holds_factors))?;
+    let ends = run(&root, ones, Moment::default(), Pending::new(delivery))?;
     let variables = ends.into_iter().filter_map(|(end, sum)| Some((end.variable()?.clone(), sum)));
     Ok(variables.collect())
 }

@@ -9,30 +9,40 @@ use super::gradient::Gradient;
 use super::node::{Node, Source};
 use crate::base::Moment;
 
+/// How the caller takes the gradients of variables.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Delivery {
+    /// In any tensor, which it only reads.
+    #[default]
+    Lent,
+    /// Each in a storage of its own.
+    Owned,
+    /// The same, or as [`Factors`](super::Factors) where that saves memory.
+    OwnedOrFactors,
+}
+
 #[derive(Default)]
 pub(super) struct Pending {
     sums: BTreeMap<Moment, (Arc<Node>, Gradient)>,
-    /// Whether the caller takes the gradients of variables as [`Factors`](super::Factors).
-    holds_factors: bool,
+    delivery: Delivery,
 }
 
 impl Pending {
-    pub fn new(holds_factors: bool) -> Self {
-        Self { sums: BTreeMap::new(), holds_factors }
+    pub fn new(delivery: Delivery) -> Self {
+        Self { sums: BTreeMap::new(), delivery }
     }
 
     /// Adds `gradient` to what `node` has. The first is taken as it is, with no zeros to add it to.
     pub fn add(&mut self, node: &Arc<Node>, gradient: Gradient) -> Result<()> {
-        let is_variable = node.variable().is_some();
-        let sum = match (self.take(node), gradient) {
+        let delivery = if node.variable().is_some() { self.delivery } else { Delivery::Lent };
+        let sum = match (self.take(node.made), gradient) {
             (Some(earlier), gradient) => earlier.plus(gradient)?,
             (None, Gradient::Factors(factors))
-                if is_variable && self.holds_factors && factors.are_worth_holding() =>
+                if delivery == Delivery::OwnedOrFactors && factors.are_worth_holding() =>
             {
                 Gradient::Factors(factors)
             }
-            // A variable waits until the end, and must not hold a larger tensor meanwhile.
-            (None, gradient) if is_variable => gradient.into_own()?,
+            (None, gradient) if delivery != Delivery::Lent => gradient.into_own()?,
             (None, gradient @ (Gradient::Factors(_) | Gradient::Sparse(_))) => gradient.dense()?,
             (None, gradient) => gradient,
         };
@@ -40,8 +50,8 @@ impl Pending {
         Ok(())
     }
 
-    pub fn take(&mut self, node: &Node) -> Option<Gradient> {
-        self.sums.remove(&node.made).map(|(_, gradient)| gradient)
+    pub fn take(&mut self, made: Moment) -> Option<Gradient> {
+        self.sums.remove(&made).map(|(_, gradient)| gradient)
     }
 
     /// Only later nodes can add to a node's gradient, so that of the latest is complete.

@@ -6,7 +6,7 @@ use crate::base::{Moment, has_changed_since};
 use crate::cpu::Elementwise;
 
 /// `Var::set` leaves no trace, but it replaces every value, so a few show it.
-const SAMPLES: usize = 32;
+const SAMPLES: usize = 16;
 
 pub(super) struct Seal {
     since: Moment,

@@ -5,7 +5,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::primitives::{copy_of, untracked, zeros};
+use crate::primitives::{copy_of, untracked, update, zeros};
 
 pub(crate) struct Slice {
     /// Of the whole.
@@ -55,7 +55,14 @@ impl Slice {
     /// The whole, in a storage of its own.
     pub fn dense(&self) -> Result<Tensor> {
         let total = zeros(&self.dims, self.values.dtype(), self.values.device())?;
-        self.add_into(&total).map(|()| total)
+        let mut cut = (0..self.dims.len()).filter(|&dim| self.values.dims()[dim] < self.dims[dim]);
+        match (cut.next(), cut.next()) {
+            (Some(dim), None) if self.values.is_contiguous() => {
+                total.slice_set(&self.values, dim, self.starts[dim])?
+            }
+            _ => self.add_into(&total)?,
+        }
+        Ok(total)
     }
 
     /// `total` is contiguous, and nothing else refers to its storage.
@@ -64,7 +71,7 @@ impl Slice {
         let share = |&dim: &usize| lens[dim] as f64 / total.dims()[dim] as f64;
         let cut = (0..lens.len()).filter(|&dim| lens[dim] < total.dims()[dim]);
         let Some(dim) = cut.min_by(|a, b| share(a).total_cmp(&share(b))) else {
-            return crate::primitives::update::add_into(total, &self.values);
+            return update::add_into(total, &self.values);
         };
         // Candle writes in place along one dimension only, so this takes out the thinnest slab with the box.
         let slab = total.narrow(dim, self.starts[dim], lens[dim])?;

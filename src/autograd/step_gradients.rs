@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use candle_core::backprop::GradStore;
 use candle_core::{DType, Device, Result, Tensor, TensorId};
 
+use super::pending::Delivery;
 use super::{Factors, Gradient, pass};
 use crate::base::storage_address;
 use crate::primitives::{filled, untracked};
@@ -25,7 +26,7 @@ impl StepGradients {
         let changing: HashSet<usize> = changing.map(storage_address).collect();
         let (mut store, mut own, mut waiting) =
             (GradStore::default(), HashSet::new(), HashMap::new());
-        for (variable, gradient) in pass::from_loss(loss, true)? {
+        for (variable, gradient) in pass::from_loss(loss, Delivery::OwnedOrFactors)? {
             let variable = variable.id();
             if matches!(gradient, Gradient::Own(_)) {
                 own.insert(variable);

@@ -16,6 +16,7 @@ use candle_core::Tensor;
 use candle_core::op::{Op, ReduceOp};
 use rule::flat;
 pub(super) use rule::{Reader, Rule};
+pub(super) use spot_check::SpotChecks;
 
 use crate::base::Moment;
 use crate::base::pauses::{Activity, REMEMBERED};

@@ -3,7 +3,7 @@
 use candle_core::op::Op;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
-use super::spot_check;
+use super::spot_check::SpotChecks;
 use crate::autograd::candle_graph::CandleGraph;
 use crate::autograd::gradient::{Gradient, Gradients, keeps_gradient_graphs};
 use crate::autograd::node::Backward;
@@ -108,7 +108,13 @@ impl Rule {
     }
 
     /// The backward of `y`. `wanted` has an entry for each of the [`inputs`](Self::inputs).
-    pub fn into_backward(self, reader: &Reader, y: &Tensor, mut wanted: &[bool]) -> Backward {
+    pub fn into_backward(
+        self,
+        reader: &Reader,
+        checks: &mut SpotChecks,
+        y: &Tensor,
+        mut wanted: &[bool],
+    ) -> Backward {
         let (name, mut steps, mut first_input) = (self.name, Vec::new(), 0);
         for mut edge in self.edges {
             let count = edge.inputs.len();
@@ -123,7 +129,7 @@ impl Rule {
             first_input += count;
         }
         let saved = || steps.iter().flat_map(|step| &step.saved);
-        if let Some(variable) = spot_check::changed_variable(reader, y, saved()) {
+        if let Some(variable) = checks.changed_variable(reader, y, saved()) {
             let dims = variable.dims().to_vec();
             return Box::new(move |_| Err(seal::changed(name, &dims)));
         }

@@ -3,6 +3,8 @@
 //! The crate did not see the op run, so it has no samples of that time. It computes a few of the op's
 //! results again instead, and they differ if the variable does. This is done on the CPU only.
 
+use std::collections::BTreeMap;
+
 use candle_core::op::{self, BinaryOp, Op, ReduceOp, UnaryOp, UnaryOpT};
 use candle_core::{DType, Tensor};
 
@@ -13,34 +15,59 @@ use crate::cpu::Elementwise;
 
 const SAMPLES: usize = 8;
 
-/// An argument of the op that made `y` which shows a variable, is among `saved`, and no longer gives `y`.
-pub(super) fn changed_variable<'a, 's>(
-    reader: &Reader,
-    y: &'a Tensor,
-    saved: impl Iterator<Item = &'s Tensor>,
-) -> Option<&'a Tensor> {
-    let saved: Vec<usize> = saved.map(storage_address).collect();
-    let is_saved = |x: &Tensor| saved.contains(&storage_address(x));
-    let (y, op) = match reader.candle.op_of(y)? {
-        // The rule for `pow` reads the factors of its exponent.
-        Op::Unary(exponent, UnaryOp::Exp) => (exponent, reader.candle.op_of(exponent)?),
-        op => (y, op),
+/// A change shows best at a variable's earliest uses, so a loop over time steps need not check the rest.
+const USES: usize = 4;
+
+/// The checks of one adoption, which takes the ops from the earliest on.
+#[derive(Default)]
+pub(in crate::autograd) struct SpotChecks {
+    /// How many uses of each storage have been checked.
+    counts: BTreeMap<usize, usize>,
+}
+
+impl SpotChecks {
+    /// An argument of the op that made `y` which shows a variable, is among `saved`, and no longer gives `y`.
+    pub(super) fn changed_variable<'a, 's>(
+        &mut self,
+        reader: &Reader,
+        y: &'a Tensor,
+        saved: impl Iterator<Item = &'s Tensor>,
+    ) -> Option<&'a Tensor> {
+        let (y, op) = match reader.candle.op_of(y)? {
+            // The rule for `pow` reads the factors of its exponent.
+            Op::Unary(exponent, UnaryOp::Exp) => (exponent, reader.candle.op_of(exponent)?),
+            op => (y, op),
+        };
+        let (a, b) = match op {
+            Op::Binary(a, b, _) | Op::Matmul(a, b) => (a, b),
+            Op::Unary(x, _) | Op::Powf(x, _) | Op::Elu(x, _) | Op::Reduce(x, ..) => (x, x),
+            _ => return None,
+        };
+        let saved: Vec<usize> = saved.map(storage_address).collect();
+        let mut due = None;
+        for x in [a, b].into_iter().filter(|x| reader.is_view_of_variable(x)) {
+            if saved.contains(&storage_address(x)) {
+                let count = self.counts.entry(storage_address(x)).or_default();
+                *count += 1;
+                due = due.or((*count <= USES).then_some(x));
+            }
+        }
+        due.filter(|_| has_other_results(op, [a, b], y))
+    }
+}
+
+fn has_other_results(op: &Op, arguments: [&Tensor; 2], y: &Tensor) -> bool {
+    let ([Some(a), Some(b)], Some(results)) = (arguments.map(Elementwise::of), Elementwise::of(y))
+    else {
+        return false;
     };
-    let (a, b) = match op {
-        Op::Binary(a, b, _) | Op::Matmul(a, b) => (a, b),
-        Op::Unary(x, _) | Op::Powf(x, _) | Op::Elu(x, _) | Op::Reduce(x, ..) => (x, x),
-        _ => return None,
-    };
-    let variable = [a, b].into_iter().find(|x| is_saved(x) && reader.is_view_of_variable(x))?;
-    let (a_values, b_values) = (Elementwise::of(a)?, Elementwise::of(b)?);
-    let (results, tolerance) = (Elementwise::of(y)?, tolerance(op, y.dtype()));
-    let differs = |place: usize| {
-        recomputed(op, [&a_values, &b_values], place).is_some_and(|(expected, scale)| {
-            let (result, floor) = (results.at(place), underflow(y.dtype()));
+    let (tolerance, floor) = (tolerance(op, y.dtype()), underflow(y.dtype()));
+    spread_over(y.elem_count(), SAMPLES).any(|place| {
+        recomputed(op, [&a, &b], place).is_some_and(|(expected, scale)| {
+            let result = results.at(place);
             result.is_finite() && (result - expected).abs() > tolerance * scale + floor
         })
-    };
-    spread_over(y.elem_count(), SAMPLES).any(differs).then_some(variable)
+    })
 }
 
 /// The result at `place`, and the size of the numbers whose rounding it shows.
