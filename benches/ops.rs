@@ -6,6 +6,7 @@
 mod profile;
 #[path = "../tests/table/mod.rs"]
 mod table;
+mod tensor_models;
 
 use std::time::{Duration, Instant};
 
@@ -228,6 +229,23 @@ fn time(
     }))
 }
 
+/// A model's whole pass, and its backward alone.
+fn time_model(row: &Row, constants: &[Tensor], device: &Device) -> Result<serde_json::Value> {
+    let leaves = row.tracked(constants)?;
+    let alone = median(|| {
+        let loss = (row.call)(&leaves)?;
+        device.synchronize()?;
+        let started = Instant::now();
+        candle_fused::backward(&loss)?;
+        // PyTorch's backward frees its graph too.
+        drop(loss);
+        device.synchronize()?;
+        Ok(started.elapsed().as_secs_f64())
+    })?;
+    let whole = wall(device, || candle_fused::backward(&(row.call)(&leaves)?))?;
+    Ok(json!({ "backward": whole, "backward_alone": alone }))
+}
+
 fn main() -> Result<()> {
     anyhow::ensure!(
         std::env::args().any(|argument| argument == "--serve"),
@@ -246,6 +264,7 @@ fn main() -> Result<()> {
             cases(size, rows, columns).into_iter().map(move |row| (size, row))
         })
         .chain(gpu_cases().into_iter().map(|row| ("gpu", row)))
+        .chain(tensor_models::all().into_iter().map(|row| ("models", row)))
         .collect();
     let describe = |input: &table::Input| {
         let range = match input.values {
@@ -261,13 +280,16 @@ fn main() -> Result<()> {
     for line in std::io::stdin().lines() {
         let line = line?;
         let (case, dtype) = line.rsplit_once(' ').context("expected NUMBER DTYPE")?;
-        let (_, row) = all.get(case.parse::<usize>()?).context("no such case")?;
+        let (size, row) = all.get(case.parse::<usize>()?).context("no such case")?;
         let dtype: DType = dtype.parse()?;
         // A repeated request is a further round.
         if line != last_line {
             (inputs, last_round) = (row.tensors(dtype, &device)?, None);
         }
-        let times = time(row, &inputs, last_round.as_ref(), &device)?;
+        let times = match *size {
+            "models" => time_model(row, &inputs, &device)?,
+            _ => time(row, &inputs, last_round.as_ref(), &device)?,
+        };
         println!("{times}");
         (last_line, last_round) = (line, Some(times));
     }

@@ -17,7 +17,7 @@ from cargo import build_bench
 from reference import DTYPES, function
 from torch import Tensor
 
-SIZES = ["usual", "small", "large", "wide", "narrow", "odd"]
+SIZES = ["usual", "small", "large", "wide", "narrow", "odd", "models"]
 # For PyTorch's side: glibc then serves every size from its heap, and never hands memory back.
 KEEP_FREED = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 # Backward need not read the inputs of these again.
@@ -36,18 +36,26 @@ FORGETS_INPUTS = (
     "upsample",
     "nll",
 )
+Timer = Callable[[], float]
 # By allocator and size. Everything else has one round.
-ROUNDS = {("keep", "usual"): 7, ("keep", "small"): 3}
+ROUNDS = {("keep", "usual"): 7, ("keep", "small"): 3, ("keep", "models"): 7}
 
 
-def median_seconds(work: Callable[[], object], device: str) -> float:
-    """The same rule as `median` in benches/ops.rs."""
+def median_seconds(
+    work: Callable[..., object], device: str, prepare: Callable[[], list[Tensor]] = list
+) -> float:
+    """The same rule as `median` in benches/ops.rs. `work` takes what `prepare` makes, which is not timed."""
 
-    def once() -> float:
-        before = time.perf_counter()
-        work()
+    def wait() -> None:
         if device == "cuda":
             torch.cuda.synchronize()
+
+    def once() -> float:
+        arguments = prepare()
+        wait()
+        before = time.perf_counter()
+        work(*arguments)
+        wait()
         return time.perf_counter() - before
 
     if (first := once()) > 1:
@@ -67,26 +75,30 @@ def make_input(spec: dict[str, Any], dtype: str, device: str) -> Tensor:
     return values.to(DTYPES[dtype]).requires_grad_(spec["trained"])
 
 
-def pytorch_passes(case: dict[str, Any], dtype: str, device: str, compiles: bool) -> dict[str, Any]:
+def pytorch_passes(case: dict[str, Any], dtype: str, device: str, compiles: bool) -> dict[str, Timer]:
     """What to time on PyTorch's side, and as `copy` a plain copy of as many bytes as the op must move."""
     inputs = [make_input(spec, dtype, device) for spec in case["inputs"]]
     leaves = [tensor for tensor in inputs if tensor.requires_grad]
     eager = function(case["torch"], [spec["name"] for spec in case["inputs"]])
     upstream = torch.rand_like(eager(*inputs))
+
+    def gradients(output: Tensor) -> object:
+        return torch.autograd.grad(output, leaves, upstream)
+
+    timers: dict[str, Timer] = {"eager": lambda: median_seconds(lambda: gradients(eager(*inputs)), device)}
+    if case["size"] == "models":
+        return timers | {"eager_alone": lambda: median_seconds(gradients, device, lambda: [eager(*inputs)])}
     reads = 1 if case["op"].startswith(FORGETS_INPUTS) else 2
     moved = reads * sum(x.nbytes for x in inputs) + sum(x.nbytes for x in leaves) + 2 * upstream.nbytes
     source = torch.ones(moved // 8, device=device)
     target = torch.ones_like(source)
-    passes: dict[str, Any] = {
-        "eager": lambda: torch.autograd.grad(eager(*inputs), leaves, upstream),
-        "copy": lambda: target.copy_(source),
-    }
+    timers["copy"] = lambda: median_seconds(lambda: target.copy_(source), device)
     if compiles:
         torch.compiler.reset()
         compiled = torch.compile(eager, dynamic=False)
-        passes["compiled"] = lambda: torch.autograd.grad(compiled(*inputs), leaves, upstream)
-        passes["compiled"]()
-    return passes
+        gradients(compiled(*inputs))
+        timers["compiled"] = lambda: median_seconds(lambda: gradients(compiled(*inputs)), device)
+    return timers
 
 
 def measure(options: argparse.Namespace) -> None:
@@ -103,6 +115,9 @@ def measure(options: argparse.Namespace) -> None:
             if case["size"] not in options.sizes or not any(part in case["op"] for part in options.ops):
                 continue
             for dtype in options.dtypes:
+                # Candle has no bf16 product on the CPU.
+                if case["size"] == "models" and dtype == "bf16" and device == "cpu":
+                    continue
                 compiles = case["size"] in options.compile and options.measure == "keep"
                 passes = pytorch_passes(case, dtype, device, compiles)
                 rounds: list[dict[str, float]] = []
@@ -112,7 +127,7 @@ def measure(options: argparse.Namespace) -> None:
                     print(number, dtype, file=worker.stdin, flush=True)
                     times = json.loads(worker.stdout.readline())
                     time.sleep(0.02)
-                    times |= {name: median_seconds(work, device) for name, work in passes.items()}
+                    times |= {name: timer() for name, timer in passes.items()}
                     rounds.append({name: seconds for name, seconds in times.items() if seconds})
                     # PyTorch's half products take many seconds on a CPU that lacks the instructions.
                     if times["eager"] > 3:

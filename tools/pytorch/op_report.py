@@ -25,6 +25,10 @@ HEADER = """\
 | op | call, ms | × eager | × compiled | plain × eager | kernel × eager | × stock | forward × stock | of copy |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
+MODEL_HEADER = """\
+| model | backward, ms | × eager | forward and backward, ms | × eager |
+|---|--:|--:|--:|--:|"""
+
 
 def _group(result: Result) -> tuple[bool, bool, str, bool]:
     return result["allocator"] != "keep", result["size"] != "usual", result["size"], result["dtype"] != "f32"
@@ -36,16 +40,24 @@ def ratio(result: Result, theirs: str, ours: str = "backward") -> float:
     return float(statistics.median(ratios)) if ratios else math.nan
 
 
-def _line(result: Result) -> str:
-    def milliseconds(name: str) -> str:
-        return f"{statistics.median(times[name] for times in result['rounds']) * 1e3:.3f}"
+def _milliseconds(result: Result, name: str) -> str:
+    return f"{statistics.median(times[name] for times in result['rounds']) * 1e3:.3f}"
 
+
+def _model_line(result: Result) -> str:
+    cells = [result["op"]]
+    for theirs, ours in [("eager_alone", "backward_alone"), ("eager", "backward")]:
+        cells += [_milliseconds(result, ours), f"{ratio(result, theirs, ours):.2f}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def _line(result: Result) -> str:
     pairs = [("eager", "backward"), ("compiled", "backward"), ("eager", "plain"), ("eager", "kernel")]
     pairs += [("stock", "backward"), ("stock_forward", "forward")]
     ratios = [ratio(result, theirs, ours) for theirs, ours in pairs]
     cells = [
         result["op"],
-        milliseconds("backward"),
+        _milliseconds(result, "backward"),
         *("" if math.isnan(value) else f"{value:.2f}" for value in ratios),
         ""
         if result["multiplies"] or result["op"].startswith("chain")
@@ -59,10 +71,11 @@ def tables(results: list[Result]) -> str:
     for _, group in groupby(sorted(results, key=_group), _group):
         rows = list(group)
         allocator = "freed memory kept" if rows[0]["allocator"] == "keep" else "default allocator"
-        parts += [
-            f"## {rows[0]['size']}, {rows[0]['dtype']}, {allocator}",
-            "\n".join([HEADER, *map(_line, rows)]),
-        ]
+        parts.append(f"## {rows[0]['size']}, {rows[0]['dtype']}, {allocator}")
+        if rows[0]["size"] == "models":
+            parts.append("\n".join([MODEL_HEADER, *map(_model_line, rows)]))
+            continue
+        parts.append("\n".join([HEADER, *map(_line, rows)]))
         native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED + GLUE)]
         if native:
             call, plain, kernel = (

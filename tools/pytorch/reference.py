@@ -147,6 +147,38 @@ def _widened(x: Tensor) -> Tensor:
     return x.detach().to(torch.promote_types(x.dtype, torch.float32))
 
 
+def tanh_mlp(x: Tensor, *weights: Tensor) -> Tensor:
+    for w, b in zip(weights[::2], weights[1::2]):
+        x = (x @ w.T + b).tanh()
+    return x.square().mean()
+
+
+def transformer_blocks(x: Tensor, *weights: Tensor) -> Tensor:
+    def norm(x: Tensor, gain: Tensor) -> Tensor:
+        centred = x - x.mean(-1, keepdim=True)
+        return centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt() * gain
+
+    def softmax(x: Tensor) -> Tensor:
+        powers = (x - x.amax(-1, keepdim=True)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    for first_gain, qkv, out, second_gain, up, down in (weights[:6], weights[6:]):
+        parts = (norm(x, first_gain) @ qkv.T).chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (4, -1)).transpose(1, 2) for part in parts)
+        x = x + (softmax(q @ k.mT * 0.125) @ v).transpose(1, 2).flatten(2) @ out.T
+        x = x + F.gelu(norm(x, second_gain) @ up.T) @ down.T
+    return x.square().mean()
+
+
+def recurrence(x: Tensor, w: Tensor, u: Tensor) -> Tensor:
+    """`unbind` is PyTorch's fast way: with `x[:, step]`, its backward is quadratic in the steps."""
+    state, states = torch.zeros_like(x[:, 0]), []
+    for step in x.unbind(1):
+        state = (step @ w.T + state @ u.T).tanh()
+        states.append(state)
+    return torch.stack(states, 1).square().mean()
+
+
 def function(expression: str, names: list[str]) -> Any:
     """A row's expression, as a function of its inputs."""
     return eval(f"lambda {', '.join(names)}: {expression}", globals())
