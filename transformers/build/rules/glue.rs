@@ -1,5 +1,4 @@
-//! Fused ops for what lies between the layers, so that gradients go straight from one op to the next, and
-//! nothing is tracked under `no_grad`.
+//! Fused ops for what lies between the layers. They copy less than Candle's, and keep no input alive.
 
 use super::Files::Only;
 use super::Rule;
@@ -135,13 +134,6 @@ pub const RULES: &[Rule] = &[
             ("let weight = self.weight <...> xs.matmul(&w)", "crate::mend::in_dtype_of(xs, &self.layer)?.forward(xs)"),
             ("let dtype = xs.dtype(); <...> Ok(xs)", "candle_nn::RmsNorm::new(self.weight.to_dtype(xs.dtype())?, self.variance_epsilon).forward(xs)"),
             ("let hidden_gelu = <...> (&hidden_linear)?", "let xs = candle_nn::ops::activate_mul(&xs.apply(&self.wi_0)?, &xs.apply(&self.wi_1)?, self.act)?"),
-        ],
-    },
-    Rule {
-        reason: "The temperature is used by Candle's own ops",
-        files: Only(&["clip/mod"]),
-        edits: &[
-            ("self.logit_scale.exp()", "self.logit_scale.mended_constant_without_grad().exp()"),
         ],
     },
     Rule {

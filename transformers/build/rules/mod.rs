@@ -13,6 +13,7 @@ mod gradients;
 mod loading;
 mod modes;
 mod refusals;
+mod speed;
 
 /// In this order: a group for a few models comes before any that would change the same text in all.
 pub const GROUPS: &[&[Rule]] = &[
@@ -26,6 +27,7 @@ pub const GROUPS: &[&[Rule]] = &[
     checkpoints::RULES,
     refusals::RULES,
     modes::RULES,
+    speed::RULES,
     gradients::RULES,
 ];
 

@@ -66,17 +66,6 @@ pub trait Ops: Borrow<Tensor> {
         ops::upsample_nearest2d(self.borrow(), height, width)
     }
 
-    /// Of several tied maxima, only one gets the gradient.
-    fn mended_max(&self, dim: usize) -> Result<Tensor> {
-        let x = self.borrow().contiguous()?;
-        x.gather(&x.argmax_keepdim(dim)?, dim)?.squeeze(dim)
-    }
-
-    /// Candle's gradient is right for the source, and wrong for what that is added to.
-    fn mended_scatter_add(&self, indices: &Tensor, source: &Tensor, dim: usize) -> Result<Tensor> {
-        self.borrow() + self.borrow().zeros_like()?.scatter_add(indices, source, dim)?
-    }
-
     /// Computes these weights of `expert` again from the router's `logits`, this time in the graph.
     /// `routes` has each expert's rows, in order.
     fn mended_gate(
@@ -95,14 +84,6 @@ pub trait Ops: Borrow<Tensor> {
         let logits = logits.index_select(&Tensor::new(&rows[..], device)?, 0)?;
         let mask = Tensor::from_iter(mask, device)?.reshape(logits.shape())?;
         ops::softmax_last_dim(&(logits.to_dtype(DType::F32)? + mask)?)?.i((.., expert))
-    }
-
-    /// Candle's own ops would track a variable under `no_grad`.
-    fn mended_constant_without_grad(&self) -> Tensor {
-        match candle_nn::is_grad_enabled() {
-            true => self.borrow().clone(),
-            false => self.borrow().detach(),
-        }
     }
 }
 
