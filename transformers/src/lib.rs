@@ -1,8 +1,8 @@
 //! candle-transformers, compiled against candle-fused so that its models train.
 //!
 //! ```toml
-//! candle-nn = { package = "candle-fused", version = "0.1" }
-//! candle-transformers = { package = "candle-fused-transformers", version = "0.1" }
+//! candle-nn = { package = "candle-fused", path = "../candle-fused" }
+//! candle-transformers = { package = "candle-fused-transformers", path = "../candle-fused/transformers" }
 //! ```
 //!
 //! Every item of candle-transformers is at the same path. Call a model inside [`training`] for a training
