@@ -13,7 +13,7 @@ use candle_fused::{AdamW, Optimizer, SGD, optim};
 use simulator::Launch;
 use table::ops::*;
 use table::results::views;
-use table::{Row, rows, variable};
+use table::{Row, methods, rows, variable};
 
 /// With few SMs, so that small tensors are as large for it as real ones are for an H100.
 fn device() -> candle_core::Device {
@@ -72,7 +72,7 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
         &[Var::ones(1 << 17, DType::F32, &device())?.into_inner()],
     )?;
     all.extend(launches());
-    for row in rows().iter().filter(|row| !row.is_small()) {
+    for row in rows().iter().chain(&methods()).filter(|row| !row.is_small()) {
         let leaves = row.tracked(&row.tensors(DType::F32, &device())?)?;
         let launched: Vec<Launch> = passes(row, &leaves)?.into_iter().flatten().collect();
         let read_back: f64 = launched

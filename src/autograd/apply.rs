@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use candle_core::{DType, Result, Shape, Tensor, bail};
 
+use super::attach::attach;
 use super::gradient::{Gradient, Gradients, keeps_gradient_graphs};
-use super::graph;
 use super::kernel::{Kernels, Phase, run_kernel};
 use super::operator::Operator;
 use super::seal::Seal;
@@ -31,7 +31,7 @@ pub(crate) fn apply<O: Kernels>(mut op: O) -> Result<Tensor> {
     // The backward is needed to make the output, and the output to finish the op.
     let finished = Arc::new(OnceLock::new());
     let (held, precision) = (Arc::clone(&finished), modes::current().precision);
-    let output = graph::attach(name, &wanted, storage, shape, move |grad| {
+    let output = attach(name, &wanted, storage, shape, move |grad| {
         let (op, seal) = held.get().expect("`apply` has returned");
         modes::with_precision(precision, || backward(op, &saved, seal, grad))
     })?;
@@ -74,7 +74,7 @@ fn without_kernels(op: &impl Operator) -> Result<Tensor> {
         // Under a node of the crate's, the composition has the crate's rules in any pass.
         let composed = op.compose()?;
         let (storage, shape) = (copy_of(&composed)?, composed.shape().clone());
-        return graph::attach(op.name(), &[composed], storage, shape, |grad| {
+        return attach(op.name(), &[composed], storage, shape, |grad| {
             Ok(vec![Some(Gradient::Shared(Tensor::clone(grad)))])
         });
     }
@@ -92,7 +92,7 @@ fn empty(op: &impl Operator) -> Result<Tensor> {
     let wanted = wanted_tensors(&inputs);
     let device = inputs[0].device().clone();
     let kinds: Vec<_> = wanted.iter().map(|input| (input.shape().clone(), input.dtype())).collect();
-    graph::attach(op.name(), &wanted, storage, shape, move |_| {
+    attach(op.name(), &wanted, storage, shape, move |_| {
         let zeros = |(shape, dtype): &(Shape, DType)| {
             Ok(Some(Gradient::new(filled(0.0, shape.elem_count(), *dtype, &device)?, shape)))
         };

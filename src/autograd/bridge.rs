@@ -24,20 +24,40 @@ use candle_core::{
 
 use super::candle_graph::CandleGraph;
 use super::gradient::Gradient;
-use super::node::{Inputs, Node};
+use super::node::{Backward, InputChain, Inputs, Listing, Node, Source};
 use super::pending::Pending;
+use crate::base::pauses::Pauses;
 use crate::base::{Moment, lock};
+
+/// The node of an op, with its proxy. `made` gets that proxy, and tells when the node's tensor was made.
+pub(super) fn node(
+    candle: CandleGraph,
+    inputs: Inputs,
+    backward: Backward,
+    candle_depth: usize,
+    made: impl FnOnce(&Tensor) -> Moment,
+) -> Arc<Node> {
+    let node = Arc::new_cyclic(|node| {
+        let proxy = proxy(candle, node.clone(), &inputs, candle_depth > 0);
+        let made = made(&proxy);
+        Node {
+            made,
+            maker: Some(Pauses::of_this_thread().owner),
+            candle_depth,
+            proxy: proxy.into(),
+            source: Source::Op(backward),
+            inputs: InputChain(inputs),
+            _listing: Listing(made),
+        }
+    });
+    node.listed()
+}
 
 /// The proxy of `node`, which has these inputs.
 ///
 /// Candle adds up a whole tensor for each op that hangs from a variable. A loop may take thousands of
 /// slices of one, so adopted ops hang from a proxy of the variable, which hands Candle their sum.
-pub(super) fn proxy(
-    candle: CandleGraph,
-    node: Weak<Node>,
-    inputs: &Inputs,
-    is_adopted: bool,
-) -> Tensor {
+fn proxy(candle: CandleGraph, node: Weak<Node>, inputs: &Inputs, is_adopted: bool) -> Tensor {
     let argument = |input: &Arc<Node>| match input.variable() {
         Some(variable) if is_adopted => {
             input.proxy.get_or_init(|| relay(candle, &[variable])).clone()

@@ -3,7 +3,8 @@
 //! `sorted_nodes` returns references into that field, so safe code can measure where it lies. That the
 //! field is an `Option<Op>` which never changes is known only of the version that Cargo.toml pins.
 
-use std::sync::LazyLock;
+use std::ops::Deref;
+use std::sync::{Arc, LazyLock};
 
 use candle_core::op::{BackpropOp, Op};
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor, Var, bail};
@@ -41,6 +42,14 @@ impl CandleGraph {
         // SAFETY: a `BackpropOp` has one field, of this type. The compiler checks that the sizes are equal.
         let op = unsafe { std::mem::transmute::<Option<Op>, BackpropOp>(Some(op)) };
         Tensor::from_storage(storage, shape, op, false)
+    }
+
+    /// How many clones of `tensor` there are, with itself.
+    pub fn references_to(self, tensor: &Tensor) -> usize {
+        type Pointer = Arc<<Tensor as Deref>::Target>;
+        // SAFETY: a `Tensor` has one field, of this type. The compiler checks that the sizes are equal.
+        let clone = unsafe { std::mem::transmute::<Tensor, Pointer>(tensor.clone()) };
+        Arc::strong_count(&clone) - 1
     }
 
     /// Finds the field through two kinds of op, and then reads one of them back. `copy` is Candle's.

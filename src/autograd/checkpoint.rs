@@ -2,10 +2,12 @@
 
 use candle_core::{Device, Result, Tensor, bail};
 
+use super::adoption::node_of;
+use super::attach::attach_to_nodes;
 use super::gradient::{Gradient, Gradients, keeps_gradient_graphs};
 use super::isolated::isolated;
+use super::pass;
 use super::seal::Seal;
-use super::{graph, pass};
 use crate::base::modes::{self, Modes, ThreadState};
 use crate::base::{Check, Moment, random};
 use crate::primitives::{copy_of, fingerprint, require_same};
@@ -80,7 +82,7 @@ fn record(segment: Segment, inputs: &[Tensor]) -> Result<Tensor> {
     let output = output?;
     CHECK.float("the output of the segment", &output)?;
 
-    let Some(root) = graph::node_of(&output)? else { return Ok(output.detach()) };
+    let Some(root) = node_of(&output)? else { return Ok(output.detach()) };
     let ends = pass::ends_below(root, began);
     let variables = ends.iter().filter_map(|end| end.variable());
     let read: Vec<Tensor> = inputs.iter().chain(variables).cloned().collect();
@@ -95,7 +97,7 @@ fn record(segment: Segment, inputs: &[Tensor]) -> Result<Tensor> {
         dims: output.dims().to_vec(),
         fingerprint: fingerprint(&output)?,
     };
-    graph::attach_to_nodes(
+    attach_to_nodes(
         CHECK.0,
         ends.into_iter().map(Some).collect(),
         (copy_of(&output)?, output.shape().clone()),

@@ -4,14 +4,15 @@
 //! One of the crate's ops is a struct that holds its inputs and options, implements [`Operator`] and a
 //! kernel trait for each device, and is run by [`apply`].
 
+mod adoption;
 mod apply;
+mod attach;
 mod bridge;
 #[allow(unsafe_code)]
 mod candle_graph;
 mod checkpoint;
 mod factors;
 mod gradient;
-pub(crate) mod graph;
 mod isolated;
 mod kernel;
 #[allow(unsafe_code)]
@@ -20,6 +21,7 @@ mod node;
 mod operator;
 mod pass;
 mod pending;
+mod recall;
 mod rules;
 mod seal;
 mod slice;
@@ -29,6 +31,7 @@ mod tests;
 mod upstream;
 
 pub(crate) use apply::apply;
+pub(crate) use attach::attach;
 pub use checkpoint::checkpoint;
 pub(crate) use factors::Factors;
 pub(crate) use gradient::{Gradient, Gradients, Sparse};

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread::ThreadId;
 
 use candle_core::{Result, Tensor};
 
@@ -23,6 +24,8 @@ pub(super) enum Source {
 pub(super) struct Node {
     /// When its tensor was made. That names the node, and is later than all its inputs.
     pub made: Moment,
+    /// For an op, the thread that made the node.
+    pub maker: Option<ThreadId>,
     /// How many of Candle's own ops lead to it in a row.
     pub candle_depth: usize,
     /// The scalar that stands for it in Candle's graph. See [`bridge`](super::bridge).
@@ -57,6 +60,7 @@ impl Node {
         let made = Moment::of(&variable);
         let node = Self {
             made,
+            maker: None,
             candle_depth: 0,
             proxy: OnceLock::new(),
             source: Source::Variable(variable),

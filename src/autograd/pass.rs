@@ -6,8 +6,8 @@ use std::sync::Arc;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
+use super::adoption::node_of;
 use super::gradient::{Gradient, Gradients};
-use super::graph;
 use super::node::Node;
 use super::pending::{Delivery, Pending};
 use crate::base::pauses::{Activity, Pauses};
@@ -42,7 +42,7 @@ pub fn backward(loss: &Tensor) -> Result<GradStore> {
 
 /// Each variable with its gradient.
 pub(super) fn from_loss(loss: &Tensor, delivery: Delivery) -> Result<Vec<(Tensor, Gradient)>> {
-    let Some(root) = graph::node_of(loss)? else {
+    let Some(root) = node_of(loss)? else {
         let was_recorded = match loss.track_op() {
             true => Pauses::of_this_thread().activity_at(Moment::of(loss)) == Activity::Recording,
             false => !modes::current().no_grad,
@@ -67,7 +67,7 @@ pub(super) fn between(
     floor: Moment,
     ends: impl IntoIterator<Item = Moment>,
 ) -> Result<Gradients> {
-    let found = match graph::node_of(output)? {
+    let found = match node_of(output)? {
         Some(root) => run(&root, upstream, floor, Pending::default())?,
         None => Vec::new(),
     };

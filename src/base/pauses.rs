@@ -6,63 +6,44 @@
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::thread::ThreadId;
 
 use super::{Moment, lock};
 
-/// A thread remembers this many pauses, in 1.5 MB.
+/// A thread remembers this many pauses, in 1 MiB.
 pub(crate) const REMEMBERED: usize = 1 << 16;
-
-/// When any thread last recorded one of the crate's ops.
-static LAST_RECORDED: AtomicUsize = AtomicUsize::new(0);
-
-pub(crate) fn note_recorded(moment: Moment) {
-    LAST_RECORDED.fetch_max(moment.0, Ordering::Relaxed);
-}
 
 /// What a thread was doing at some moment.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Activity {
     Recording,
-    Paused,
-    /// It had paused for this span, while another thread went on recording. A tensor of that time may
-    /// come from either.
-    PausedBesideOthers(Range<Moment>),
+    /// For this whole span.
+    Paused(Range<Moment>),
     /// More than [`REMEMBERED`] pauses have followed.
     Forgotten,
-}
-
-struct Pause {
-    span: Range<Moment>,
-    is_beside_others: bool,
-}
-
-impl Pause {
-    fn until_now(start: Moment) -> Self {
-        let is_beside_others = LAST_RECORDED.load(Ordering::Relaxed) > start.0;
-        Self { span: start..Moment::now(), is_beside_others }
-    }
-
-    fn activity(&self) -> Activity {
-        match self.is_beside_others {
-            true => Activity::PausedBesideOthers(self.span.clone()),
-            false => Activity::Paused,
-        }
-    }
 }
 
 #[derive(Default)]
 struct Log {
     paused_since: Option<Moment>,
     /// The oldest first.
-    ended: VecDeque<Pause>,
+    ended: VecDeque<Range<Moment>>,
     forgotten: Option<Range<Moment>>,
 }
 
 /// The pauses of one thread.
-#[derive(Clone, Default)]
-pub(crate) struct Pauses(Arc<Mutex<Log>>);
+#[derive(Clone)]
+pub(crate) struct Pauses {
+    pub owner: ThreadId,
+    log: Arc<Mutex<Log>>,
+}
+
+impl Default for Pauses {
+    fn default() -> Self {
+        Self { owner: std::thread::current().id(), log: Arc::default() }
+    }
+}
 
 thread_local! {
     static OF_THIS_THREAD: RefCell<Pauses> = RefCell::default();
@@ -88,43 +69,41 @@ impl Pauses {
     }
 
     pub(super) fn begin(&self) {
-        lock(&self.0).paused_since = Some(Moment::now());
+        lock(&self.log).paused_since = Some(Moment::now());
     }
 
     pub(super) fn end(&self) {
-        let mut log = lock(&self.0);
-        let Some(pause) = log.paused_since.take().map(Pause::until_now) else { return };
+        let mut log = lock(&self.log);
+        let Some(start) = log.paused_since.take() else { return };
+        let end = Moment::now();
         // No tensor was made in between two moments that follow each other.
         let adjoin = |earlier: Moment, later: Moment| earlier.0 + 1 == later.0;
         match log.ended.back_mut() {
-            Some(last) if adjoin(last.span.end, pause.span.start) => {
-                last.span.end = pause.span.end;
-                last.is_beside_others |= pause.is_beside_others;
-            }
-            _ if adjoin(pause.span.start, pause.span.end) => {}
-            _ => log.remember(pause),
+            Some(last) if adjoin(last.end, start) => last.end = end,
+            _ if adjoin(start, end) => {}
+            _ => log.remember(start..end),
         }
     }
 
     pub fn activity_at(&self, moment: Moment) -> Activity {
-        let log = lock(&self.0);
+        let log = lock(&self.log);
         if let Some(start) = log.paused_since.filter(|&start| start < moment) {
-            return Pause::until_now(start).activity();
+            return Activity::Paused(start..Moment::now());
         }
         if log.forgotten.as_ref().is_some_and(|span| span.contains(&moment)) {
             return Activity::Forgotten;
         }
-        match log.ended.get(log.ended.partition_point(|pause| pause.span.end < moment)) {
-            Some(pause) if pause.span.contains(&moment) => pause.activity(),
+        match log.ended.get(log.ended.partition_point(|pause| pause.end < moment)) {
+            Some(pause) if pause.contains(&moment) => Activity::Paused(pause.clone()),
             _ => Activity::Recording,
         }
     }
 }
 
 impl Log {
-    fn remember(&mut self, pause: Pause) {
+    fn remember(&mut self, pause: Range<Moment>) {
         if self.ended.len() == REMEMBERED
-            && let Some(Pause { span: oldest, .. }) = self.ended.pop_front()
+            && let Some(oldest) = self.ended.pop_front()
         {
             self.forgotten.get_or_insert(oldest.clone()).end = oldest.end;
         }

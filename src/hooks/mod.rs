@@ -12,7 +12,7 @@ pub use guard::FiniteGuard;
 pub use recorder::{LayerStats, Recorder};
 pub use stats::Stats;
 
-use crate::autograd::{Gradient, graph};
+use crate::autograd::{Gradient, attach};
 use crate::base::{Operand, modes};
 use crate::primitives::copy_of;
 
@@ -83,7 +83,7 @@ fn observe_backward(hook: &Hook<BackwardHookCtx>, _: &Tensor, output: Tensor) ->
         if order.is_sorted() { Ok(tensor.clone()) } else { tensor.permute(order) }
     };
     let (stored, hook, back) = (permuted(&output, &order)?, Arc::clone(hook), inverse.clone());
-    let observed = graph::attach(
+    let observed = attach(
         "backward_hook",
         std::slice::from_ref(&stored),
         copy_of(&stored)?,

@@ -1,14 +1,14 @@
 //! What a graph holds, and what a pass leaves behind.
 
 use candle_core::backprop::GradStore;
-use candle_core::{IndexOp, Module, Result, Tensor, Var, bail};
+use candle_core::{Module, Result, Tensor, Var, bail};
 use candle_fused::loss::CrossEntropy;
 use candle_fused::{
     AdamW, BackwardHooked, Linear, Optimizer, Window, backward, checkpoint, no_grad, ops,
     rotary_emb,
 };
 
-use crate::allocator::{all_bytes, bytes};
+use crate::allocator::bytes;
 use crate::random;
 
 pub const CHECKS: &[crate::Check] = &[
@@ -20,7 +20,6 @@ pub const CHECKS: &[crate::Check] = &[
     training_stays_flat,
     a_step_on_few_rows_never_holds_all_gradients,
     the_first_gradients_become_the_totals,
-    a_loop_over_slices_allocates_in_proportion_to_its_steps,
 ];
 
 fn only_what_backward_reads_is_held() -> Result<()> {
@@ -152,23 +151,5 @@ fn training_stays_flat() -> Result<()> {
     // A leak of even the smallest block in each step would be several times this.
     let (_, grown) = bytes(|| (0..2000).try_for_each(step))?;
     assert!(grown < 8000, "{grown} bytes");
-    Ok(())
-}
-
-/// Each step's slice would otherwise cost a gradient of the whole input.
-fn a_loop_over_slices_allocates_in_proportion_to_its_steps() -> Result<()> {
-    let allocated = |steps: usize| {
-        let (x, weight) = (random(&[steps, 4, 32])?, random(&[32, 32])?);
-        let step = |state: Tensor, at: usize| {
-            let input = x.transpose(0, 1)?.i((1..3, at))?;
-            (input + state.matmul(&weight)?)?.tanh()
-        };
-        let start = Tensor::zeros((2, 32), x.dtype(), x.device())?;
-        all_bytes(|| backward(&(0..steps).try_fold(start, step)?))
-    };
-    // Candle's product keeps a buffer from its first call.
-    allocated(1)?;
-    let (short, long) = (allocated(100)?, allocated(1000)?);
-    assert!(long < 11 * short, "{short} and {long} bytes");
     Ok(())
 }

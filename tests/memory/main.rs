@@ -4,6 +4,7 @@
 mod allocator;
 mod exhaustion;
 mod graphs;
+mod loops;
 mod ops;
 #[path = "../table/mod.rs"]
 mod table;
@@ -25,7 +26,7 @@ fn the_crate_needs_no_more_memory_than_it_promises() -> Result<()> {
         Linear::new(square.detach(), None).forward(&square)?;
         let small = random(&[64, 64])?;
         rayon::broadcast(|_| small.matmul(&small)).into_iter().collect::<Result<Vec<_>>>()?;
-        [ops::CHECKS, graphs::CHECKS, exhaustion::CHECKS]
+        [ops::CHECKS, graphs::CHECKS, loops::CHECKS, exhaustion::CHECKS]
             .concat()
             .iter()
             .try_for_each(|check| check())

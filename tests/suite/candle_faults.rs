@@ -66,6 +66,12 @@ fn sum_adds_halves_in_half_precision() -> Result<()> {
     let ones = Tensor::ones((1000, 2), BF16, &Device::Cpu)?;
     assert_eq!(values(&ones.sum(0)?), [256.0; 2]);
     assert_eq!(values(&ones.to_dtype(F32)?.sum(0)?), [1000.0; 2]);
+    let plane = tracked(Tensor::ones((1, 1, 32, 32), BF16, &Device::Cpu)?);
+    assert_refused(
+        &plane.avg_pool2d(32)?,
+        &plane.max_all()?,
+        "expected candle_fused::ops::avg_pool2d",
+    );
     Ok(())
 }
 
@@ -115,6 +121,24 @@ fn a_binary_op_of_empty_tensors_forgets_the_second() -> Result<()> {
 fn some_of_candles_cuda_kernels_fail_on_empty_tensors() {
     let empty = Tensor::zeros((0, 2), F32, &crate::table::device()).unwrap();
     assert!(empty.to_dtype(F64).is_err());
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn avg_pool2d_divides_in_f32_on_cuda() -> Result<()> {
+    let mean = values(&filled(1.0, (1, 1, 3, 1), F64).avg_pool2d((3, 1))?)[0];
+    assert_eq!(mean, 3.0 * f64::from(1.0f32 / 3.0));
+    Ok(())
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn index_add_panics_on_cuda_for_a_view_with_an_offset() -> Result<()> {
+    let (x, ids) = (filled(0.0, 3, F64).narrow(0, 1, 2)?, filled(0.0, 1, U32));
+    let add_to = |x: &Tensor| x.index_add(&ids, &filled(1.0, 1, F64), 0);
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| add_to(&x))).is_err());
+    assert_eq!(values(&add_to(&x.force_contiguous()?)?), [1.0, 0.0]);
+    Ok(())
 }
 
 #[test]

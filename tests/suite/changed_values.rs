@@ -93,3 +93,16 @@ fn loading_weights_before_backward_is_an_error() -> Result<()> {
     backward(&second.forward(&first.forward(&x)?)?)?;
     Ok(())
 }
+
+#[test]
+fn filling_an_input_buffer_again_before_backward_is_an_error() -> Result<()> {
+    let w = Var::new(&[[1f64], [2.0]], &Device::Cpu)?;
+    let (buffer, ids) =
+        (Tensor::new(&[[3f64, 4.0]], &Device::Cpu)?, Tensor::new(&[0u32], &Device::Cpu)?);
+    let (product, picked) = (buffer.matmul(&w)?, ops::silu(&w.index_select(&ids, 0)?)?);
+    buffer.slice_set(&(&buffer * 10.0)?, 0, 0)?;
+    ids.slice_set(&ids.ones_like()?, 0, 0)?;
+    assert_error(backward(&product), "matmul: a tensor of shape [1, 2] that backward needs");
+    assert_error(backward(&picked), "index_select: a tensor of shape [1] that backward needs");
+    Ok(())
+}

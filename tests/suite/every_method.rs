@@ -6,7 +6,7 @@ use candle_core::{DType, Tensor};
 use candle_fused::{backward, ops};
 
 use crate::fixtures;
-use crate::support::runs_with_gradient_graphs;
+use crate::support::*;
 use crate::table::results::{comparable, error_above, for_each, host, rounding, views};
 use crate::table::{Role, Row, device, methods, upstream};
 
@@ -97,6 +97,10 @@ fn strided_inputs_give_the_same_gradients_unless_forward_was_wrong() {
         let leaves = row.tracked(&row.tensors(DType::F64, &device())?)?;
         let floats = (0..leaves.len()).filter(|&at| row.inputs[at].role != Role::Index);
         for (at, view) in floats.flat_map(|at| [0, 1, 2].map(|view| (at, view))) {
+            // Candle's forward panics on this one, as `candle_faults` shows.
+            if device().is_cuda() && row.op.starts_with("x.index_add") && at == 0 && view == 1 {
+                continue;
+            }
             let mut arguments = leaves.clone();
             arguments[at] = views(&leaves[at])?[view].clone();
             let output = match (row.call)(&arguments) {
@@ -188,5 +192,17 @@ fn second_derivatives_are_right() -> Result<()> {
         }
         Ok(())
     });
+    // Finite differences cannot step to the left of 0 here.
+    let x = tracked(tensor(&[0.0, 1.0], 2, DType::F64));
+    let slope = backward(&x.pow(&filled(2.0, 2, DType::F64))?)?.remove(&x).context("missing")?;
+    assert_eq!(values(backward(&slope)?.get(&x).context("missing")?), [2.0; 2]);
+    Ok(())
+}
+
+#[test]
+fn the_slope_of_softplus_keeps_its_digits_far_below_zero() -> Result<()> {
+    let x = tracked(tensor(&[-11.5, 12.0], 2, DType::F16));
+    let grads = backward(&((x.exp()? + 1.0)?.log()? * 1024.0)?)?;
+    assert_close(&values(grads.get(&x).unwrap()), &[1024.0 * (-11.5f64).exp(), 1024.0], 5e-3);
     Ok(())
 }

@@ -106,9 +106,24 @@ fn a_checkpoint_on_a_worker_knows_the_constants_of_its_caller() -> Result<()> {
 fn a_loss_that_another_thread_builds_meanwhile_is_tracked() -> Result<()> {
     let w = Var::new(&[3f64], &Device::Cpu)?.into_inner();
     let (sender, receiver) = channel();
-    let build = || sender.send(ops::add(&w, &w).and_then(|sum| sum.sqr()? + w.sqr()?)).unwrap();
+    let build = || sender.send(ops::add(&w, &w).and_then(|sum| (sum.sqr()? + &w)?.neg())).unwrap();
     no_grad(|| std::thread::scope(|scope| drop(scope.spawn(build))));
-    assert_eq!(values(backward(&receiver.recv()??)?.get(&w).unwrap()), [30.0]);
+    assert_eq!(values(backward(&receiver.recv()??)?.get(&w).unwrap()), [-25.0]);
+    Ok(())
+}
+
+#[test]
+fn a_tensor_that_either_thread_may_have_made_is_an_error() -> Result<()> {
+    fn elsewhere(work: impl FnOnce() -> candle_core::Result<Tensor> + Send) -> Tensor {
+        std::thread::scope(|scope| scope.spawn(work).join().unwrap().unwrap())
+    }
+
+    let w = Var::new(&[3f64], &Device::Cpu)?.into_inner();
+    let earlier = elsewhere(|| ops::silu(&w));
+    let [theirs] = no_grad(|| [elsewhere(|| earlier.sqr())]);
+    assert_error(backward(&(theirs + &w)?), "may or may not be a constant");
+    let [own, theirs] = no_grad(|| [w.sqr().unwrap(), elsewhere(|| ops::silu(&w))]);
+    assert_error(backward(&(theirs - own)?), "may or may not be a constant");
     Ok(())
 }
 

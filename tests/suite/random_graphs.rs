@@ -177,7 +177,7 @@ impl Model {
             Op::CandleKinks => (a - b)?.relu()?.abs()? + a.maximum(b)?,
             Op::CandleTies => Tensor::stack(&[a, b, a], 0)?.max(0),
             Op::CandlePools => {
-                let pooled = a.unsqueeze(0)?.avg_pool2d_with_stride((3, 2), (1, 2))?;
+                let pooled = a.unsqueeze(0)?.avg_pool2d_with_stride((2, 2), (2, 2))?;
                 pooled.upsample_nearest2d(3, 4)?.squeeze(0)? + a
             }
             Op::CandleWindows => a.pad_with_zeros(2, 0, 1)?.unfold(2, 2, 1)?.sum(3),
@@ -226,7 +226,7 @@ impl Model {
             }
             Op::CandlePools => {
                 let pairs = a.reshape((2, 3, 2, 2))?;
-                pairs.broadcast_add(&pairs.mean_keepdim((1, 3))?)?.reshape(&DIMS)
+                pairs.broadcast_add(&pairs.narrow(1, 0, 2)?.mean_keepdim((1, 3))?)?.reshape(&DIMS)
             }
             Op::CandleWindows => a + a.narrow(2, 1, 3)?.pad_with_zeros(2, 0, 1)?,
             Op::CandleScatter => Tensor::cat(&[b.narrow(2, 3, 1)?, a.narrow(2, 1, 3)?], 2),

@@ -244,7 +244,7 @@ fn images() -> Vec<Row> {
         row!(x[1, 4, 5], w[4, 2, 3] => x.conv_transpose1d(w, 0, 0, 2, 1, 2), "F.conv_transpose1d(x, w, None, 2, 0, 0, 2)"),
         row!(x[2, 3, 3, 4], w[3, 2, 3, 2] => x.conv_transpose2d(w, 1, 1, 2, 1), "F.conv_transpose2d(x, w, None, 2, 1, 1)"),
         row!(x[2, 2, 5, 7] => x.avg_pool2d(2), "F.avg_pool2d(x, 2)"),
-        row!(x[2, 2, 5, 7] => x.avg_pool2d_with_stride((3, 2), (1, 2)), "F.avg_pool2d(x, (3, 2), (1, 2))"),
+        row!(x[2, 2, 5, 7] => x.avg_pool2d_with_stride((4, 2), (1, 2)), "F.avg_pool2d(x, (4, 2), (1, 2))"),
         row!(x[2, 2, 5, 7] => x.max_pool2d(2), "F.max_pool2d(x, 2)"),
         row!(x[2, 2, 5, 7] in WHOLE => x.max_pool2d(2), "F.max_pool2d(x, 2)"),
         row!(x[2, 2, 5, 7] in WHOLE => x.max_pool2d_with_stride(3, 2), "F.max_pool2d(x, 3, 2)"),

@@ -98,7 +98,7 @@ fn as_own_op(
             let again = own(stand_ins)?;
             if !agree(y, &again, inputs)? {
                 bail!(
-                    "{name}: Candle's result of shape {:?} is not what its inputs give, so its forward was wrong for these shapes and strides, or an input has changed since; expected candle_fused::{instead} in its place",
+                    "{name}: Candle's result of shape {:?} is not what its inputs give, so its forward was wrong for these shapes, strides and dtypes, or an input has changed since; expected candle_fused::{instead} in its place",
                     y.dims()
                 )
             }

@@ -1,8 +1,8 @@
 //! Rules for the methods that Candle composes of several ops. Op by op, their gradients would differ from
 //! PyTorch's at a kink, or be NaN where PyTorch's are not.
 
-use candle_core::Tensor;
 use candle_core::op::{BinaryOp, Op, ReduceOp, UnaryOp};
+use candle_core::{DType, Tensor};
 
 use super::rule::{Reader, Rule, edge};
 use super::shapes::sum_to;
@@ -58,11 +58,14 @@ fn norm(reader: &Reader, sum: &Tensor, y: &Tensor) -> Option<Rule> {
     Some(Rule::new("norm", [rooted]))
 }
 
-/// `log(1 + eˣ)`, as in Mish. Its slope 1 / (1 + 1 / eˣ) stays finite when eˣ overflows.
+/// `log(1 + eˣ)`, as in Mish. Its slope eˣ / (1 + eˣ) is 1 where eˣ has overflowed.
 fn softplus(reader: &Reader, sum: &Tensor) -> Option<Rule> {
     let Op::Affine { arg: power, mul: 1.0, add: 1.0 } = reader.op_below(sum)? else { return None };
     let Op::Unary(x, UnaryOp::Exp) = reader.op_below(power)? else { return None };
-    let sloped = edge(x, [power], |g, [power]| Over(1.0).chain(g, &[&(power.recip()? + 1.0)?]));
+    let sloped = edge(x, [power], |g, [power]| {
+        let finite = power.minimum(if power.dtype() == DType::F16 { 6e4 } else { 1e30 })?;
+        Times(1.0).chain(g, &[&(&finite / (&finite + 1.0)?)?])
+    });
     Some(Rule::new("softplus", [sloped]))
 }
 
@@ -85,8 +88,7 @@ fn pow(reader: &Reader, product: &Tensor, y: &Tensor) -> Option<Rule> {
     // e xᵉ⁻¹, where x⁰ is 1 also at 0.
     let to_base = edge(x, [e, log], move |g, [e, log]| {
         let is_zero_to_zero = (e.eq(1.0)? * log.eq(f64::NEG_INFINITY)?)?;
-        let log = is_zero_to_zero.where_cond(&log.zeros_like()?, log)?;
-        let slope = (e * ((e - 1.0)? * log)?.exp()?)?;
+        let slope = is_zero_to_zero.where_cond(e, &(e * ((e - 1.0)? * log)?.exp()?)?)?;
         sum_to(&Times(1.0).chain(g, &[&slope])?.into_tensor()?, &dims).map(Gradient::Shared)
     });
     Some(Rule::new("pow", [to_base, to_exponent]))

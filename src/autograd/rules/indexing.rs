@@ -8,6 +8,7 @@ use super::shapes::contiguous;
 use crate::autograd::gradient::{Gradient, Sparse, suits_kernels};
 use crate::autograd::slice::Slice;
 use crate::base::compute_dtype;
+use crate::cpu::SHORT_SUM;
 use crate::primitives::{converted, update, widened, zeros};
 
 /// Zeros, but for `values` added at `ids` along `dim`.
@@ -47,7 +48,10 @@ impl Sparse for Scattered {
 
     fn add_into(&self, total: &Tensor) -> Result<()> {
         let is_few = 4 * self.values.elem_count() < total.elem_count();
-        if !is_few || total.dtype() != compute_dtype(total.dtype()) {
+        // In place, the values of a repeated index are added in the total's own type.
+        let is_accurate = total.dtype() == compute_dtype(total.dtype())
+            || self.values.dims()[self.dim] <= SHORT_SUM;
+        if !(is_few && is_accurate) {
             return update::add_into(total, &self.dense()?);
         }
         let mut ids = self.ids.clone();

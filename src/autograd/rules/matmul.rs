@@ -14,7 +14,7 @@ use crate::primitives::matmul::batched_product;
 
 pub(super) fn rule(reader: &Reader, a: &Tensor, b: &Tensor) -> Rule {
     if stacks_the_wrong_rows(a, b) {
-        let why = "Candle's forward is wrong for a batch of transposed matrices times a broadcast one; expected contiguous() on the left operand";
+        let why = "Candle's forward is wrong for these strides of the left operand when the right one is broadcast; expected contiguous() on the left operand";
         return Rule::refused("matmul", vec![a.clone(), b.clone()], why.to_owned());
     }
     let to_a = operand(reader, a, b, |g, b| Ok([g, b.t()?]));

@@ -22,16 +22,13 @@ use crate::base::Moment;
 use crate::base::pauses::{Activity, REMEMBERED};
 
 impl Reader {
-    /// The rule of the op that made `y`, or `None` if `y` is a constant.
+    /// The rule of the op that made `y`, if Candle has recorded one.
     pub fn rule_for(&self, y: &Tensor) -> Option<Rule> {
         let op = self.candle.op_of(y)?;
-        let activity = self.pauses.activity_at(Moment::of(y));
-        if activity == Activity::Paused {
-            return None;
-        }
         let rule = composites::recognise(self, op, y).unwrap_or_else(|| self.rule_of(op, y));
         // A model may keep a view of a variable for good.
-        if activity == Activity::Forgotten && !self.is_view_of_variable(y) {
+        let activity = self.pauses.activity_at(Moment::of(y));
+        if activity == Activity::Forgotten && !self.viewed(y).is_variable() {
             let why = format!(
                 "a tracked tensor of shape {:?} is older than the last {REMEMBERED} calls of no_grad, so it may have been made in one; expected it detached, or computed again",
                 y.dims()

@@ -26,13 +26,13 @@ impl Reader {
         (self.pauses.activity_at(Moment::of(tensor)) == Activity::Recording).then_some(op)
     }
 
-    /// Whether `tensor` is a variable, or shows the storage of one.
-    pub(super) fn is_view_of_variable(&self, mut tensor: &Tensor) -> bool {
+    /// The tensor that `tensor` is a view of, or else itself.
+    pub(super) fn viewed<'a>(&self, mut tensor: &'a Tensor) -> &'a Tensor {
         loop {
             tensor = match self.candle.op_of(tensor) {
                 Some(Op::Broadcast(x) | Op::Reshape(x)) => x,
                 Some(Op::Narrow(x, ..) | Op::Transpose(x, ..) | Op::Permute(x, _)) => x,
-                _ => return tensor.is_variable(),
+                _ => return tensor,
             };
         }
     }
@@ -98,13 +98,19 @@ impl Rule {
     }
 
     /// A rule whose backward is an error.
-    pub(super) fn refused(name: &'static str, inputs: Vec<Tensor>, why: String) -> Self {
+    pub fn refused(name: &'static str, inputs: Vec<Tensor>, why: String) -> Self {
         let inputs: Vec<&Tensor> = inputs.iter().collect();
         Self::new(name, [joint_edge(&inputs, &[], move |_, _, _| bail!("{name}: {why}"))])
     }
 
     pub fn inputs(&self) -> Vec<Tensor> {
         self.edges.iter().flat_map(|edge| edge.inputs.iter().cloned()).collect()
+    }
+
+    /// How many clones of `tensor` it saves.
+    pub fn references_to(&self, tensor: &Tensor) -> usize {
+        let saved = self.edges.iter().flat_map(|edge| &edge.saved);
+        saved.filter(|saved| saved.id() == tensor.id()).count()
     }
 
     /// The backward of `y`. `wanted` has an entry for each of the [`inputs`](Self::inputs).
@@ -129,8 +135,8 @@ impl Rule {
             first_input += count;
         }
         let saved = || steps.iter().flat_map(|step| &step.saved);
-        if let Some(variable) = checks.changed_variable(reader, y, saved()) {
-            let dims = variable.dims().to_vec();
+        if let Some(changed) = checks.changed_argument(reader, y, saved()) {
+            let dims = changed.dims().to_vec();
             return Box::new(move |_| Err(seal::changed(name, &dims)));
         }
         let seal = Seal::new(Moment::of(y), saved());

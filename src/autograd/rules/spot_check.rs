@@ -1,7 +1,7 @@
-//! Finds a variable that was set between one of Candle's ops and its adoption.
+//! Finds a variable that was set, or a buffer that was filled again, between one of Candle's ops and its adoption.
 //!
 //! The crate did not see the op run, so it has no samples of that time. It computes a few of the op's
-//! results again instead, and they differ if the variable does. This is done on the CPU only.
+//! results again instead, and they differ if an argument does. This is done on the CPU only.
 
 use std::collections::BTreeMap;
 
@@ -10,12 +10,12 @@ use candle_core::{DType, Tensor};
 
 use super::rule::Reader;
 use crate::autograd::seal::spread_over;
-use crate::base::{Fibers, storage_address};
+use crate::base::{Fibers, Moment, has_changed_since, storage_address};
 use crate::cpu::Elementwise;
 
 const SAMPLES: usize = 8;
 
-/// A change shows best at a variable's earliest uses, so a loop over time steps need not check the rest.
+/// A change shows best at a tensor's earliest uses, so a loop over time steps need not check the rest.
 const USES: usize = 4;
 
 /// The checks of one adoption, which takes the ops from the earliest on.
@@ -26,8 +26,9 @@ pub(in crate::autograd) struct SpotChecks {
 }
 
 impl SpotChecks {
-    /// An argument of the op that made `y` which shows a variable, is among `saved`, and no longer gives `y`.
-    pub(super) fn changed_variable<'a, 's>(
+    /// An argument of the op that made `y` which is among `saved`, and no longer gives `y`. Only variables
+    /// and constants are checked.
+    pub(super) fn changed_argument<'a, 's>(
         &mut self,
         reader: &Reader,
         y: &'a Tensor,
@@ -43,11 +44,16 @@ impl SpotChecks {
             Op::Unary(x, _) | Op::Powf(x, _) | Op::Elu(x, _) | Op::Reduce(x, ..) => (x, x),
             _ => return None,
         };
+        // Backward may not need the argument that an optimizer has stepped, and the seal tells if it does.
+        if [a, b].iter().any(|x| has_changed_since(Moment::of(y), x)) {
+            return None;
+        }
         let saved: Vec<usize> = saved.map(storage_address).collect();
         let mut due = None;
-        for x in [a, b].into_iter().filter(|x| reader.is_view_of_variable(x)) {
-            if saved.contains(&storage_address(x)) {
-                let count = self.counts.entry(storage_address(x)).or_default();
+        for x in [a, b] {
+            let (source, address) = (reader.viewed(x), storage_address(x));
+            if (source.is_variable() || !source.track_op()) && saved.contains(&address) {
+                let count = self.counts.entry(address).or_default();
                 *count += 1;
                 due = due.or((*count <= USES).then_some(x));
             }

@@ -88,12 +88,14 @@ pub(crate) struct Elementwise<'a> {
 }
 
 impl<'a> Elementwise<'a> {
-    /// `None` unless the tensor is on the CPU, and of a type that the crate computes with.
+    /// `None` unless the tensor is on the CPU, and has numbers or indices of a type that the crate takes.
     pub fn of(tensor: &'a Tensor) -> Option<Self> {
-        (tensor.device().is_cpu() && is_real(tensor.dtype())).then(|| {
-            let (storage, layout) = tensor.storage_and_layout();
-            Self { storage, axes: Axes::of(layout) }
-        })
+        (tensor.device().is_cpu() && (is_real(tensor.dtype()) || tensor.dtype().is_int())).then(
+            || {
+                let (storage, layout) = tensor.storage_and_layout();
+                Self { storage, axes: Axes::of(layout) }
+            },
+        )
     }
 
     /// The value that has this place in row-major order.
@@ -104,6 +106,11 @@ impl<'a> Elementwise<'a> {
             Storage::Cpu(CpuStorage::BF16(all)) => all[position].into(),
             Storage::Cpu(CpuStorage::F32(all)) => all[position].into(),
             Storage::Cpu(CpuStorage::F64(all)) => all[position],
+            Storage::Cpu(CpuStorage::U8(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::U32(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::I16(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::I32(all)) => all[position].into(),
+            Storage::Cpu(CpuStorage::I64(all)) => all[position] as f64,
             _ => unreachable!("`of` has checked the device and the dtype"),
         }
     }

@@ -10,7 +10,7 @@
 use candle_core::{DType, Result, Storage, Tensor, Var};
 
 use super::Running;
-use crate::autograd::{Gradient, as_recorded, graph};
+use crate::autograd::{Gradient, as_recorded, attach};
 use crate::base::{Check, Fibers, compute_dtype, require};
 use crate::distributed::Group;
 use crate::primitives::{copy_of, untracked, widened};
@@ -87,7 +87,7 @@ fn sum_over_ranks(group: &Group, serial: u64, own: &Tensor) -> Result<Tensor> {
     let total = copy_of(&summed(group, "a BatchNorm's sums", own)?)?;
     let group = group.clone();
     let inputs = if own.track_op() { std::slice::from_ref(own) } else { &[] };
-    graph::attach(CHECK.0, inputs, total, own.shape().clone(), move |grad| {
+    attach(CHECK.0, inputs, total, own.shape().clone(), move |grad| {
         let weight = group.backward_weight();
         let all = summed(&group, "a BatchNorm's backward", &grad.affine(weight, 0.0)?)?;
         Ok(vec![Some(Gradient::Own((all / weight)?))])
