@@ -33,7 +33,7 @@ fn main() -> Result<ExitCode> {
         false => Device::Cpu,
     };
     let mut rows = table::rows();
-    rows.extend(table::methods());
+    rows.extend(table::methods_on(&device));
     rows.retain(|row| {
         row.is_small() && row.has_slopes && row.op.contains(options.filter.as_deref().unwrap_or(""))
     });

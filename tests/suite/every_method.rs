@@ -8,7 +8,7 @@ use candle_fused::{backward, ops};
 use crate::fixtures;
 use crate::support::*;
 use crate::table::results::{comparable, error_above, for_each, host, rounding, views};
-use crate::table::{Role, Row, device, methods, upstream};
+use crate::table::{Role, Row, device, methods_on, upstream};
 
 const TOLERANCE: f64 = 1e-11;
 
@@ -21,11 +21,8 @@ fn plain_backward(loss: &Tensor) -> candle_core::Result<GradStore> {
 
 const PASSES: [Pass; 2] = [backward, plain_backward];
 
-/// Candle has no CUDA kernel for nearest upsampling along one axis.
 fn rows() -> impl Iterator<Item = Row> {
-    let lacks_a_kernel =
-        |row: &Row| row.op.contains("nearest1d") || row.op.contains("interpolate1d");
-    methods().into_iter().filter(move |row| device().is_cpu() || !lacks_a_kernel(row))
+    methods_on(&device()).into_iter()
 }
 
 /// The sum of `y` under the table's upstream gradient.

@@ -208,7 +208,9 @@ impl Model {
             }
             Op::Dropout => a * ops::dropout(&a.ones_like()?, 0.25)?,
             Op::NoGrad => a.detach().silu()? + b,
-            Op::CandleProduct(at) => a.broadcast_matmul(&self.weights[at]),
+            Op::CandleProduct(at) if device().is_cpu() => a.broadcast_matmul(&self.weights[at]),
+            // On CUDA, Candle's forward refuses the strides that `stack` leaves.
+            Op::CandleProduct(at) => a.contiguous()?.broadcast_matmul(&self.weights[at]),
             Op::CandleGate => a * b.tanh()?,
             Op::CandleView => a.reshape((2, 4, 3))?.t()?.contiguous(),
             Op::CandleCut => a.detach() + (b * b.zeros_like()?)? + c,

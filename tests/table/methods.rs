@@ -39,6 +39,13 @@ pub fn methods() -> Vec<Row> {
         .collect()
 }
 
+/// Those that Candle can run there. It has no CUDA kernel for nearest upsampling along one axis.
+pub fn methods_on(device: &Device) -> Vec<Row> {
+    let lacks_a_kernel =
+        |row: &Row| row.op.contains("nearest1d") || row.op.contains("interpolate1d");
+    methods().into_iter().filter(|row| device.is_cpu() || !lacks_a_kernel(row)).collect()
+}
+
 #[rustfmt::skip]
 fn functions() -> Vec<Row> {
     vec![

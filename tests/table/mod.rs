@@ -11,7 +11,7 @@ mod rows;
 mod values;
 
 use candle_core::{DType, Device, Result, Tensor, Var};
-pub use methods::methods;
+pub use methods::{methods, methods_on};
 pub use random::random_row;
 pub use rows::rows;
 pub use values::{Random, Values};

@@ -5,7 +5,7 @@ mod route;
 
 use candle_core::{Result, Storage, Tensor};
 use choose::{Choices, Chooser};
-use route::{Router, Winner};
+use route::{Router, TOGETHER, Winner};
 
 use super::{Score, Selection};
 use crate::autograd::{CpuKernel, Storages, Upstream};
@@ -62,8 +62,10 @@ impl Selection {
         let writers = y.split::<A>(per_job * sharing * output_len).into_iter();
         let jobs = writers.zip(winners.chunks_mut(per_job * output_len)).collect();
         pool::run(self.x.elem_count() * 4, jobs, &|job, (mut y, winners)| {
-            let (mut x, mut chosen) = (x.reader::<A>(), Choices::default());
-            let (mut scores, mut total) = (Vec::new(), Vec::new());
+            let (mut x, mut chosen) = (x.reader::<A>(), Choices::<A>::default());
+            let mut scores = Vec::new();
+            // Growing by steps would hold the old room and the new at once.
+            chosen.scores.reserve_exact(sharing.min(TOGETHER) * output_len + A::LANES);
             vectorized!(|simd| for (block, winners) in
                 winners.chunks_mut(per_block * output_len).enumerate()
             {
@@ -77,12 +79,15 @@ impl Selection {
                         chooser.arrange(planes, &mut scores, closeness);
                     }
                     Score::LowChannelSum => {
-                        planes.clone_into(&mut total);
+                        // This room is free until the winners are chosen.
+                        let total = &mut chosen.scores;
+                        total.clear();
+                        total.extend_from_slice(planes);
                         for plane in first * sharing + 1..(first + 1) * sharing {
                             let plane = x.read(plane * input_len, input_len);
                             update!(simd, [total], |plane| ([total + plane], []));
                         }
-                        chooser.arrange(&total, &mut scores, |sum| A::default() - sum);
+                        chooser.arrange(total, &mut scores, |sum| A::default() - sum);
                     }
                 }
                 chooser.choose(simd, sets, &scores, &mut chosen);

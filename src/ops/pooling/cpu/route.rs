@@ -29,7 +29,7 @@ winner!(u8, u32);
 
 /// Planes that go through shared winners at once, so that each winner is decoded once for all, and
 /// additions to one position do not wait for each other.
-const TOGETHER: usize = 4;
+pub(super) const TOGETHER: usize = 4;
 
 pub(super) struct Router<'a> {
     op: &'a Selection,
