@@ -65,7 +65,7 @@ impl Selection {
             let (mut x, mut chosen) = (x.reader::<A>(), Choices::<A>::default());
             let mut scores = Vec::new();
             // Growing by steps would hold the old room and the new at once.
-            chosen.scores.reserve_exact(sharing.min(TOGETHER) * output_len + A::LANES);
+            chosen.scores.reserve_exact(per_block * sharing.min(TOGETHER) * output_len + A::LANES);
             vectorized!(|simd| for (block, winners) in
                 winners.chunks_mut(per_block * output_len).enumerate()
             {
@@ -81,8 +81,7 @@ impl Selection {
                     Score::LowChannelSum => {
                         // This room is free until the winners are chosen.
                         let total = &mut chosen.scores;
-                        total.clear();
-                        total.extend_from_slice(planes);
+                        planes.clone_into(total);
                         for plane in first * sharing + 1..(first + 1) * sharing {
                             let plane = x.read(plane * input_len, input_len);
                             update!(simd, [total], |plane| ([total + plane], []));
