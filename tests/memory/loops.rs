@@ -56,7 +56,7 @@ fn loops_allocate_in_proportion_to_their_steps() -> Result<()> {
         let in_all = |steps| run(1).and_then(|()| all_bytes(|| run(steps)));
         let peak = |steps| run(1).and_then(|()| Ok(bytes(|| run(steps))?.0));
         for [short, long] in [[in_all(100)?, in_all(1000)?], [peak(100)?, peak(1000)?]] {
-            assert!(long < 12 * short, "loop {which} takes {short} and {long} bytes");
+            assert!(long < 11 * short, "loop {which} takes {short} and {long} bytes");
         }
     }
     Ok(())

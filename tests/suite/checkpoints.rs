@@ -61,8 +61,10 @@ fn a_segment_that_cannot_be_replayed_is_an_error() -> Result<()> {
     let captured = weight.clone();
     let y = checkpoint(move |xs| &xs[0] * captured.as_tensor(), &xs)?;
     weight.set(&random(2, &[64], F32))?;
-    let sign =
-        if y.device().is_cpu() { "was changed in place" } else { "its variables may not change" };
+    let sign = match y.device().is_cpu() {
+        true => "checkpoint: a tensor of shape [64] that backward needs was changed",
+        false => "its variables may not change",
+    };
     assert_error(y.backward(), sign);
     Ok(())
 }
