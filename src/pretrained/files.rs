@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use candle_core::Result;
@@ -11,12 +12,29 @@ use crate::primitives::tensor_file::TensorFile;
 pub(super) use crate::primitives::tensor_file::{Stored, about};
 
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
-const INDEX_FILE: &str = "model.safetensors.index.json";
+pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
+/// Above the largest published index of shards. Parsed JSON takes many times its size.
+pub(super) const MAX_JSON_BYTES: u64 = 32 << 20;
 
-pub(super) fn read_json(path: &Path) -> Result<Value> {
-    let text = std::fs::read_to_string(path).map_err(|error| about(path, error))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| about(path, format!("not valid JSON: {error}")))
+/// Reads a JSON file of a model's folder, such as its `config.json`, of at most 32 MiB. An error names the file.
+pub fn read_json(path: impl AsRef<Path>) -> Result<Value> {
+    parse_json(&read_small(path.as_ref())?, path.as_ref())
+}
+
+pub(super) fn read_small(path: &Path) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|error| about(path, error))?;
+    if bytes.len() as u64 > MAX_JSON_BYTES {
+        return Err(about(path, "it has more than 32 MiB, expected a config or an index"));
+    }
+    Ok(bytes)
+}
+
+pub(super) fn parse_json(bytes: &[u8], path: &Path) -> Result<Value> {
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
+        .map_err(|error| about(path, format!("not valid JSON in UTF-8: {error}")))
 }
 
 /// The files of weights that a folder has, or that an index names. Any other path is such a file.

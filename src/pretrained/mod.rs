@@ -3,6 +3,7 @@
 //! Both stand behind a `VarBuilder`, so the model needs no edit. docs/pretrained.md has recipes.
 
 mod checkpoints;
+mod companions;
 mod files;
 mod hub;
 mod lora;
@@ -14,6 +15,7 @@ mod seeded;
 mod weights;
 
 pub use checkpoints::{Checkpoint, Checkpoints};
+pub use files::read_json;
 pub use hub::find;
 pub use lora::{Lora, LoraConfig};
 pub use report::Report;
