@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use anyhow::ensure;
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
+use candle_fused::pretrained::tied_weight;
 use candle_fused::{Activation, Embedding, Linear, Module, RmsNorm, VarBuilder, ops, rotary_emb};
 use serde::Deserialize;
 
@@ -189,7 +190,7 @@ impl Llama {
         let table = embedding.embeddings();
         Ok(Self {
             head: if config.tie_word_embeddings {
-                table.clone()
+                tied_weight(table, &vb, "lm_head.weight")?
             } else {
                 vb.get(table.shape(), "lm_head.weight")?
             },

@@ -1,8 +1,11 @@
 //! A lookup table.
 
+use std::sync::Arc;
+
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
+use crate::ops::adapter::Adapter;
 use crate::ops::embedding::lookup;
 
 /// Maps u8, u32, i32 or i64 ids of any rank to rows of a table.
@@ -13,12 +16,14 @@ pub struct Embedding {
     embeddings: Tensor,
     hidden_size: usize,
     padding_idx: Option<usize>,
+    adapter: Option<Arc<Adapter>>,
 }
 
 impl Embedding {
     /// A layer over a table of shape `[rows, hidden_size]`.
     pub fn new(embeddings: Tensor, hidden_size: usize) -> Self {
-        Self { embeddings, hidden_size, padding_idx: None }
+        let adapter = Adapter::claim_table(&embeddings);
+        Self { embeddings, hidden_size, padding_idx: None, adapter }
     }
 
     /// Gives this row a zero gradient. Its values are looked up like any other's.
@@ -40,7 +45,10 @@ impl Embedding {
 
 impl Module for Embedding {
     fn forward(&self, ids: &Tensor) -> Result<Tensor> {
-        lookup(&self.embeddings, self.hidden_size, ids, self.padding_idx)
+        match &self.adapter {
+            Some(adapter) => adapter.look_up(self.hidden_size, ids, self.padding_idx),
+            None => lookup(&self.embeddings, self.hidden_size, ids, self.padding_idx),
+        }
     }
 }
 

@@ -35,7 +35,7 @@ impl Linear {
     /// Whether the weight came from a [`Lora`](crate::pretrained::Lora) that targets it. The layer then
     /// adds the adapter's update, which [`weight`](Self::weight) lacks.
     pub fn has_adapter(&self) -> bool {
-        self.adapter.is_some()
+        self.adapter.as_ref().is_some_and(|adapter| adapter.has_updates())
     }
 }
 

@@ -8,7 +8,7 @@ use candle_nn::VarMap;
 use serde_json::{Value, json};
 
 use super::files::{about, read_json};
-use super::saving::pretty;
+use super::folder::pretty;
 use crate::base::float_variables;
 use crate::primitives::gradients::Squares;
 
@@ -18,8 +18,8 @@ const UNFINISHED: &str = ".unfinished";
 
 /// A folder that holds the latest checkpoint of a run.
 ///
-/// A checkpoint is written under another name and renamed once it is on disk, and only then is the one
-/// before it removed. So an interrupted save leaves the last one whole.
+/// A checkpoint is written under another name and renamed once it is on disk, and only then are those of
+/// earlier steps removed. So an interrupted save leaves the last one whole. Those of later steps stay.
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
@@ -76,7 +76,8 @@ impl Checkpoints {
         let (unfinished, finished) =
             (self.folder.join(UNFINISHED), self.folder.join(format!("step-{step}")));
         let replace = || -> Result<()> {
-            let older = self.list();
+            let mut older = self.list();
+            older.retain(|(other, _)| *other < step);
             if unfinished.exists() {
                 fs::remove_dir_all(&unfinished)?;
             }

@@ -11,6 +11,9 @@ use serde_json::Value;
 use crate::primitives::tensor_file::TensorFile;
 pub(super) use crate::primitives::tensor_file::{Stored, about};
 
+pub(super) const CONFIG_FILE: &str = "config.json";
+pub(super) const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
+pub(super) const ADAPTER_TENSORS_FILE: &str = "adapter_model.safetensors";
 pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// Above the largest published index of shards. Parsed JSON takes many times its size.
@@ -43,9 +46,10 @@ pub(super) fn weight_files(path: &Path) -> Result<Vec<PathBuf>> {
         let mut known = [WEIGHTS_FILE, INDEX_FILE].map(|name| path.join(name)).into_iter();
         return match known.find(|file| file.is_file()) {
             Some(file) => weight_files(&file),
-            None => {
-                Err(about(path, format!("expected a folder with {WEIGHTS_FILE} or {INDEX_FILE}")))
-            }
+            None => Err(about(
+                path,
+                format!("expected a folder with {WEIGHTS_FILE} or {INDEX_FILE}{}", hint(path)),
+            )),
         };
     }
     if path.extension().is_none_or(|extension| extension != "json") {
@@ -56,6 +60,18 @@ pub(super) fn weight_files(path: &Path) -> Result<Vec<PathBuf>> {
         index["weight_map"].as_object().and_then(|map| map.values().map(Value::as_str).collect());
     let shards = shards.ok_or_else(|| about(path, "expected an index with a weight_map"))?;
     Ok(shards.into_iter().map(|shard| path.with_file_name(shard)).collect())
+}
+
+/// What a folder has in place of a model's safetensors files.
+fn hint(folder: &Path) -> &'static str {
+    let has = |name: &str| folder.join(name).is_file();
+    if has(ADAPTER_CONFIG_FILE) {
+        "; it has an adapter, which `Lora::load` puts on its base"
+    } else if has("pytorch_model.bin") || has("pytorch_model.bin.index.json") {
+        "; it has PyTorch's pickled weights, which transformers' `save_pretrained` converts"
+    } else {
+        ""
+    }
 }
 
 /// The tensors of all these files, by name.

@@ -2,21 +2,28 @@
 //!
 //! Both stand behind a `VarBuilder`, so the model needs no edit. docs/pretrained.md has recipes.
 
+mod architecture;
 mod checkpoints;
 mod companions;
 mod files;
+mod folder;
 mod hub;
+mod loans;
 mod lora;
 mod names;
-mod peft;
 mod report;
+mod saved_config;
 mod saving;
 mod seeded;
+mod source;
+mod tying;
 mod weights;
 
+pub use architecture::Architecture;
 pub use checkpoints::{Checkpoint, Checkpoints};
 pub use files::read_json;
 pub use hub::find;
 pub use lora::{Lora, LoraConfig};
 pub use report::Report;
+pub use tying::tied_weight;
 pub use weights::Weights;

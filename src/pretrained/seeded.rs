@@ -6,12 +6,20 @@ use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::Init;
 use candle_nn::init::NormalOrUniform;
 
-use crate::base::{Check, random};
+use crate::base::{Check, random, require};
 use crate::cpu::allocate;
 
-/// Values distributed as `init` says, from the stream's next draw.
-pub(super) fn seeded(init: Init, shape: &Shape, dtype: DType, device: &Device) -> Result<Tensor> {
-    Check("initialize").size("the tensor", shape.dims())?;
+/// Values distributed as `init` says, from the stream's next draw. Normal ones lie within `cutoff` deviations.
+pub(super) fn seeded(
+    init: Init,
+    cutoff: Option<f64>,
+    shape: &Shape,
+    dtype: DType,
+    device: &Device,
+) -> Result<Tensor> {
+    let (check, cutoff) = (Check("initialize"), cutoff.unwrap_or(f64::INFINITY));
+    check.size("the tensor", shape.dims())?;
+    require!(check, cutoff >= 0.1, "the cutoff is {cutoff}, expected at least 0.1");
     let (kind, offset, scale) = match init {
         Init::Const(value) => (NormalOrUniform::Uniform, value, 0.0),
         Init::Uniform { lo, up } => (NormalOrUniform::Uniform, lo, up - lo),
@@ -26,15 +34,18 @@ pub(super) fn seeded(init: Init, shape: &Shape, dtype: DType, device: &Device) -
         }
     };
     let (draw, mut values) = (random::stream_for(device), allocate(shape.elem_count())?);
-    values.extend((0..shape.elem_count() as u64).map(|position| {
+    let count = shape.elem_count() as u64;
+    let standard = |mut position: u64| loop {
         let [u, v, ..] = draw.words(position).map(|word| (f64::from(word) + 0.5) / 2f64.powi(32));
-        let standard = match kind {
-            NormalOrUniform::Uniform => u,
-            // Box and Muller's transform.
-            NormalOrUniform::Normal => (-2.0 * u.ln()).sqrt() * (TAU * v).cos(),
-        };
-        offset + scale * standard
-    }));
+        // Box and Muller's transform.
+        let normal = (-2.0 * u.ln()).sqrt() * (TAU * v).cos();
+        match kind {
+            NormalOrUniform::Uniform => break u,
+            NormalOrUniform::Normal if normal.abs() <= cutoff => break normal,
+            NormalOrUniform::Normal => position += count,
+        }
+    };
+    values.extend((0..count).map(|position| offset + scale * standard(position)));
     random::set_rng_state(draw.next());
     Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(dtype)?.to_device(device)
 }

@@ -20,8 +20,8 @@ pub(crate) use indices::cuda::sort_by_index;
 pub(crate) use indices::{Indices, SKIPPED};
 pub use memory::keep_freed_memory;
 pub(crate) use tensors::{
-    converted, copy_of, filled, filled_like, home, leaf, require_room, to_host, untracked, widened,
-    zeros,
+    are_equal, converted, copy_of, filled, filled_like, home, leaf, require_room, to_host,
+    untracked, widened, zeros,
 };
 
 /// Calls a CPU kernel in the compute type of `tensor`.

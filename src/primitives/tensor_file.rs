@@ -11,7 +11,7 @@ use candle_core::safetensors::Load;
 use candle_core::{DType, Device, Error, Result, Tensor, bail};
 use safetensors::tensor::{Metadata, TensorInfo, TensorView};
 
-use super::converted;
+use super::{are_equal, converted};
 use crate::base::lock;
 use crate::cpu::{allocate, require_room};
 
@@ -84,6 +84,18 @@ impl Stored {
     /// Whether this has these bytes, which are as many as its own. Most tensors differ at once.
     pub fn equals(&self, bytes: &[u8]) -> Result<bool> {
         Ok(bytes.starts_with(&self.first_bytes(bytes.len().min(4096))?) && self.bytes()? == bytes)
+    }
+
+    /// Whether the two have one shape and the same values, in whatever dtypes.
+    pub fn has_values_of(&self, other: &Self) -> Result<bool> {
+        if self.info.shape != other.info.shape {
+            return Ok(false);
+        }
+        if self.info.dtype == other.info.dtype {
+            return self.equals(&other.bytes()?);
+        }
+        let [own, others] = [self, other].map(|stored| stored.load(DType::F32, &Device::Cpu));
+        are_equal(&own?, &others?)
     }
 
     fn first_bytes(&self, len: usize) -> Result<Vec<u8>> {

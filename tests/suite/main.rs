@@ -8,6 +8,8 @@ mod table;
 #[path = "../../examples/finetune/trainee.rs"]
 mod trainee;
 
+mod adapter_owners;
+mod adapter_tokens;
 mod candle_faults;
 mod changed_values;
 mod checker;
@@ -33,7 +35,9 @@ mod paths;
 mod pretrained;
 mod random_graphs;
 mod reexports;
+mod saved_folders;
 mod state_files;
 mod step_folders;
 mod support;
+mod tiny_lm;
 mod training;

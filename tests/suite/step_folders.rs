@@ -36,6 +36,16 @@ fn a_failed_or_diverged_save_leaves_the_last_checkpoint_whole() -> Result<()> {
 }
 
 #[test]
+fn a_checkpoint_of_a_later_step_stays() -> Result<()> {
+    let (folder, vars) = (tempfile::tempdir()?, named(F32, &[("w", 2)]));
+    let checkpoints = Checkpoints::new(folder.path());
+    let [later, earlier] =
+        [900, 3].map(|step| checkpoints.save(step, &vars, &json!(0), |_| Ok(())));
+    assert!(later?.is_dir() && earlier?.is_dir());
+    Ok(())
+}
+
+#[test]
 fn the_sample_of_format_version_1_opens() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let step = folder.path().join("step-1");

@@ -1,4 +1,5 @@
-//! Cross-entropy of `hidden · weightᵀ + bias`, a chunk of rows at a time.
+//! Cross-entropy of `hidden · weightᵀ + bias`, a chunk of rows at a time. An adapter on the weight adds
+//! more such products.
 //!
 //! Under a mean or a sum every row's upstream gradient is the same number, so forward can finish
 //! each chunk's gradients while it has the logits, and backward only scales them. Otherwise, and
@@ -12,7 +13,7 @@ use super::{CHECK, CrossEntropy, Options, Reduction, Target};
 use crate::autograd::{self, Gradient, Gradients, Kernels, Operator, Phase, Upstream, run_kernel};
 use crate::base::{Operand, compute_dtype, lock, require};
 use crate::cpu::even_part;
-use crate::ops::adapter::Adapter;
+use crate::ops::adapter::{Adapter, Terms};
 use crate::ops::linear::{linear, product_dims};
 use crate::primitives::matmul::{as_rows, beside, product, product_over, summing_row};
 use crate::primitives::{SKIPPED, converted, copy_of, require_room, untracked, update, widened};
@@ -21,6 +22,8 @@ struct LinearCrossEntropy {
     hidden: Operand,
     weight: Operand,
     bias: Option<Operand>,
+    /// An adapter's thin pairs of a hidden state and a weight, in the compute type.
+    updates: Vec<[Operand; 2]>,
     target: Target,
     options: Options,
 }
@@ -44,11 +47,12 @@ pub(crate) fn linear_cross_entropy(
         CHECK.shape("bias", bias, &dims[dim..])?;
     }
     let checked = Target::new(target, hidden, &dims, dim, options)?;
-    if let Some(adapter) = Adapter::claim(weight) {
-        return super::cross_entropy(&adapter.forward(hidden, bias)?, target, dim, options);
-    }
+    let terms = match Adapter::claim(weight) {
+        Some(adapter) => adapter.terms(hidden, bias)?,
+        None => Terms { weight: weight.clone(), bias: bias.cloned(), updates: Vec::new() },
+    };
     if hidden.elem_count() == 0 || weight.elem_count() == 0 {
-        return super::cross_entropy(&linear(hidden, weight, bias)?, target, dim, options);
+        return super::cross_entropy(&terms.sum(hidden)?, target, dim, options);
     }
     #[cfg(feature = "cuda")]
     let checked = match checked {
@@ -57,8 +61,9 @@ pub(crate) fn linear_cross_entropy(
     };
     autograd::apply(LinearCrossEntropy {
         hidden: Operand::new(hidden),
-        weight: Operand::new(weight),
-        bias: bias.map(Operand::new),
+        weight: Operand::new(&terms.weight),
+        bias: terms.bias.as_ref().map(Operand::new),
+        updates: terms.updates.iter().map(|pair| pair.each_ref().map(Operand::new)).collect(),
         target: checked,
         options: options.clone(),
     })
@@ -70,11 +75,7 @@ impl Operator for LinearCrossEntropy {
     }
 
     fn inputs(&self) -> Vec<&Operand> {
-        [&self.hidden, &self.weight]
-            .into_iter()
-            .chain(&self.bias)
-            .chain(self.target.soft())
-            .collect()
+        self.pairs().flatten().chain(&self.bias).chain(self.target.soft()).collect()
     }
 
     fn constants(&self) -> Vec<&Tensor> {
@@ -92,7 +93,10 @@ impl Operator for LinearCrossEntropy {
 
     fn compose(&self) -> Result<Tensor> {
         let bias = self.bias.as_deref().map(widened).transpose()?;
-        let logits = linear(&widened(&self.hidden)?, &widened(&self.weight)?, bias.as_ref())?;
+        let mut logits = linear(&widened(&self.hidden)?, &widened(&self.weight)?, bias.as_ref())?;
+        for [narrow, wide] in &self.updates {
+            logits = (logits + linear(narrow, wide, None)?)?;
+        }
         let loss = CrossEntropy {
             dim: logits.rank() - 1,
             logits: Operand::new(&logits),
@@ -143,7 +147,43 @@ impl Kernels for LinearCrossEntropy {
     }
 }
 
+/// One of the products that make up the logits, and its gradients so far.
+struct Pair {
+    hidden: Tensor,
+    weight: Tensor,
+    wants: [bool; 2],
+    hidden_gradients: Vec<Tensor>,
+    weight_gradient: Option<Tensor>,
+}
+
+impl Pair {
+    fn new([hidden, weight]: [&Operand; 2], wants: [bool; 2]) -> Result<Self> {
+        let (hidden, weight) = (as_rows(hidden)?, beside(weight, hidden.dtype())?);
+        Ok(Self { hidden, weight, wants, hidden_gradients: Vec::new(), weight_gradient: None })
+    }
+
+    /// Adds what the logits of the rows from `start` on give.
+    fn backward(&mut self, dlogits: &Tensor, start: usize) -> Result<()> {
+        let (len, features) = (dlogits.dim(0)?, self.weight.dim(1)?);
+        if self.wants[0] {
+            let gradient = product(dlogits, &self.weight, None, compute_dtype(dlogits.dtype()))?;
+            self.hidden_gradients.push(untracked(gradient, (len, features)));
+        }
+        if self.wants[1] {
+            let hidden = self.hidden.narrow(0, start, len)?;
+            accumulate(&mut self.weight_gradient, &dlogits.t()?, &hidden)?;
+        }
+        Ok(())
+    }
+}
+
 impl LinearCrossEntropy {
+    fn pairs(&self) -> impl Iterator<Item = [&Operand; 2]> {
+        [[&self.hidden, &self.weight]]
+            .into_iter()
+            .chain(self.updates.iter().map(<[_; 2]>::each_ref))
+    }
+
     fn reduces(&self) -> bool {
         self.options.reduction != Reduction::None
     }
@@ -180,22 +220,25 @@ impl LinearCrossEntropy {
     /// The loss of each row. Given the gradient of those, or one for all of them, also the gradients
     /// that are wanted. All are in the compute type.
     fn by_chunks(&self, upstream: Option<&Tensor>) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        let (rows, (classes, features), wide) =
-            (self.row_count(), self.weight.dims2()?, compute_dtype(self.hidden.dtype()));
-        let (hidden, weight) = (as_rows(&self.hidden)?, beside(&self.weight, self.hidden.dtype())?);
+        let (rows, classes, wide) =
+            (self.row_count(), self.weight.dim(0)?, compute_dtype(self.hidden.dtype()));
         let bias = self.bias.as_ref().map(|bias| widened(&bias.detach())).transpose()?;
         let soft = self.target.soft().map(|soft| as_rows(soft)).transpose()?;
         let upstream = upstream.map(|grad| grad.flatten_all()?.broadcast_as(rows)).transpose()?;
         let wanted =
             |input: Option<&Operand>| upstream.is_some() && input.is_some_and(Operand::is_wanted);
         let options = Options { reduction: Reduction::None, ..self.options.clone() };
-        let (mut losses, mut dh, mut dt, mut dw, mut db) =
-            (Vec::new(), Vec::new(), Vec::new(), None, None);
+        let pairs = self.pairs().map(|pair| Pair::new(pair, pair.map(|input| wanted(Some(input)))));
+        let mut pairs = pairs.collect::<Result<Vec<_>>>()?;
+        let (mut losses, mut dt, mut db) = (Vec::new(), Vec::new(), None);
         let chunk = even_part(rows, (rows / 16).clamp(256, 2048));
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
-            let h = hidden.narrow(0, start, len)?;
-            let logits = untracked(product(&h, &weight.t()?, bias.as_ref(), wide)?, (len, classes));
+            let (h, weight) = (pairs[0].hidden.narrow(0, start, len)?, pairs[0].weight.t()?);
+            let logits = untracked(product(&h, &weight, bias.as_ref(), wide)?, (len, classes));
+            for Pair { hidden, weight, .. } in &pairs[1..] {
+                product_over(&logits, &hidden.narrow(0, start, len)?, &weight.t()?, true)?;
+            }
             let logits = Operand::wanted_if(upstream.is_some(), logits);
             let target = match (&self.target, &soft) {
                 (Target::Classes(all), _) => Target::Classes(all.narrow(start, len)?),
@@ -214,19 +257,19 @@ impl LinearCrossEntropy {
                 .flatten();
             drop((op, saved));
             let Some(dlogits) = gradients.next() else { continue };
-            let dlogits = beside(&dlogits.into_tensor()?, hidden.dtype())?;
+            let dlogits = dlogits.into_tensor()?;
             dt.extend(gradients.next().map(Gradient::into_tensor).transpose()?);
-            if wanted(Some(&self.hidden)) {
-                dh.push(untracked(product(&dlogits, &weight, None, wide)?, (len, features)));
-            }
-            if wanted(Some(&self.weight)) {
-                accumulate(&mut dw, &dlogits.t()?, &h)?;
-            }
+            pairs[1..].iter_mut().try_for_each(|pair| pair.backward(&dlogits, start))?;
+            let dlogits = beside(&dlogits, self.hidden.dtype())?;
+            pairs[0].backward(&dlogits, start)?;
             if wanted(self.bias.as_ref()) {
                 accumulate(&mut db, &summing_row(&dlogits)?, &dlogits)?;
             }
         }
-        let mut gradients = vec![joined(dh)?, dw];
+        let mut gradients = Vec::new();
+        for pair in pairs {
+            gradients.extend([joined(pair.hidden_gradients)?, pair.weight_gradient]);
+        }
         gradients.extend(self.bias.is_some().then_some(db));
         gradients.push(joined(dt)?);
         Ok((joined(losses)?.expect("there are rows"), gradients))

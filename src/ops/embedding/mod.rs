@@ -10,7 +10,6 @@ use candle_core::{DType, Result, Shape, Storage, Tensor};
 use crate::autograd::{self, Gradient, Gradients, Kernels, Operator, Upstream};
 use crate::base::{Check, Operand, require};
 use crate::cpu::pool;
-use crate::ops::adapter::Adapter;
 use crate::primitives::{Indices, widened};
 
 const CHECK: Check = Check("embedding");
@@ -36,11 +35,6 @@ pub(crate) fn lookup(
         table.rank() == 2 && table.dims()[1] == width,
         "weight has shape {:?}, expected [rows, {width}]",
         table.dims()
-    );
-    require!(
-        CHECK,
-        !Adapter::exists_for(table),
-        "weight is a target of LoRA, expected targets that only Linear layers use"
     );
     let rows = table.dims()[0];
     if let Some(padding) = padding {

@@ -1,20 +1,21 @@
 //! A pretrained model's tensors, handed out as variables.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+mod state;
+
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use candle_core::{DType, Device, Result, Shape, Tensor, Var, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
+pub(super) use state::{HEAD_KEY, State};
 
-use super::files::{self, Stored};
-use super::saving::CONFIG_FILE;
-use super::seeded::seeded;
+use super::companions::companions;
+use super::files::{self, CONFIG_FILE};
+use super::source::Source;
 use super::{Report, names};
 use crate::base::{Check, is_real, lock, require};
 use crate::distributed::Group;
-use crate::primitives::{copy_of, leaf};
 
 pub(super) const CHECK: Check = Check("Weights");
 
@@ -45,23 +46,6 @@ pub struct Weights {
     device: Device,
 }
 
-#[derive(Default)]
-pub(super) struct State {
-    /// Where the tokenizer's files are.
-    pub folder: PathBuf,
-    /// Read at the start, so that a damaged one is not first found after the training.
-    pub config: Option<serde_json::Value>,
-    pub stored: BTreeMap<String, Stored>,
-    /// What the model was given.
-    pub handed_out: BTreeMap<String, Tensor>,
-    pub labels: Option<Vec<String>>,
-    /// Patterns, each with whether it freezes. The last that matches decides.
-    freezing: Vec<(String, bool)>,
-    new: Vec<String>,
-    missing: BTreeSet<String>,
-    misshapen: BTreeSet<String>,
-}
-
 impl Weights {
     /// Opens a folder as transformers or timm saves it, a safetensors file, or an index of shards.
     /// Floats of any dtype will be converted to `dtype`.
@@ -80,7 +64,8 @@ impl Weights {
         require!(CHECK, !stored.is_empty(), "there are no tensors in {all:?}, expected some");
         let (folder, config) = (all[0].with_file_name(""), all[0].with_file_name(CONFIG_FILE));
         let config = config.is_file().then(|| files::read_json(&config)).transpose()?;
-        let state = State { folder, config, stored, ..State::default() };
+        let companions = companions(&folder.as_path())?;
+        let state = State { folder, config, companions, stored, ..State::default() };
         Ok(Self { state: Arc::new(Mutex::new(state)), dtype, device: device.clone() })
     }
 
@@ -122,16 +107,24 @@ impl Weights {
         Ok(self)
     }
 
-    /// Names the classes of a new head, for the config that [`save`](Self::save) writes.
+    /// Names the classes of the head, for the config that [`save`](Self::save) writes. A model such as
+    /// `BertForSequenceClassification` then gets a new head if the files have none.
     #[must_use]
     pub fn with_labels(self, labels: &[impl AsRef<str>]) -> Self {
         lock(&self.state).labels = Some(names::owned(labels));
         self
     }
 
+    /// Lets a model that has no dropout train without it, though its config asks for some.
+    #[must_use]
+    pub fn allow_missing_dropout(self) -> Self {
+        lock(&self.state).allows_missing_dropout = true;
+        self
+    }
+
     /// What to build the model from. A key that is missing or misshapen, and not new, is an error.
     pub fn var_builder(&self) -> VarBuilder<'static> {
-        let backend = Backend(Arc::clone(&self.state));
+        let backend = Backend(self.clone());
         VarBuilder::from_backend(Box::new(backend), self.dtype, self.device.clone())
     }
 
@@ -146,10 +139,12 @@ impl Weights {
         for pattern in &state.new {
             require!(
                 CHECK,
-                state.handed_out.keys().any(|key| names::within(pattern, key)),
+                state.handed_out.keys().any(|key| names::within(pattern, key))
+                    || state.ties.keys().any(|key| names::within(pattern, key)),
                 "{pattern:?} was to be initialized, expected the model to have such a key"
             );
         }
+        state.require_trainable()?;
         for (key, tensor) in &state.handed_out {
             if tensor.is_variable() && !names::is_statistic(key) {
                 lock(vars.data()).insert(key.clone(), Var::from_tensor(tensor)?);
@@ -171,8 +166,7 @@ impl Weights {
         let state = lock(&self.state);
         let new: Vec<_> =
             state.handed_out.keys().filter(|key| state.is_new(key)).cloned().collect();
-        let is_unused =
-            |key: &&String| !state.handed_out.contains_key(*key) && !state.misshapen.contains(*key);
+        let is_unused = |key: &&String| !state.is_in_use(key) && !state.misshapen.contains(*key);
         Report {
             loaded: state.handed_out.len() - new.len(),
             new,
@@ -183,70 +177,7 @@ impl Weights {
     }
 }
 
-impl State {
-    pub fn is_new(&self, key: &str) -> bool {
-        self.new.iter().any(|pattern| names::within(pattern, key))
-    }
-
-    fn is_frozen(&self, key: &str) -> bool {
-        let last = self.freezing.iter().rfind(|(pattern, _)| names::within(pattern, key));
-        last.is_some_and(|(_, is_frozen)| *is_frozen) && !names::is_statistic(key)
-    }
-
-    fn require_unbuilt(&self, pattern: &str) -> Result<()> {
-        match self.handed_out.keys().find(|key| names::within(pattern, key)) {
-            Some(key) => bail!(
-                "{}: {key} is in use already, expected this call before the model is built",
-                CHECK.0
-            ),
-            None => Ok(()),
-        }
-    }
-
-    /// The first values of a key, and whether they are to be a variable.
-    fn make(
-        &mut self,
-        key: &str,
-        shape: &Shape,
-        init: Init,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<(Tensor, bool)> {
-        let stored = self.stored.get(key);
-        if stored.is_some_and(|stored| stored.info.shape != shape.dims()) {
-            self.misshapen.insert(key.to_owned());
-        }
-        if self.is_new(key) {
-            return Ok((seeded(init, shape, dtype, device)?, true));
-        }
-        let Some(stored) = stored else { return self.lacks(key) };
-        require!(
-            CHECK,
-            stored.info.shape == shape.dims(),
-            "{key} has shape {:?} in the files, expected {:?}; for a new head, name it in `initialize`",
-            stored.info.shape,
-            shape.dims()
-        );
-        Ok((stored.load(dtype, device)?, stored.is_float() && !self.is_frozen(key)))
-    }
-
-    fn lacks<T>(&mut self, key: &str) -> Result<T> {
-        self.missing.insert(key.to_owned());
-        let similar = |other: &&String| names::ends(key, other) || names::ends(other, key);
-        match self.stored.keys().find(similar) {
-            Some(other) => bail!(
-                "{}: the files have no {key}, but have {other}; expected the same prefix",
-                CHECK.0
-            ),
-            None => bail!(
-                "{}: the files have no {key}, expected it there or named in `initialize`",
-                CHECK.0
-            ),
-        }
-    }
-}
-
-struct Backend(Arc<Mutex<State>>);
+struct Backend(Weights);
 
 impl SimpleBackend for Backend {
     fn get(
@@ -257,20 +188,20 @@ impl SimpleBackend for Backend {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let mut state = lock(&self.0);
-        if let Some(tensor) = state.handed_out.get(key) {
-            return again(CHECK, key, tensor, &shape, dtype, device);
+        let mut state = lock(&self.0.state);
+        let key = &state.settle_name(key);
+        match state.handed_out.get(key) {
+            Some(tensor) => again(CHECK, key, tensor, &shape, dtype, device),
+            None => state.hand_out(key, shape, init, dtype, device),
         }
-        let (mut tensor, is_variable) = state.make(key, &shape, init, dtype, device)?;
-        if is_variable && is_real(dtype) {
-            tensor = leaf(copy_of(&tensor)?, shape);
-        }
-        state.handed_out.insert(key.to_owned(), tensor.clone());
-        Ok(tensor)
     }
 
     fn get_unchecked(&self, key: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        let mut state = lock(&self.0);
+        if Source::is_asked_for(key) {
+            return Source::Weights(self.0.clone()).answer(key);
+        }
+        let mut state = lock(&self.0.state);
+        let key = &state.settle_name(key);
         let shape = match (state.handed_out.get(key), state.stored.get(key)) {
             (Some(tensor), _) => tensor.shape().clone(),
             (None, Some(stored)) if !state.is_new(key) => stored.info.shape.clone().into(),
@@ -281,8 +212,9 @@ impl SimpleBackend for Backend {
     }
 
     fn contains_tensor(&self, key: &str) -> bool {
-        let state = lock(&self.0);
-        state.stored.contains_key(key) || state.handed_out.contains_key(key)
+        let state = lock(&self.0.state);
+        let has = |key: &str| state.stored.contains_key(key) || state.handed_out.contains_key(key);
+        Source::is_asked_for(key) || has(key) || state.without_base_prefix(key).is_some_and(has)
     }
 }
 
