@@ -23,7 +23,7 @@ from cargo import ROOT
 from reference import dropout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers_cases import CASES, CONFIG_CASES, Case
+from transformers_cases import CASES, CONFIG_CASES, PEFT_CASES, Case
 
 FOLDER = ROOT / "transformers/tests/fixtures"
 SEED = 7
@@ -104,10 +104,12 @@ def inputs_of(case: Case) -> dict[str, Any]:
     if "bert" in case.family:
         ids[0, 3] = 0
     targets = (noise("targets", [2, 9]) * 14 + 15).long()
-    image = {"whisper": [2, 5, 22], "vit": [2, 3, 12, 12], "clip": [2, 3, 12, 12]}.get(case.family)
+    if case.family.endswith("_tokens"):
+        targets %= 3
+    image = case.image
     if not hasattr(transformers, case.reference):
         image, targets = [4, 3, 64, 40], torch.tensor([0, 2, 1, 2])
-    elif case.family in ("vit", "clip", "modernbert_classes"):
+    elif case.family.endswith("_classes") or image and case.family != "whisper":
         targets = torch.arange(2)
     elif case.family != "t5":
         targets = targets.masked_fill(mask == 0, -100)
@@ -122,9 +124,11 @@ def logits_of(model: Any, case: Case, inputs: dict[str, Any]) -> Any:
             return model(ids, mask, ids.flip(0)).logits
         case "whisper":
             return model(image, decoder_input_ids=ids).logits
-        case "vit":
+        case "vit" | "dinov2":
             return model(image).logits
-        case "clip":
+        case "siglip":
+            return model(ids, image, interpolate_pos_encoding=True).logits_per_text
+        case "clip" | "clip_from_config":
             # The order of the draws is that of Candle's model, which starts with the image too.
             return model(ids, image).logits_per_text
     return model(image) if image is not None else model(ids, attention_mask=mask).logits
@@ -135,7 +139,8 @@ def with_adapter(model: Any, case: Case, folder: Path) -> Any:
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
             parameter.data = weight(f"adapter {name}", list(parameter.shape)).float().double()
-    model.save_pretrained(folder, save_embedding_layers=False)
+    # By default PEFT adds the frozen table or head, if that is a target.
+    model.save_pretrained(folder, save_embedding_layers=folder.parent.name == "peft" and "auto")
     (folder / "README.md").unlink()
     config = json.loads((folder / "adapter_config.json").read_text())
     config |= {"base_model_name_or_path": None, "target_modules": sorted(config["target_modules"])}
@@ -154,9 +159,9 @@ def gradients_of(model: Any, case: Case) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in saved_tensors(model).items() if not tensor.isnan().all()}
 
 
-def fixture(name: str, case: Case) -> dict[str, Any]:
-    (model, shapes), inputs, draws = build(case), inputs_of(case), itertools.count()
-    model = with_adapter(model, case, FOLDER / name) if case.lora else model
+def losses(model: Any, case: Case, inputs: dict[str, Any]) -> tuple[float, float]:
+    """The held-out loss, and the training loss, whose gradients the model then has."""
+    draws = itertools.count()
 
     def loss() -> Tensor:
         logits = logits_of(model, case, inputs)
@@ -165,12 +170,25 @@ def fixture(name: str, case: Case) -> dict[str, Any]:
     def same_masks(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
         return dropout(x, float(np.float32(p)), SEED, next(draws)) if training and p > 0 else x
 
+    def drop_path(layer: Any, x: Tensor) -> Tensor:
+        return x * same_masks(x.new_ones(len(x), 1, 1), layer.drop_prob, layer.training)
+
     model.eval()
     held_out_loss = loss().item()
     model.train()
-    with patch("torch.nn.functional.dropout", same_masks):
+    with (
+        patch("torch.nn.functional.dropout", same_masks),
+        patch("transformers.models.dinov2.modeling_dinov2.Dinov2DropPath.forward", drop_path),
+    ):
         training_loss = loss()
     torch.autograd.backward(training_loss)
+    return held_out_loss, training_loss.item()
+
+
+def fixture(name: str, case: Case) -> dict[str, Any]:
+    (model, shapes), inputs = build(case), inputs_of(case)
+    model = with_adapter(model, case, FOLDER / name) if case.lora else model
+    held_out_loss, training_loss = losses(model, case, inputs)
     statistics = {key: summary(key, value) for key, value in model.named_buffers() if "running_" in key}
     return {
         "family": case.family,
@@ -183,15 +201,14 @@ def fixture(name: str, case: Case) -> dict[str, Any]:
         "image": inputs["image"],
         "shapes": shapes,
         "held_out_loss": held_out_loss,
-        "loss": training_loss.item(),
+        "loss": training_loss,
         "statistics": statistics,
         "gradients": {key: summary(key, value) for key, value in gradients_of(model, case).items()},
     }
 
 
 def main() -> None:
-    (FOLDER / "configs").mkdir(parents=True, exist_ok=True)
-    cases = CASES | CONFIG_CASES
+    cases = CASES | CONFIG_CASES | PEFT_CASES
     for name in sys.argv[1:] or cases:
         text = json.dumps(fixture(name, cases[name]), separators=(",", ":"), allow_nan=False)
         (FOLDER / f"{name}.json").write_text(text + "\n")

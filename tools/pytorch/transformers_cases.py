@@ -16,6 +16,8 @@ class Case:
     config: Config = field(default_factory=dict)
     padded: bool = False
     lora: Config | None = None
+    # The shape of its input, if that is no text.
+    image: list[int] | None = None
 
 
 SIZES = {
@@ -146,6 +148,46 @@ CLIP = DROPPING | {
     "vision_config": SIZES | IMAGES | DROPPING,
     "projection_dim": 8,
 }
+CLIP_WITHOUT_DROPOUT = {
+    "text_config": SIZES | {"bos_token_id": 1, "eos_token_id": 2},
+    "vision_config": SIZES | IMAGES,
+    "projection_dim": 8,
+}
+SIGLIP = {"text_config": SIZES | {"bos_token_id": 1, "eos_token_id": 2}, "vision_config": SIZES | IMAGES}
+CLASSES = {"id2label": {"0": "a", "1": "b", "2": "c"}}
+ROBERTA = BERT | {"position_embedding_type": "absolute"}
+DEBERTA = BERT | CLASSES | {"relative_attention": True, "max_relative_positions": -1, "pooler_dropout": 0.25}
+DEBERTA_V3 = DEBERTA | {
+    "type_vocab_size": 0,
+    "position_biased_input": False,
+    "pos_att_type": "p2c|c2p",
+    "position_buckets": 6,
+    "max_position_embeddings": 12,
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
+    "pooler_hidden_size": 16,
+    "pooler_hidden_act": "gelu",
+}
+DEBERTA_V2 = DEBERTA | {
+    "pos_att_type": ["c2p", "p2c"],
+    "max_relative_positions": 5,
+    "conv_kernel_size": 3,
+    "conv_act": "gelu",
+}
+DINOV2 = (
+    IMAGES
+    | CLASSES
+    | {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "mlp_ratio": 2,
+        "hidden_dropout_prob": 0.1,
+        "attention_probs_dropout_prob": 0.2,
+        "use_mask_token": False,
+    }
+)
+SQUARE, OBLONG = [2, 3, 12, 12], [2, 3, 8, 20]
 LORA = {"r": 3, "lora_alpha": 5, "lora_dropout": 0.1, "target_modules": ["q_proj", "v_proj", "lm_head"]}
 
 CASES = {
@@ -184,9 +226,41 @@ CASES = {
     ),
     "t5": Case("t5", "T5ForConditionalGeneration", T5, True),
     "t5-flan": Case("t5", "T5ForConditionalGeneration", FLAN),
-    "whisper": Case("whisper", "WhisperForConditionalGeneration", WHISPER),
-    "vit": Case("vit", "ViTForImageClassification", VIT),
-    "clip": Case("clip", "CLIPModel", CLIP),
+    "whisper": Case("whisper", "WhisperForConditionalGeneration", WHISPER, image=[2, 5, 22]),
+    "vit": Case("vit", "ViTForImageClassification", VIT, image=SQUARE),
+    "clip": Case("clip", "CLIPModel", CLIP, image=SQUARE),
+    "clip-config": Case("clip_from_config", "CLIPModel", CLIP_WITHOUT_DROPOUT, image=SQUARE),
+    "siglip": Case("siglip", "SiglipModel", SIGLIP, image=SQUARE),
+    "siglip-resized": Case("siglip", "SiglipModel", SIGLIP, image=OBLONG),
+    "dinov2": Case("dinov2", "Dinov2ForImageClassification", DINOV2, image=OBLONG),
+    "dinov2-gated": Case(
+        "dinov2",
+        "Dinov2ForImageClassification",
+        DINOV2 | {"use_swiglu_ffn": True, "drop_path_rate": 0.2},
+        image=SQUARE,
+    ),
+    "bert-classes": Case(
+        "bert_classes", "BertForSequenceClassification", BERT | CLASSES | {"classifier_dropout": 0.3}, True
+    ),
+    "bert-tokens": Case("bert_tokens", "BertForTokenClassification", BERT | CLASSES, True),
+    "distilbert-classes": Case(
+        "distilbert_classes", "DistilBertForSequenceClassification", DISTILBERT | CLASSES, True
+    ),
+    "distilbert-tokens": Case(
+        "distilbert_tokens", "DistilBertForTokenClassification", DISTILBERT | CLASSES, True
+    ),
+    "modernbert-tokens": Case(
+        "modernbert_tokens", "ModernBertForTokenClassification", MODERNBERT | CLASSES, True
+    ),
+    "xlm-roberta": Case("xlm_roberta", "XLMRobertaForMaskedLM", ROBERTA, True),
+    "roberta-classes": Case(
+        "xlm_roberta_classes", "RobertaForSequenceClassification", ROBERTA | CLASSES, True
+    ),
+    "xlm-roberta-tokens": Case(
+        "xlm_roberta_tokens", "XLMRobertaForTokenClassification", ROBERTA | CLASSES, True
+    ),
+    "deberta-classes": Case("debertav2_classes", "DebertaV2ForSequenceClassification", DEBERTA_V3, True),
+    "deberta-tokens": Case("debertav2_tokens", "DebertaV2ForTokenClassification", DEBERTA_V2, True),
     "resnet18": Case("resnet18", "resnet18"),
     "resnet50": Case("resnet50", "resnet50"),
     "convnext-atto": Case("convnext_atto", "convnext_atto"),
@@ -245,4 +319,21 @@ CONFIG_CASES = {
         "Phi3ForCausalLM",
         DECODER | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 16},
     ),
+}
+
+TIED_LLAMA = DECODER | TIED
+Q_LORA = LORA | {"target_modules": ["q_proj"]}
+KEEPS_TIES = {"ensure_weight_tying": True}
+TABLE = {"modules_to_save": ["embed_tokens"]}
+# Adapters as PEFT saves them by default, on a model whose head is tied.
+PEFT_CASES = {
+    f"peft/{name}": Case("llama", "LlamaForCausalLM", TIED_LLAMA, lora=lora)
+    for name, lora in {
+        "head": LORA,
+        "table": Q_LORA | TABLE,
+        "table-tied": Q_LORA | TABLE | KEEPS_TIES,
+        "table-target": LORA | {"target_modules": ["embed_tokens"]},
+        "table-target-tied": LORA | KEEPS_TIES | {"target_modules": ["embed_tokens"]},
+        "tokens": Q_LORA | {"trainable_token_indices": [20, 3, 11]},
+    }.items()
 }

@@ -4,7 +4,8 @@
 //! and underscores, and `<...>` for the shortest text after which the next words match. Each `<name>`
 //! and `<...>` has spaces around it. A replacement has them as `$1`, `$2` and so on.
 
-/// In place of a pattern, this adds the replacement to the end of the file.
+/// In place of a pattern, this adds the replacement to the end of the file. In a replacement, it moves
+/// what follows it there.
 pub const END: &str = "<end>";
 
 /// `text` with every match replaced, or `None` if there is none. All other lines keep their numbers, so
@@ -14,7 +15,7 @@ pub fn replace(text: &str, pattern: &str, replacement: &str) -> Option<String> {
         return Some(format!("{text}{replacement}\n"));
     }
     let words: Vec<&str> = pattern.split_whitespace().collect();
-    let (mut edited, mut copied) = (String::new(), 0);
+    let (mut edited, mut copied, mut appendix) = (String::new(), 0, String::new());
     for (start, _) in text.match_indices(words[0]) {
         if start < copied {
             continue;
@@ -25,12 +26,14 @@ pub fn replace(text: &str, pattern: &str, replacement: &str) -> Option<String> {
         for (number, gap) in (1..).zip(gaps) {
             new = new.replace(&format!("${number}"), gap);
         }
+        let (new, appended) = new.split_once(END).unwrap_or((&new, ""));
+        appendix += appended;
         let end = text.len() - rest.len();
-        let lost_lines = lines(&text[start..end]).saturating_sub(lines(&new));
-        edited.extend([&text[copied..start], &new, &"\n".repeat(lost_lines)]);
+        let lost_lines = lines(&text[start..end]).saturating_sub(lines(new));
+        edited.extend([&text[copied..start], new, &"\n".repeat(lost_lines)]);
         copied = end;
     }
-    (copied > 0).then(|| edited + &text[copied..])
+    (copied > 0).then(|| edited + &text[copied..] + &appendix)
 }
 
 fn lines(text: &str) -> usize {

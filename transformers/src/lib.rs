@@ -13,12 +13,16 @@
 //! edits a copy. The README says which models are tested, and where they differ from stock.
 
 pub mod causal_lm;
+mod configs;
 #[cfg(feature = "data")]
 pub mod data;
+mod dinov2;
+mod heads;
 mod mend;
 mod options;
 
 pub use candle_nn::{evaluating, training};
+pub use configs::Extras;
 pub use options::Options;
 
 include!(concat!(env!("OUT_DIR"), "/lib.rs"));

@@ -46,7 +46,7 @@ impl Options {
         Self { padding_mask: Some(mask.clone()), ..self }
     }
 
-    /// transformers' `attention_dropout` for the decoders and CLIP, whose `Config` has no such field. It
+    /// transformers' `attention_dropout` for the decoders, CLIP and SigLIP, in place of the config's. It
     /// acts inside [`training`](crate::training).
     pub fn attention_dropout(self, attention_dropout: f64) -> Self {
         Self { attention_dropout, ..self }

@@ -37,12 +37,17 @@ pub const RULES: &[Rule] = &[
     },
     Rule {
         reason: "A window of n is the query's own position and the n - 1 before it, in the cache too",
-        files: Only(&["mistral", "mixtral"]),
+        files: Only(&["mistral", "mixtral", "phi3"]),
         edits: &[
             ("struct Attention {", "struct Attention { window: Option<usize>,"),
             ("kv_cache: None,", "kv_cache: None, window: cfg.sliding_window,"),
             ("let key_states = crate::utils::repeat_kv <...> .apply(&self.o_proj)", "crate::mend::causal_unless(attention_mask, self.window).mended_attend(&query_states, &key_states, &value_states)?.apply(&self.o_proj)"),
         ],
+    },
+    Rule {
+        reason: "Its window is among the extras",
+        files: Only(&["phi3"]),
+        edits: &[("window: cfg.sliding_window,", "window: cfg.extras.sliding_window,")],
     },
     Rule {
         reason: "Embeddings without a mask all see each other, as PaliGemma's prefix does",
@@ -52,8 +57,8 @@ pub const RULES: &[Rule] = &[
         ],
     },
     Rule {
-        reason: "Their configs have no window",
-        files: Only(&["gemma", "phi3"]),
+        reason: "Its config has no window",
+        files: Only(&["gemma"]),
         edits: &[
             ("let key_states = crate::utils::repeat_kv <...> .apply(&self.o_proj)", "crate::mend::causal_unless(attention_mask, None).mended_attend(&query_states, &key_states, &value_states)?.apply(&self.o_proj)"),
         ],

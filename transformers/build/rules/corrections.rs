@@ -59,25 +59,7 @@ pub const RULES: &[Rule] = &[
         edits: &[
             ("(self.d_model as f64).sqrt()", "(self.d_model as f64).sqrt().recip()"),
             ("act: Activation::Relu,", "act: cfg.feed_forward_proj.activation,"),
-            (
-                "#[serde(default, deserialize_with",
-                r#"#[serde(default = "crate::mend::plain_relu", deserialize_with"#,
-            ),
-        ],
-    },
-    Rule {
-        reason: "The head that predicts tokens is tied to the table",
-        files: Only(&["bert"]),
-        edits: &[
-            ("pub struct Config {", "pub struct Config { pub tie_word_embeddings: Option<bool>,"),
-            ("type_vocab_size: 2,", "type_vocab_size: 2, tie_word_embeddings: None,"),
-            (
-                "let decoder = <...> ;",
-                "let decoder = match config.tie_word_embeddings {
-                    Some(false) => $1,
-                    _ => crate::mend::tied_bert_head(config, &vb)?,
-                };",
-            ),
+            ("#[serde(default, deserialize_with <...> ]", ""),
         ],
     },
     Rule {

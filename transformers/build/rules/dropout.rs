@@ -1,9 +1,92 @@
 //! Dropout where the reference has it, at the config's rates. A config gains the rates that it lacks.
 
-use super::Files::Only;
+use super::Files::{AllBut, Only};
 use super::Rule;
 
 pub const RULES: &[Rule] = &[
+    Rule {
+        reason: "These have no dropout, which `Weights` compares with their config",
+        files: AllBut(&[
+            "llama",
+            "qwen2",
+            "qwen3",
+            "mistral",
+            "mixtral",
+            "gemma",
+            "gemma3",
+            "phi3",
+            "bert",
+            "distilbert",
+            "modernbert",
+            "xlm_roberta",
+            "debertav2",
+            "t5",
+            "whisper/model",
+            "vit",
+            "clip/mod",
+            "clip/text_model",
+            "clip/vision_model",
+            "siglip",
+            "gemma2",
+            "helium",
+            "olmo",
+            "olmo2",
+            "phi",
+            "qwen2_moe",
+            "qwen3_moe",
+            "smol/smollm3",
+            "stable_lm",
+            "starcoder2",
+            "with_tracing",
+            "vgg",
+            "chinese_clip/text_model",
+            "encodec",
+            "stella_en_v5",
+        ]),
+        edits: &[
+            ("vb: VarBuilder <...> {", "vb: VarBuilder $1 { crate::mend::lacks_dropout(&vb);"),
+            ("vb: &VarBuilder <...> {", "vb: &VarBuilder $1 { crate::mend::lacks_dropout(vb);"),
+            (
+                "vs: nn::VarBuilder <...> {",
+                "vs: nn::VarBuilder $1 { crate::mend::lacks_dropout(&vs);",
+            ),
+            (
+                "vb: candle_nn::VarBuilder <...> {",
+                "vb: candle_nn::VarBuilder $1 { crate::mend::lacks_dropout(&vb);",
+            ),
+            (
+                "vs: candle_nn::VarBuilder <...> {",
+                "vs: candle_nn::VarBuilder $1 { crate::mend::lacks_dropout(&vs);",
+            ),
+        ],
+    },
+    Rule {
+        reason: "The same",
+        files: Only(&["stella_en_v5"]),
+        edits: &[("impl Model { <...> {", "impl Model { $1 { crate::mend::lacks_dropout(&vb);")],
+    },
+    Rule {
+        reason: "The config has the rate for attention, unless the options have",
+        files: Only(&["llama", "qwen2", "qwen3", "mistral", "mixtral", "gemma", "gemma3", "phi3"]),
+        edits: &[
+            ("o_proj: Linear,", "o_proj: Linear, dropout: f64,"),
+            ("o_proj,", "o_proj, dropout: cfg.extras.attention_dropout,"),
+            (".mended_attend(", ".mended_default_dropout(self.dropout).mended_attend("),
+        ],
+    },
+    Rule {
+        reason: "On each residual branch",
+        files: Only(&["phi3"]),
+        edits: &[
+            ("struct DecoderLayer {", "struct DecoderLayer { dropout: f64,"),
+            ("Ok(Self { self_attn,", "Ok(Self { self_attn, dropout: cfg.extras.resid_pdrop,"),
+            (
+                "attention_mask, seqlen_offset)?;",
+                "attention_mask, seqlen_offset)?.mended_dropout(self.dropout)?;",
+            ),
+            (".apply(&self.mlp)?", ".apply(&self.mlp)?.mended_dropout(self.dropout)?"),
+        ],
+    },
     Rule {
         reason: "Its dropout is a stub, and attention has a rate of its own",
         files: Only(&["bert"]),
@@ -47,7 +130,7 @@ pub const RULES: &[Rule] = &[
         edits: &[
             (
                 "pub struct Config {",
-                "pub struct Config { dropout: Option<f64>, attention_dropout: Option<f64>,",
+                "pub struct Config { pub(crate) dropout: Option<f64>, attention_dropout: Option<f64>,",
             ),
             ("pad_token_id: 0,", "pad_token_id: 0, dropout: None, attention_dropout: None,"),
             ("struct Embeddings {", "struct Embeddings { dropout: f64,"),

@@ -223,7 +223,7 @@ pub const RULES: &[Rule] = &[
         reason: "The same",
         files: Only(&["whisper/model"]),
         edits: &[
-            ("let b_size = <...> Ok(logits)", "x.mended_head(&candle_nn::Linear::new(self.token_embedding.embeddings().clone(), None))"),
+            ("let b_size = <...> Ok(logits)", "x.mended_head(&candle_nn::Linear::new(self.head.clone(), None))"),
         ],
     },
     Rule {

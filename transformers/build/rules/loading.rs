@@ -35,16 +35,6 @@ pub const RULES: &[Rule] = &[
         ],
     },
     Rule {
-        reason: "The config says whether the head is tied. Some embedding models have none",
-        files: Only(&["qwen2"]),
-        edits: &[(
-            r#"if vb.contains_tensor("lm_head.weight") { <...> ? } else {"#,
-            r#"if let Some(head) = crate::mend::optional(!cfg.tie_word_embeddings, &vb, "lm_head.weight", || $1)? {
-                    head
-                } else {"#,
-        )],
-    },
-    Rule {
         reason: "A new model has transformers' name for the table, and norms that start at one",
         files: Only(&["t5"]),
         edits: &[

@@ -5,11 +5,14 @@
 mod attention;
 mod building;
 mod checkpoints;
+mod configs;
 mod corrections;
 mod dropout;
+mod encoders;
 mod extras;
 mod glue;
 mod gradients;
+mod heads;
 mod loading;
 mod modes;
 mod refusals;
@@ -21,8 +24,11 @@ pub const GROUPS: &[&[Rule]] = &[
     loading::RULES,
     corrections::RULES,
     extras::RULES,
+    heads::RULES,
+    encoders::RULES,
     attention::RULES,
     dropout::RULES,
+    configs::RULES,
     glue::RULES,
     checkpoints::RULES,
     refusals::RULES,

@@ -1,7 +1,4 @@
 //! Any supported language model, chosen by its `config.json`.
-//!
-//! It also follows the keys that the models' own `Config`s lack: rotary scaling, the newer `rope_parameters`,
-//! attention dropout, and Llama's head size, biases and activation.
 
 mod config;
 
@@ -9,6 +6,7 @@ use candle::{DType, Device, Result, Tensor, bail};
 use candle_nn::loss::CrossEntropy;
 use candle_nn::{VarBuilder, no_grad};
 pub use config::Config;
+use config::Family;
 
 use crate::models::{gemma, gemma3, llama, mistral, mixtral, phi3, qwen2, qwen3};
 use crate::{Options, evaluating};
@@ -31,7 +29,6 @@ type Forward = Box<dyn FnMut(&Tensor, usize) -> Result<Tensor>>;
 /// ```
 pub struct CausalLm {
     forward: Forward,
-    options: Options,
     device: Device,
     max_length: usize,
 }
@@ -39,13 +36,8 @@ pub struct CausalLm {
 impl CausalLm {
     /// Builds the model from weights under transformers' names.
     pub fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
-        let (device, dropout) = (vb.device().clone(), config.get("attention_dropout").as_f64());
-        Ok(Self {
-            forward: config.extras.enter(|| build(config, vb))?,
-            options: Options::new().attention_dropout(dropout.unwrap_or(0.0)),
-            device,
-            max_length: config.max_length(),
-        })
+        let device = vb.device().clone();
+        Ok(Self { forward: build(&config.family, vb)?, device, max_length: config.max_length() })
     }
 
     /// The mean loss of `targets` after `inputs`, both `[batch, positions]`. A target of -100 does not count, so
@@ -63,7 +55,7 @@ impl CausalLm {
                 self.max_length
             )
         }
-        let options = self.options.clone().checkpoint_layers(checkpoint_layers);
+        let options = Options::new().checkpoint_layers(checkpoint_layers);
         options.loss(&CrossEntropy::new(), targets, || (self.forward)(inputs, 0))
     }
 
@@ -88,32 +80,25 @@ impl CausalLm {
     }
 }
 
-fn build(config: &Config, mut vb: VarBuilder) -> Result<Forward> {
+fn build(family: &Family, vb: VarBuilder) -> Result<Forward> {
     macro_rules! boxed {
         ($model:expr) => {{
             let mut model = $model?;
             Box::new(move |ids, cached| model.forward(ids, cached))
         }};
     }
-    // These two always ask for a head of their own.
-    if ["mistral", "mixtral"].contains(&config.model_type)
-        && config.get("tie_word_embeddings") == true
-    {
-        vb = vb.rename_f(|key| key.replace("lm_head", "model.embed_tokens"));
-    }
-    Ok(match config.model_type {
-        "llama" => {
-            let config = config.parsed::<llama::LlamaConfig>()?.into_config(false);
-            let mut cache = llama::Cache::new(true, vb.dtype(), &config, vb.device())?;
-            let model = llama::Llama::load(vb, &config)?;
+    Ok(match family {
+        Family::Llama(config) => {
+            let model = llama::Llama::load(vb.clone(), config)?;
+            let mut cache = llama::Cache::new(true, vb.dtype(), config, vb.device())?;
             Box::new(move |ids, cached| model.forward(ids, cached, &mut cache))
         }
-        "qwen2" => boxed!(qwen2::ModelForCausalLM::new(&config.parsed()?, vb)),
-        "qwen3" => boxed!(qwen3::ModelForCausalLM::new(&config.parsed()?, vb)),
-        "mistral" => boxed!(mistral::Model::new(&config.parsed()?, vb)),
-        "mixtral" => boxed!(mixtral::Model::new(&config.parsed()?, vb)),
-        "gemma" => boxed!(gemma::Model::new(false, &config.parsed()?, vb)),
-        "gemma3_text" => boxed!(gemma3::Model::new(false, &config.parsed()?, vb)),
-        _ => boxed!(phi3::Model::new(&config.parsed()?, vb)),
+        Family::Qwen2(config) => boxed!(qwen2::ModelForCausalLM::new(config, vb)),
+        Family::Qwen3(config) => boxed!(qwen3::ModelForCausalLM::new(config, vb)),
+        Family::Mistral(config) => boxed!(mistral::Model::new(config, vb)),
+        Family::Mixtral(config) => boxed!(mixtral::Model::new(config, vb)),
+        Family::Gemma(config) => boxed!(gemma::Model::new(false, config, vb)),
+        Family::Gemma3(config) => boxed!(gemma3::Model::new(false, config, vb)),
+        Family::Phi3(config) => boxed!(phi3::Model::new(config, vb)),
     })
 }

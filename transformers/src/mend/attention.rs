@@ -50,9 +50,16 @@ pub fn split_qkv(qkv: &Tensor, heads: usize) -> Result<[Tensor; 3]> {
 pub trait Attend {
     /// Attention, with the heads merged again.
     fn mended_attend(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor>;
+
+    /// This rate of dropout, if the options have set none.
+    fn mended_default_dropout(self, rate: f64) -> Self;
 }
 
 impl Attend for Sdpa {
+    fn mended_default_dropout(self, rate: f64) -> Self {
+        if options::attention_dropout() == 0.0 { self.dropout(dropout_share(rate)) } else { self }
+    }
+
     fn mended_attend(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
         ops::merge_heads(&self.forward(q, k, v)?)
     }

@@ -1,7 +1,8 @@
 //! What the rules in build/rules/ call.
 
 mod attention;
-mod extras;
+mod disentangled;
+mod heads;
 mod layers;
 mod loading;
 mod ops;
@@ -11,11 +12,12 @@ mod resizing;
 mod state;
 
 pub use attention::{causal, causal_unless, dropping, padded_causal, split_qkv, visible_keys};
-pub use extras::{Extras, RopeScaling, extras};
+pub use disentangled::Disentangled;
+pub use heads::{bert_head, decoder_with_bias, head_weight, lm_head, t5_head};
 pub use layers::{activate, gated_halves, in_dtype_of, offset_rms_norm, wide};
-pub use loading::{has_shared_table, layer_scale, optional, plain_relu, tied_bert_head};
-pub use positions::{Buckets, LongRope};
-pub use resizing::bicubic;
+pub use loading::{has_shared_table, lacks_dropout, layer_scale, optional};
+pub use positions::{Buckets, LongRope, positions_after_padding};
+pub use resizing::{bicubic, fitted_positions};
 pub use state::{is_training, keep, keeps_state, kept, recall, require_inference};
 
 /// The build imports these into each file that calls a `mended_` method.

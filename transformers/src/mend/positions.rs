@@ -1,9 +1,19 @@
 //! Ways of telling positions that stock has wrong.
 
-use candle::{Device, Module, Result, Tensor, bail};
+use candle::{DType, Device, Module, Result, Tensor, bail};
 use candle_nn::ops;
 
 use crate::models::phi3;
+
+/// RoBERTa counts the tokens that are not padding, from the padding's id on.
+pub fn positions_after_padding(ids: &Tensor, padding: u32) -> Result<Tensor> {
+    let mut rows: Vec<Vec<u32>> = ids.to_dtype(DType::U32)?.to_vec2()?;
+    for row in &mut rows {
+        let tokens = row.iter_mut().filter(|id| **id != padding);
+        tokens.zip(padding + 1..).for_each(|(id, position)| *id = position);
+    }
+    Tensor::from_vec(rows.concat(), ids.shape(), ids.device())
+}
 
 /// T5's relative positions. Half of the buckets hold one distance each, and the rest grow geometrically.
 pub struct Buckets {

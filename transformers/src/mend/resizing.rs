@@ -5,6 +5,25 @@ use candle_nn::{Linear, Precision, with_precision};
 
 use super::wide;
 
+/// `table` is `[1, tokens + side², width]`: some tokens, and then a square of patches, which is resized.
+pub fn fitted_positions(
+    table: &Tensor,
+    tokens: usize,
+    [rows, columns]: [usize; 2],
+) -> Result<Tensor> {
+    let (_, len, width) = table.dims3()?;
+    let side = (len - tokens).isqrt();
+    if [rows, columns] == [side, side] {
+        return Ok(table.clone());
+    }
+    let grid = table.narrow(1, tokens, len - tokens)?.t()?.reshape((1, width, side, side))?;
+    let patches = bicubic(&grid, rows, columns)?.flatten_from(2)?.t()?;
+    match tokens {
+        0 => patches.contiguous(),
+        _ => Tensor::cat(&[table.narrow(1, 0, tokens)?, patches], 1),
+    }
+}
+
 /// PyTorch's bicubic `interpolate` of `[batch, channels, rows, columns]`, without `align_corners`.
 pub fn bicubic(grid: &Tensor, height: usize, width: usize) -> Result<Tensor> {
     let wide_grid = grid.to_dtype(wide(grid.dtype()))?;

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use crate::fixture::{Fixture, Inputs, Model};
 
-fn parsed<T: DeserializeOwned>(fixture: &Fixture) -> Result<T> {
+pub fn parsed<T: DeserializeOwned>(fixture: &Fixture) -> Result<T> {
     serde_json::from_value(fixture.config.clone()).map_err(Error::msg)
 }
 
@@ -18,7 +18,7 @@ macro_rules! decoder {
     }};
 }
 
-fn of_images(model: impl Module + 'static) -> Model {
+pub fn of_images(model: impl Module + 'static) -> Model {
     Box::new(move |inputs| model.forward(&inputs.image))
 }
 
@@ -70,6 +70,26 @@ pub fn build(fixture: &Fixture, vb: VarBuilder<'static>) -> Result<Model> {
             let model =
                 modernbert::ModernBertForSequenceClassification::load(vb, &parsed(fixture)?)?;
             Box::new(move |inputs| model.forward(&inputs.ids, &inputs.mask))
+        }
+        "xlm_roberta" => {
+            let model = xlm_roberta::XLMRobertaForMaskedLM::new(&parsed(fixture)?, vb)?;
+            Box::new(move |Inputs { ids, mask, .. }| {
+                model.forward(ids, mask, &ids.zeros_like()?, None, None, None)
+            })
+        }
+        "xlm_roberta_classes" => {
+            let model =
+                xlm_roberta::XLMRobertaForSequenceClassification::new(3, &parsed(fixture)?, vb)?;
+            Box::new(move |Inputs { ids, mask, .. }| model.forward(ids, mask, &ids.zeros_like()?))
+        }
+        "debertav2_classes" => {
+            let (vb, config) = (vb.pp("deberta"), parsed(fixture)?);
+            let model = debertav2::DebertaV2SeqClassificationModel::load(vb, &config, None)?;
+            Box::new(move |inputs| model.forward(&inputs.ids, None, Some(inputs.mask.clone())))
+        }
+        "siglip" => {
+            let model = siglip::Model::new(&parsed(fixture)?, vb)?;
+            Box::new(move |inputs| Ok(model.forward(&inputs.image, &inputs.ids)?.0))
         }
         "t5" => {
             let mut model = t5::T5ForConditionalGeneration::load(vb, &parsed(fixture)?)?;

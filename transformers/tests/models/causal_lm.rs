@@ -68,8 +68,8 @@ fn a_config_that_the_model_cannot_follow_is_refused() {
         ("llama", "rope_scaling", json!({ "type": "spiral" }), "unknown variant `spiral`"),
         ("llama", "rope_scaling", json!({ "type": "linear" }), "missing field `factor`"),
         ("llama", "rope_scaling", json!(7), "expected an object"),
-        ("llama", "hidden_act", json!("quick"), "unknown variant `quick`"),
-        ("gemma", "tie_word_embeddings", json!(false), "expected true"),
+        ("llama", "hidden_act", json!("quick"), "hidden_act is \"quick\""),
+        ("gemma", "use_bidirectional_attention", json!(true), "expected false"),
         ("qwen2", "layer_types", json!(["sliding_attention"]), "layer_types has"),
     ] {
         let mut json = Fixture::read(&format!("configs/{name}")).config;

@@ -16,8 +16,20 @@ const PERIOD: usize = 65521;
 /// These have fused attention, and take [`Options`].
 const DECODERS: [&str; 8] =
     ["llama", "qwen2", "qwen3", "mistral", "mixtral", "gemma", "gemma3", "phi3"];
-const OTHER_TRANSFORMERS: [&str; 8] =
-    ["bert", "distilbert", "modernbert", "modernbert_classes", "t5", "whisper", "vit", "clip"];
+/// So have the families whose names start with one of these.
+const OTHER_TRANSFORMERS: [&str; 11] = [
+    "bert",
+    "distilbert",
+    "modernbert",
+    "xlm_roberta",
+    "debertav2",
+    "t5",
+    "whisper",
+    "vit",
+    "clip",
+    "siglip",
+    "dinov2",
+];
 /// The simulator is too slow for more.
 const ON_CUDA: [&str; 6] = ["llama-lora", "gemma3-window", "bert", "t5", "whisper", "vit"];
 
@@ -138,7 +150,8 @@ impl Fixture {
     }
 
     pub fn takes_options(&self) -> bool {
-        DECODERS.contains(&&*self.family) || OTHER_TRANSFORMERS.contains(&&*self.family)
+        DECODERS.contains(&&*self.family)
+            || OTHER_TRANSFORMERS.iter().any(|start| self.family.starts_with(start))
     }
 
     pub fn generates(&self) -> bool {
@@ -193,7 +206,7 @@ impl Fixture {
         if self.padded && self.generates() {
             options = options.padding_mask(&inputs.mask);
         }
-        if DECODERS.contains(&&*self.family) || self.family == "clip" {
+        if self.family == "clip" {
             options =
                 options.attention_dropout(self.config["attention_dropout"].as_f64().unwrap_or(0.0));
         }

@@ -2,19 +2,18 @@
 //! of them run on that device.
 
 mod causal_lm;
+mod config_keys;
+mod encoders;
 mod fixture;
 mod loading;
 mod modes;
 mod others;
+mod ours;
 #[path = "../../build/pattern.rs"]
 mod pattern;
 mod reference;
+mod round_trip;
 mod stock;
-
-mod ours {
-    use candle_fused_transformers::models;
-    include!("builders.rs");
-}
 
 #[test]
 fn a_pattern_skips_white_space_fills_its_gaps_and_keeps_later_lines_in_place() {
@@ -23,4 +22,8 @@ fn a_pattern_skips_white_space_fills_its_gaps_and_keeps_later_lines_in_place() {
     assert_eq!(edited.as_deref(), Some("h(1, (2), a.b);\n\nf(c + d).g(3);\nlast"));
     assert_eq!(pattern::replace(text, "f( <name> ) .h(", ""), None);
     assert_eq!(pattern::replace("a\n", pattern::END, "b").as_deref(), Some("a\nb\n"));
+    assert_eq!(
+        pattern::replace("f(a);\n", "f( <name> )", "g()<end>$1").as_deref(),
+        Some("g();\na")
+    );
 }

@@ -1,8 +1,8 @@
 //! The losses and gradients of transformers and timm.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use candle::DType;
-use candle_fused_transformers::{evaluating, training};
+use candle_fused_transformers::{Options, evaluating, training};
 use candle_nn::loss::CrossEntropy;
 use candle_nn::pretrained::Lora;
 use candle_nn::{VarMap, backward, manual_seed, no_grad};
@@ -38,6 +38,30 @@ fn transformers_match_the_reference() {
     for_each(|fixture| !fixture.is_convolutional(), check_training);
 }
 
+#[test]
+fn adapters_on_a_tied_table_or_head_give_the_losses_of_peft() -> Result<()> {
+    for name in ["head", "table", "table-tied", "table-target", "table-target-tied", "tokens"] {
+        let fixture = Fixture::read(&format!("peft/{name}"));
+        let ((_, mut model), inputs) =
+            (built(&fixture).context(name)?, fixture.inputs(DType::F32)?);
+        let held_out = evaluating(|| fixture.loss_of(&mut model, &inputs))?;
+        fixture.check_loss(&held_out, fixture.held_out_loss).context(name)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_option_for_attention_dropout_takes_the_place_of_the_key() -> Result<()> {
+    let mut fixture = Fixture::read("qwen3");
+    let rate = std::mem::replace(&mut fixture.config["attention_dropout"], 0.5.into());
+    let ((_, mut model), inputs) = (built(&fixture)?, fixture.inputs(DType::F32)?);
+    let (options, targets) =
+        (Options::new().attention_dropout(rate.as_f64().unwrap()), fixture.targets()?);
+    manual_seed(SEED);
+    let loss = training(|| options.loss(&CrossEntropy::new(), &targets, || model(&inputs)))?;
+    fixture.check_loss(&loss, fixture.loss)
+}
+
 #[cfg(not(feature = "cuda"))]
 #[test]
 fn convolutional_networks_match_the_reference() {
@@ -64,11 +88,8 @@ fn so_do_checkpoints_and_the_loss_from_the_head_under_plain_backward() {
 #[test]
 fn the_supported_models_train_in_bf16() {
     let is_wanted = |fixture: &Fixture| fixture.takes_options() || fixture.name == "convnext-atto";
-    // Its pooling multiplies by a mask of f32.
     for_each(
-        |fixture| {
-            is_wanted(fixture) && !fixture.has_adapter && fixture.family != "modernbert_classes"
-        },
+        |fixture| is_wanted(fixture) && !fixture.has_adapter,
         |fixture| {
             let ((vars, vb), inputs) =
                 (fixture.variables(DType::BF16)?, fixture.inputs(DType::BF16)?);

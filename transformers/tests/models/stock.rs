@@ -19,7 +19,8 @@ fn correction(name: &str) -> (f64, f64) {
         // The exact GELU.
         "distilbert" | "whisper" => (2e-5, 2e-3),
         "qwen2-window" | "mistral-window" | "mixtral-window" | "gemma3-window" => (1e-2, f64::MAX),
-        "phi3-short" | "phi3-long" | "t5" | "t5-flan" | "bert" => (1e-2, f64::MAX),
+        "phi3-short" | "phi3-long" | "t5" | "t5-flan" => (1e-2, f64::MAX),
+        "xlm-roberta" | "siglip-resized" => (1e-2, f64::MAX),
         _ => (0.0, 2e-5),
     }
 }
@@ -27,7 +28,7 @@ fn correction(name: &str) -> (f64, f64) {
 #[test]
 fn outside_training_only_the_listed_corrections_differ_from_stock() {
     for_each(
-        |_| true,
+        |fixture| !ours::NOT_IN_STOCK.contains(&&*fixture.family),
         |fixture| {
             let (mut fixture, mut tensors) =
                 (Fixture::read(&fixture.name), fixture.tensors(DType::F32)?);

@@ -1,46 +1,55 @@
-//! What a `config.json` says and stock's `Config` has no field for. It reaches a model while that is built.
+//! The settings of rotary embeddings, under their old keys and their new ones.
 
-use std::cell::Cell;
 use std::f64::consts::TAU;
 
-use candle_nn::Activation;
 use serde::Deserialize;
+use serde_json::{Map, Value, json};
 
-/// The defaults are what stock assumes.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Extras {
-    #[serde(skip)]
-    pub rope: RopeScaling,
-    pub head_dim: Option<usize>,
-    pub hidden_act: Option<Activation>,
-    pub attention_bias: bool,
-    pub mlp_bias: bool,
-}
+use super::keys::{Keys, Outcome};
 
-thread_local! {
-    static CURRENT: Cell<Extras> = Cell::default();
-}
+pub(super) const CONTEXT: &str = "original_max_position_embeddings";
 
-pub fn extras() -> Extras {
-    CURRENT.get()
-}
-
-impl Extras {
-    pub fn enter<T>(self, build: impl FnOnce() -> T) -> T {
-        struct Restore(Extras);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CURRENT.set(self.0);
-            }
-        }
-        let _restore = Restore(CURRENT.replace(self));
-        build()
+/// `rope_scaling` or else `rope_parameters`, with a `rope_type` and without nulls.
+pub(super) fn settings(keys: &Keys, layer_type: &str) -> Outcome<Map<String, Value>> {
+    let [old, new] = ["rope_scaling", "rope_parameters"].map(|key| keys.get(key));
+    let has_layer_types =
+        ["full_attention", "sliding_attention"].iter().any(|kind| new.get(kind).is_some());
+    let given = match has_layer_types {
+        true if layer_type == "full_attention" => vec![&new[layer_type], old],
+        true => vec![&new[layer_type]],
+        false if layer_type != "full_attention" => vec![],
+        false => vec![if old.is_null() { new } else { old }],
+    };
+    let mut settings = Map::new();
+    for part in given.into_iter().filter(|part| !part.is_null()) {
+        let Value::Object(part) = part else {
+            return Err(format!("rope_scaling or rope_parameters is {part}, expected an object"));
+        };
+        settings.extend(part.clone());
     }
+    settings.retain(|_, value| !value.is_null());
+    let kind = settings.get("type").cloned().unwrap_or(json!("default"));
+    settings.entry("rope_type").or_insert(kind);
+    Ok(settings)
+}
+
+/// Copies the base of the angles in layers of this type to `key`, and refuses any scaling of them.
+pub(super) fn take_plain(keys: &mut Keys, layer_type: &str, key: &str) -> Outcome {
+    let settings = settings(keys, layer_type)?;
+    if settings["rope_type"] != "default" {
+        let kind = &settings["rope_type"];
+        return Err(format!(
+            "rope_scaling or rope_parameters has the rope_type {kind}, expected none for {layer_type} in this model"
+        ));
+    }
+    if let Some(theta) = settings.get("rope_theta") {
+        keys.set(key, theta.clone());
+    }
+    keys.require_positive(key)
 }
 
 /// How a model slows its rotary embedding down, for a longer context.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
 #[serde(tag = "rope_type", rename_all = "lowercase")]
 pub enum RopeScaling {
     /// The dynamic kind acts only past `max_position_embeddings`.
@@ -110,6 +119,7 @@ impl RopeScaling {
                 let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
                 let usual = mscale
                     .zip(mscale_all_dim)
+                    .filter(|&(own, all)| own != 0.0 && all != 0.0)
                     .map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
                 let width = if low == high { 1e-3 } else { high - low };
                 (slowed(factor, &|pair, _| (pair - low) / width), attention_factor.unwrap_or(usual))
