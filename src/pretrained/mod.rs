@@ -22,7 +22,9 @@ mod weights;
 pub use architecture::Architecture;
 pub use checkpoints::{Checkpoint, Checkpoints};
 pub use files::read_json;
-pub use hub::find;
+#[cfg(feature = "hub")]
+pub use hub::HubSettings;
+pub use hub::{find, find_if};
 pub use lora::{Lora, LoraConfig};
 pub use report::Report;
 pub use tying::tied_weight;
