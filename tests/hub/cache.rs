@@ -112,11 +112,26 @@ fn a_snapshot_that_lacks_a_file_is_no_fallback() {
         assert_error(hub.find(MODEL), "status 502");
         assert_error(hub.find(MODEL), "is incomplete");
     }
-    // With a listing, a companion is missed too.
+}
+
+#[test]
+fn a_missing_companion_is_done_without_offline_and_downloaded_online() {
     let hub = Hub::new(model(0));
-    fs::remove_file(hub.find(MODEL).unwrap().join("tokenizer.json")).unwrap();
-    assert_error(hub.find_offline(MODEL), "tokenizer.json is missing or damaged");
+    let snapshot = hub.find(MODEL).unwrap();
+    fs::remove_file(snapshot.join("tokenizer.json")).unwrap();
+    assert_eq!(hub.find_offline(MODEL).unwrap(), snapshot);
     hub.assert_gives(MODEL, &model(0));
+}
+
+#[test]
+fn a_gated_model_in_the_cache_needs_no_token() {
+    let hub = Hub::new(model(0));
+    let snapshot = write_unlisted(&hub, &model(0));
+    hub.replace_in_api(hash(WEIGHTS, &weights(0)), "*".repeat(64));
+    hub.assert_gives(MODEL, &model(0));
+    assert!(!hub.cached("trees").exists(), "the masked listing would outlast a login");
+    fs::remove_file(snapshot.join(WEIGHTS)).unwrap();
+    assert_error(hub.find(MODEL), "it is gated");
 }
 
 #[test]

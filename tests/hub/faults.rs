@@ -77,7 +77,8 @@ fn a_silent_server_times_out() {
         let mut hub = Hub::new(model(0));
         (hub.settings.listing_timeout, hub.settings.download_timeout) = (SHORT, Duration::MAX);
         hub.fault("/api/", move |_, reply| reply.delivered(delivery));
-        assert_error(hub.find(MODEL), "the server was silent");
+        assert_error(hub.find(MODEL), "silent for longer than HF_HUB_ETAG_TIMEOUT");
+        assert!(hub.requests("").len() <= 1, "it is not retried");
     }
 }
 
@@ -90,7 +91,7 @@ fn a_file_that_stalls_times_out() {
             None => reply.delivered(delivery),
             Some(_) => reply.delivered(Delivery::StallsAfter(0)),
         });
-        assert_error(hub.find(MODEL), "the server was silent");
+        assert_error(hub.find(MODEL), "silent for longer than HF_HUB_DOWNLOAD_TIMEOUT");
         hub.settings.download_timeout = Duration::from_secs(1_500_000_000);
         assert_recovers(&hub);
     }

@@ -218,6 +218,14 @@ impl Hub {
         self.state.lock().unwrap().fault = Some(Box::new(fault));
     }
 
+    /// A fault that edits the text of the API's answers.
+    pub fn replace_in_api(&self, from: String, to: String) {
+        self.fault("/api/", move |_, reply| {
+            let body = String::from_utf8_lossy(&reply.body).replace(&from, &to).into_bytes();
+            Reply { body, ..reply }
+        });
+    }
+
     /// Ends the fault and forgets the requests so far.
     pub fn reset(&self) {
         let mut state = self.state.lock().unwrap();

@@ -3,13 +3,6 @@
 use crate::mock::{Hub, MODEL, Reply, hash, model, weights};
 use crate::{assert_error, files_in};
 
-fn replace_in_api(hub: &Hub, from: String, to: String) {
-    hub.fault("/api/", move |_, reply| {
-        let body = String::from_utf8_lossy(&reply.body).replace(&from, &to).into_bytes();
-        Reply { body, ..reply }
-    });
-}
-
 #[test]
 fn the_token_goes_to_the_endpoint_alone() {
     let (mut hub, storage) = (Hub::new(model(0)), Hub::new(model(0)));
@@ -76,10 +69,10 @@ fn an_odd_name_that_we_do_not_want_does_no_harm() {
 #[test]
 fn a_commit_or_a_hash_cannot_be_a_path() {
     let hub = Hub::new(model(0));
-    replace_in_api(&hub, hub.commit.clone(), format!("../../{}", "a".repeat(34)));
+    hub.replace_in_api(hub.commit.clone(), format!("../../{}", "a".repeat(34)));
     assert_error(hub.find(MODEL), "names no commit");
     let sha256 = hash("model.safetensors", &weights(0));
-    replace_in_api(&hub, sha256, format!("../../{}", "a".repeat(58)));
+    hub.replace_in_api(sha256, format!("../../{}", "a".repeat(58)));
     assert_error(hub.find(MODEL), "expected 64 hex digits");
 }
 
@@ -94,9 +87,9 @@ fn answers_are_bounded() {
     assert_error(hub.find(MODEL), "expected at most 200 pages");
     hub.fault("", |request, _| Reply::new(302, "").header("location", &request.target));
     assert_error(hub.find(MODEL), "the redirects go on");
-    replace_in_api(&hub, "\"size\":22".into(), format!("\"size\":{}", u64::MAX));
+    hub.replace_in_api("\"size\":22".into(), format!("\"size\":{}", u64::MAX));
     assert_error(hub.find(MODEL), "expected a config or an index of at most 32 MiB");
-    replace_in_api(&hub, "\"size\":22".into(), "\"size\":-1".into());
+    hub.replace_in_api("\"size\":22".into(), "\"size\":-1".into());
     assert_error(hub.find(MODEL), "listing is damaged");
     assert!(hub.requests("/resolve/").is_empty());
 }

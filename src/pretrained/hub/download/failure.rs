@@ -6,6 +6,10 @@ use std::time::Duration;
 use ureq::Body;
 use ureq::http::Response;
 
+pub(super) const GATED: &str =
+    "it is gated: ask for access on its page, and set HF_TOKEN or run `hf auth login`";
+const ABSENT: &str =
+    "it does not exist, or it is private: then set HF_TOKEN or run `hf auth login`";
 const MAX_QUOTED_LETTERS: usize = 400;
 const MAX_RETRY_AFTER_SECONDS: u64 = 60;
 
@@ -24,6 +28,13 @@ pub(super) enum Kind {
     NoRevision,
 }
 
+/// What a request is for, which decides its time-out.
+#[derive(Clone, Copy)]
+pub(super) enum Wanted {
+    Listing,
+    File,
+}
+
 impl Failure {
     pub fn passing(message: impl Display) -> Self {
         Self { kind: Kind::Passing(Duration::ZERO), message: message.to_string() }
@@ -34,11 +45,14 @@ impl Failure {
     }
 
     /// No answer came, or it broke off.
-    pub fn of_transport(error: ureq::Error) -> Self {
+    pub fn of_transport(error: ureq::Error, wanted: Wanted) -> Self {
+        let silent = "the server was silent for longer than";
         match error {
-            ureq::Error::Timeout(_) => Self::passing(
-                "the server was silent for longer than HF_HUB_ETAG_TIMEOUT or HF_HUB_DOWNLOAD_TIMEOUT allows",
-            ),
+            ureq::Error::Timeout(_) => match wanted {
+                // Not retried, so that a Hub that never answers costs one time-out.
+                Wanted::Listing => Self::lasting(format!("{silent} HF_HUB_ETAG_TIMEOUT allows")),
+                Wanted::File => Self::passing(format!("{silent} HF_HUB_DOWNLOAD_TIMEOUT allows")),
+            },
             ureq::Error::Io(error) if is_about_certificate(&error) => Self::lasting(format!(
                 "{}, expected one that the system or SSL_CERT_FILE trusts",
                 plain(error)
@@ -56,23 +70,18 @@ impl Failure {
     /// The answer has a status other than the one expected.
     pub fn of_status(response: &Response<Body>) -> Self {
         let status = response.status();
-        let token = "set HF_TOKEN or run `hf auth login`";
         let (kind, meaning) = match (header(response, "x-error-code"), status.as_u16()) {
-            (Some("RevisionNotFound"), _) => (Kind::NoRevision, "it has no such revision".into()),
-            (Some("EntryNotFound"), _) => (Kind::Lasting, "it has no such file".into()),
-            (Some("GatedRepo"), _) => {
-                (Kind::Lasting, format!("it is gated: ask for access on its page, and {token}"))
-            }
+            (Some("RevisionNotFound"), _) => (Kind::NoRevision, "it has no such revision"),
+            (Some("EntryNotFound"), _) => (Kind::Lasting, "it has no such file"),
+            (Some("GatedRepo"), _) => (Kind::Lasting, GATED),
             // The Hub does not tell a stranger which of the two it is.
-            (Some("RepoNotFound"), _) | (_, 401 | 404) => {
-                (Kind::Lasting, format!("it does not exist, or it is private: then {token}"))
-            }
+            (Some("RepoNotFound"), _) | (_, 401 | 404) => (Kind::Lasting, ABSENT),
             (_, 408 | 429 | 500..) => {
                 let seconds = header(response, "retry-after").and_then(|text| text.parse().ok());
                 let pause = Duration::from_secs(seconds.unwrap_or(0).min(MAX_RETRY_AFTER_SECONDS));
-                (Kind::Passing(pause), "the server is busy or down".into())
+                (Kind::Passing(pause), "the server is busy or down")
             }
-            _ => (Kind::Lasting, "the server refused".into()),
+            _ => (Kind::Lasting, "the server refused"),
         };
         let message = match header(response, "x-error-message") {
             Some(detail) => format!("{meaning} (status {status}: {})", plain(detail)),

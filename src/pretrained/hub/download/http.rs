@@ -1,7 +1,6 @@
 //! Requests to the Hub.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use candle_core::{Result, bail};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -10,7 +9,7 @@ use ureq::http::{HeaderValue, Response, Uri};
 use ureq::tls::{Certificate, RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::failure::{Failure, Kind, Outcome, header};
+use super::failure::{Failure, Kind, Outcome, Wanted, header};
 use super::settings::HubSettings;
 use super::tree::{Commit, Tree};
 
@@ -95,7 +94,7 @@ impl<'a> Client<'a> {
     pub fn file(&self, commit: &Commit, path: &str, start: u64) -> Outcome<Response<Body>> {
         let path = utf8_percent_encode(path, ESCAPED_IN_PATH);
         let url = format!("{}/{}/resolve/{commit}/{path}", self.endpoint, self.repository);
-        self.get(&url, start, self.settings.download_timeout)
+        self.get(&url, start, Wanted::File)
     }
 
     /// Repeats `attempt` while it fails for a passing reason, with ever longer pauses.
@@ -114,10 +113,11 @@ impl<'a> Client<'a> {
     }
 
     fn page(&self, url: &str, max_bytes: u64) -> Outcome<Page> {
-        let mut response = self.get(url, 0, self.settings.listing_timeout)?;
+        let mut response = self.get(url, 0, Wanted::Listing)?;
         let next = header(&response, "link").and_then(next_link).map(|next| join(url, next));
         let body = response.body_mut().with_config().limit(max_bytes);
-        let bytes = body.read_to_vec().map_err(Failure::of_transport)?;
+        let bytes =
+            body.read_to_vec().map_err(|error| Failure::of_transport(error, Wanted::Listing))?;
         let json = serde_json::from_slice(&bytes).map_err(|_| {
             Failure::lasting("the server's answer is not JSON, expected a model's listing")
         })?;
@@ -125,8 +125,12 @@ impl<'a> Client<'a> {
     }
 
     /// Follows redirects to an answer with the status 200 or 206.
-    fn get(&self, url: &str, start: u64, timeout: Duration) -> Outcome<Response<Body>> {
-        let (mut url, timeout) = (url.to_owned(), Some(timeout));
+    fn get(&self, url: &str, start: u64, wanted: Wanted) -> Outcome<Response<Body>> {
+        let timeout = Some(match wanted {
+            Wanted::Listing => self.settings.listing_timeout,
+            Wanted::File => self.settings.download_timeout,
+        });
+        let mut url = url.to_owned();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.agent.get(&url);
             if let Some(authorization) = &self.authorization
@@ -139,7 +143,7 @@ impl<'a> Client<'a> {
             }
             let config = request.config().timeout_resolve(timeout).timeout_connect(timeout);
             let request = config.timeout_per_write(timeout).timeout_per_read(timeout).build();
-            let response = request.call().map_err(Failure::of_transport)?;
+            let response = request.call().map_err(|error| Failure::of_transport(error, wanted))?;
             match (response.status().as_u16(), header(&response, "location")) {
                 (200 | 206, _) => return Ok(response),
                 (300..400, Some(location)) => url = join(&url, location),

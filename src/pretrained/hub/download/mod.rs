@@ -52,18 +52,7 @@ pub(super) fn snapshot(
         let client = Client::new(settings, name.repository)?;
         match list(&client, &cache, name.revision) {
             Ok((commit, tree)) => {
-                let snapshot =
-                    Snapshot { cache: &cache, commit: &commit, tree: &tree, client: Some(&client) };
-                // Without weights that we read, even the config is not worth downloading.
-                let layout = Layout::of(&snapshot).map_err(|error| failed(name, error))?;
-                if tree.has(CONFIG_FILE) {
-                    let config = snapshot.get_small(CONFIG_FILE).and_then(read_json);
-                    accept(&config.map_err(|error| failed(name, error))?)?;
-                }
-                snapshot.get_all(layout).map_err(|error| failed(name, error))?;
-                // Last, so that an update that fails leaves the earlier commit in use.
-                cache.remember(name.revision, &commit, &tree);
-                return Ok(cache.snapshot(&commit));
+                return Snapshot { cache, client, commit, tree }.download(name, accept);
             }
             Err(Failure { kind: Kind::NoRevision, message }) => return Err(failed(name, message)),
             Err(failure) => failure.message,
@@ -97,28 +86,21 @@ fn list(client: &Client, cache: &Cache, revision: &str) -> Outcome<(Commit, Tree
     Ok((commit, tree))
 }
 
-/// The snapshot of `revision`, if the cache has all that we need of it.
+/// The snapshot of `revision`, if the cache has its config and all its weights.
 fn cached(cache: &Cache, revision: &str) -> Result<PathBuf> {
     let commit = Commit::parse(revision).or_else(|| cache.commit(revision));
     let Some(commit) = commit.filter(|commit| cache.snapshot(commit).is_dir()) else {
         bail!("{} has no copy of the revision {revision}", cache.folder().display())
     };
     let folder = cache.snapshot(&commit);
-    let completeness = match cache.tree(&commit) {
-        Some(tree) => {
-            let snapshot = Snapshot { cache, commit: &commit, tree: &tree, client: None };
-            Layout::of(&snapshot).and_then(|layout| snapshot.get_all(layout))
-        }
-        None => check_unlisted(&folder),
-    };
-    match completeness {
+    match check_usable(&folder) {
         Ok(()) => Ok(folder),
         Err(error) => bail!("the copy in {} is incomplete: {}", folder.display(), plain(error)),
     }
 }
 
-/// Other programs leave no listing, so the config and the weights have to speak for themselves.
-fn check_unlisted(folder: &Path) -> Result<()> {
+/// Asks for no companion, since transformers downloads only those that it reads.
+fn check_usable(folder: &Path) -> Result<()> {
     let layout = Layout::of(&folder)?;
     let config = if layout == Layout::Adapter { ADAPTER_CONFIG_FILE } else { CONFIG_FILE };
     read_json(folder.join(config))?;
@@ -126,43 +108,50 @@ fn check_unlisted(folder: &Path) -> Result<()> {
     files::open(&weights).map(drop)
 }
 
-/// A commit's files. Those that the cache lacks are downloaded if there is a client.
+/// A commit's files. Those that the cache lacks are downloaded.
 struct Snapshot<'a> {
-    cache: &'a Cache,
-    commit: &'a Commit,
-    tree: &'a Tree,
-    client: Option<&'a Client<'a>>,
+    cache: Cache,
+    client: Client<'a>,
+    commit: Commit,
+    tree: Tree,
 }
 
 impl Snapshot<'_> {
-    fn get_all(&self, layout: Layout) -> Result<()> {
-        layout.files(self)?.iter().try_for_each(|path| self.get(path).map(drop))
+    fn download(&self, name: &Name, accept: impl FnOnce(&Value) -> Result<()>) -> Result<PathBuf> {
+        let failed = |error| failed(name, error);
+        // Without weights that we read, even the config is not worth downloading.
+        let layout = Layout::of(self).map_err(failed)?;
+        if self.tree.has(CONFIG_FILE) {
+            accept(&self.get_small(CONFIG_FILE).and_then(read_json).map_err(failed)?)?;
+        }
+        for path in layout.files(self).map_err(failed)? {
+            self.get(&path).map_err(failed)?;
+        }
+        // Last, so that an update that fails leaves the earlier commit in use.
+        self.cache.remember(name.revision, &self.commit, &self.tree);
+        Ok(self.cache.snapshot(&self.commit))
     }
 
     fn get_small(&self, path: &str) -> Result<PathBuf> {
-        match self.tree.file(path)?.size {
-            ..=MAX_JSON_BYTES => self.get(path),
-            size => {
-                bail!("{path} has {size} bytes, expected a config or an index of at most 32 MiB")
-            }
+        let size = self.tree.size(path)?;
+        if size > MAX_JSON_BYTES {
+            bail!("{path} has {size} bytes, expected a config or an index of at most 32 MiB")
         }
+        self.get(path)
     }
 
     /// Where the file is on disk.
     fn get(&self, path: &str) -> Result<PathBuf> {
-        let file = self.tree.file(path)?;
-        let link = self.cache.snapshot(self.commit).join(path);
-        if cache::has_size(&link, file.size) {
-            return Ok(link);
+        let link = self.cache.snapshot(&self.commit).join(path);
+        if !cache::has_size(&link, self.tree.size(path)?) {
+            let file = self.tree.file(path)?;
+            let download =
+                |partial: &Path| transfer::download(&self.client, &self.commit, &file, partial);
+            if let Err(error) = self.cache.store(&self.commit, &file, download) {
+                bail!("{}: {error}", plain(path))
+            }
         }
-        let Some(client) = self.client else {
-            bail!("{} is missing or damaged, expected {} bytes", plain(path), file.size)
-        };
-        let download = |partial: &Path| transfer::download(client, self.commit, &file, partial);
-        match self.cache.store(self.commit, &file, download) {
-            Ok(()) => Ok(link),
-            Err(error) => bail!("{}: {error}", plain(path)),
-        }
+        Ok(link)
     }
 }
 

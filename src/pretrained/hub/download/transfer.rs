@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::cache::has_size;
-use super::failure::{Failure, Kind, Outcome, header, plain};
+use super::failure::{Failure, Kind, Outcome, Wanted, header, plain};
 use super::http::{ATTEMPTS, Client};
 use super::tree::{Commit, ListedFile};
 use crate::pretrained::files::about;
@@ -99,7 +99,7 @@ impl Transfer<'_> {
         while position < size {
             let wanted = (size - position).min(BUFFER_BYTES as u64) as usize;
             let count = body.read(&mut buffer[..wanted]);
-            let count = count.map_err(|error| Failure::of_transport(error.into()))?;
+            let count = count.map_err(|error| Failure::of_transport(error.into(), Wanted::File))?;
             if count == 0 {
                 return Err(Failure::passing(format!(
                     "it ends after {position} bytes, expected {size}"

@@ -6,7 +6,7 @@ use std::fmt;
 use candle_core::{Result, bail};
 use serde_json::{Map, Value, json};
 
-use super::failure::plain;
+use super::failure::{GATED, plain};
 use crate::pretrained::hub::name::is_plain_path;
 
 const SHA1_DIGITS: usize = 40;
@@ -106,18 +106,32 @@ impl Tree {
         self.0.contains_key(path)
     }
 
+    /// Is an error unless `path` is safe to join to a folder.
+    pub fn size(&self, path: &str) -> Result<u64> {
+        Ok(self.entry(path)?.size)
+    }
+
     pub fn file<'a>(&'a self, path: &'a str) -> Result<ListedFile<'a>> {
-        let Some(entry) = self.0.get(path).filter(|_| is_plain_path(path)) else {
-            bail!("a file is called {}, expected a path inside the repository", plain(path))
-        };
+        let entry = self.entry(path)?;
         let (hash, digits) = match &entry.lfs_hash {
             Some(hash) => (hash, SHA256_DIGITS),
             None => (&entry.git_hash, SHA1_DIGITS),
         };
+        // The Hub lists a gated model for everyone, but masks the hashes.
+        if hash.starts_with('*') {
+            bail!("{GATED}")
+        }
         if !is_hash(hash, digits) {
             bail!("the hash of {} is {}, expected {digits} hex digits", plain(path), plain(hash))
         }
         Ok(ListedFile { path, size: entry.size, hash, is_in_lfs: entry.lfs_hash.is_some() })
+    }
+
+    fn entry(&self, path: &str) -> Result<&Entry> {
+        match self.0.get(path) {
+            Some(entry) if is_plain_path(path) => Ok(entry),
+            _ => bail!("a file is called {}, expected a path inside the repository", plain(path)),
+        }
     }
 
     fn is_sound(&self) -> bool {
