@@ -168,6 +168,8 @@ impl Hub {
     pub fn with_tls(files: Files) -> Self {
         let certificate = CertificateDer::from_pem_file(CERTIFICATE).unwrap();
         let key = PrivateKeyDer::from_pem_file(CERTIFICATE).unwrap();
+        // It picks ring, which is deprecated for its lack of post-quantum key exchange.
+        #[allow(deprecated)]
         let config = ServerConfig::builder().with_no_client_auth();
         Self::start(files, Some(Arc::new(config.with_single_cert(vec![certificate], key).unwrap())))
     }

@@ -7,11 +7,10 @@ use candle_core::{Result, bail};
 
 use super::failure::plain;
 use crate::pretrained::companions::{Listing, companions};
-use crate::pretrained::files::{INDEX_FILE, WEIGHTS_FILE, parse_json};
-use crate::pretrained::saving::CONFIG_FILE;
+use crate::pretrained::files::{
+    ADAPTER_CONFIG_FILE, ADAPTER_TENSORS_FILE, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, parse_json,
+};
 
-pub(super) const ADAPTER_CONFIG_FILE: &str = "adapter_config.json";
-const ADAPTER_FILE: &str = "adapter_model.safetensors";
 /// Weights that we do not read, to name in an error.
 const OTHER_ENDINGS: [&str; 8] =
     [".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".pt", ".pth", ".safetensors"];
@@ -33,14 +32,14 @@ impl Layout {
             Ok(Self::OneFile)
         } else if has(INDEX_FILE) {
             Ok(Self::Shards)
-        } else if has(ADAPTER_CONFIG_FILE) && has(ADAPTER_FILE) {
+        } else if has(ADAPTER_CONFIG_FILE) && has(ADAPTER_TENSORS_FILE) {
             Ok(Self::Adapter)
         } else {
             let other = top.iter().find(|file| OTHER_ENDINGS.iter().any(|end| file.ends_with(end)));
             let found =
                 other.map_or("no weights".into(), |file| format!("weights in {}", plain(file)));
             bail!(
-                "it has {found}, expected {WEIGHTS_FILE}, {INDEX_FILE} or an adapter's {ADAPTER_FILE}"
+                "it has {found}, expected {WEIGHTS_FILE}, {INDEX_FILE} or an adapter's {ADAPTER_TENSORS_FILE}"
             )
         }
     }
@@ -61,7 +60,7 @@ impl Layout {
         match self {
             Self::OneFile => Ok(vec![WEIGHTS_FILE.to_owned()]),
             Self::Shards => shards(listing),
-            Self::Adapter => Ok(vec![ADAPTER_FILE.to_owned()]),
+            Self::Adapter => Ok(vec![ADAPTER_TENSORS_FILE.to_owned()]),
         }
     }
 }

@@ -19,10 +19,9 @@ use serde_json::Value;
 
 use super::name::Name;
 use crate::pretrained::companions::Listing;
-use crate::pretrained::files::{self, MAX_JSON_BYTES, read_json};
-use crate::pretrained::saving::CONFIG_FILE;
+use crate::pretrained::files::{self, ADAPTER_CONFIG_FILE, CONFIG_FILE, MAX_JSON_BYTES, read_json};
 use cache::Cache;
-use choice::{ADAPTER_CONFIG_FILE, Layout};
+use choice::Layout;
 use failure::{Failure, Kind, Outcome, plain};
 use http::Client;
 pub use settings::HubSettings;
