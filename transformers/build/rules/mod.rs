@@ -2,7 +2,9 @@
 //!
 //! The source is pinned, every edit must match, and rustc checks the types.
 
+mod angles;
 mod attention;
+mod batches;
 mod building;
 mod checkpoints;
 mod configs;
@@ -13,10 +15,12 @@ mod extras;
 mod glue;
 mod gradients;
 mod heads;
+mod grids;
 mod loading;
 mod modes;
 mod refusals;
 mod speed;
+mod windows;
 
 /// In this order: a group for a few models comes before any that would change the same text in all.
 pub const GROUPS: &[&[Rule]] = &[
@@ -27,6 +31,10 @@ pub const GROUPS: &[&[Rule]] = &[
     heads::RULES,
     encoders::RULES,
     attention::RULES,
+    windows::RULES,
+    angles::RULES,
+    batches::RULES,
+    grids::RULES,
     dropout::RULES,
     configs::RULES,
     glue::RULES,

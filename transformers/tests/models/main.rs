@@ -14,6 +14,7 @@ mod pattern;
 mod reference;
 mod round_trip;
 mod stock;
+mod unreferenced;
 
 #[test]
 fn a_pattern_skips_white_space_fills_its_gaps_and_keeps_later_lines_in_place() {

@@ -1,0 +1,66 @@
+//! Sliding windows as transformers has them: the query's own position and those before it, in the cache
+//! too. The configs have no `layer_types`, so the layers are those of its default.
+
+use super::Files::Only;
+use super::Rule;
+
+pub const RULES: &[Rule] = &[
+    Rule {
+        reason: "Stock has one mask for all layers, which is a key too wide and leaves the cache open",
+        files: Only(&["gemma2", "qwen2_moe", "starcoder2"]),
+        edits: &[
+            ("struct Attention {", "struct Attention { window: Option<usize>,"),
+            ("kv_cache: None,", "kv_cache: None, window: None,"),
+            ("let attention_mask = if seq_len <= 1 { <...> };", "let attention_mask: Option<Tensor> = None;"),
+            ("let key_states = crate::utils::repeat_kv <...> .apply(&self.o_proj)", "crate::mend::causal(self.window).mended_attend(&query_states, &key_states, &value_states)?.apply(&self.o_proj)"),
+        ],
+    },
+    Rule {
+        reason: "Every layer has the window",
+        files: Only(&["starcoder2"]),
+        edits: &[("window: None,", "window: cfg.sliding_window,")],
+    },
+    Rule {
+        reason: "Every other layer has it, and the scale is the config's",
+        files: Only(&["gemma2"]),
+        edits: &[
+            ("layers.push(layer)", "let mut layer = layer; layer.self_attn.window = cfg.sliding_window.filter(|_| layer_idx % 2 == 0); layers.push(layer)"),
+            ("struct Attention {", "struct Attention { scale: f64,"),
+            ("window: None,", "window: None, scale: (cfg.query_pre_attn_scalar as f64).powf(-0.5),"),
+            ("causal(self.window)", "causal(self.window).scale(self.scale).softcap(self.attn_logit_softcapping)"),
+        ],
+    },
+    Rule {
+        reason: "Every other one of the first layers has it, if the config asks",
+        files: Only(&["qwen2_moe"]),
+        edits: &[("layers.push(layer)", "let mut layer = layer;
+            layer.self_attn.window = (cfg.use_sliding_window && layer_idx % 2 == 0 && layer_idx < cfg.max_window_layers).then_some(cfg.sliding_window);
+            layers.push(layer)")],
+    },
+    Rule {
+        reason: "The layers without rotation have it, if the config asks",
+        files: Only(&["smol/smollm3"]),
+        edits: &[
+            ("if use_sliding_window { <...> }", "let window = cfg.sliding_window.filter(|_| use_sliding_window && cfg.should_skip_rope(layer_idx));"),
+            ("struct SmolLM3Attention {", "struct SmolLM3Attention { window: Option<usize>,"),
+            ("skip_rope, })", "skip_rope, window })"),
+            ("let causal = if l == 1 { <...> };", "let causal: Option<Tensor> = None;"),
+            ("let k = repeat_kv <...> .apply(&self.o_proj)", "crate::mend::causal(self.window).mended_attend(&q, &k, &v)?.apply(&self.o_proj)"),
+        ],
+    },
+    Rule {
+        reason: "Its attention also serves qwen3_moe",
+        files: Only(&["qwen3"]),
+        edits: &[
+            ("struct Qwen3Attention {", "struct Qwen3Attention { pub(crate) window: Option<usize>,"),
+            ("rotary_emb, kv_cache,", "rotary_emb, kv_cache, window: None,"),
+            ("causal(None)", "causal(self.window)"),
+        ],
+    },
+    Rule {
+        reason: "There every layer has the window, if the config asks",
+        files: Only(&["qwen3_moe"]),
+        edits: &[("let self_attn = Qwen3Attention::new(&cfg.into(), <...> ;", "let mut self_attn = Qwen3Attention::new(&Qwen3Config { use_sliding_window: false, ..cfg.into() }, $1;
+            self_attn.window = cfg.sliding_window.filter(|_| cfg.use_sliding_window);")],
+    },
+];
