@@ -104,6 +104,7 @@ pub use primitives::keep_freed_memory;
 #[doc = include_str!("../docs/checking.md")]
 #[doc = include_str!("../docs/cuda.md")]
 #[doc = include_str!("../docs/distributed.md")]
+#[doc = include_str!("../docs/downloads.md")]
 #[doc = include_str!("../docs/ops.md")]
 #[doc = include_str!("../docs/pretrained.md")]
 #[doc = include_str!("../docs/training.md")]

@@ -16,8 +16,8 @@ use crate::tiny_lm::{self, HEAD, TABLE, TinyLm, adapted_logits, folder, json_in,
 fn configs() -> [LoraConfig; 6] {
     let (up, head) = (LoraConfig::new(&["up"]).rank(2), LoraConfig::new(&["lm_head"]).rank(2));
     [
-        head.clone(),
-        head.trainable_tokens("embed_tokens", &[5, 1]),
+        head,
+        up.clone().trainable_tokens("lm_head", &[5, 1]),
         up.clone().trainable_tokens("embed_tokens", &[5, 1]),
         up.clone().trainable_tokens("embed_tokens", &[5]).trainable_tokens("lm_head", &[2, 3]),
         up.clone().modules_to_save(&["embed_tokens"]),
@@ -27,9 +27,10 @@ fn configs() -> [LoraConfig; 6] {
 
 #[test]
 fn each_has_true_gradients_and_is_saved_merged_and_switched_off() -> Result<()> {
-    for (config, has_own_head) in
-        configs().into_iter().flat_map(|config| [(config.clone(), false), (config, true)])
-    {
+    let on_tied = configs().map(|config| (config, false));
+    // The third is refused there.
+    let on_own_head = [0, 1, 3, 4, 5].map(|index| (configs()[index].clone(), true));
+    for (config, has_own_head) in on_tied.into_iter().chain(on_own_head) {
         println!("{config:?}, {has_own_head}");
         let (folder, adapter) = (folder(has_own_head)?, tempfile::tempdir()?);
         let in_f64 = Weights::open(&folder, DType::F64, &device())?;
@@ -78,6 +79,23 @@ fn only_the_chosen_rows_change_and_a_tied_head_stays_tied() -> Result<()> {
 }
 
 #[test]
+fn rows_that_peft_would_read_differently_are_refused_before_the_training() -> Result<()> {
+    for (has_own_head, config, expected) in [
+        (true, configs()[2].clone(), "PEFT would put it in place of lm_head.weight"),
+        (
+            false,
+            configs()[0].clone().trainable_tokens("embed_tokens", &[1]),
+            "is a target and has trainable tokens",
+        ),
+    ] {
+        let folder = folder(has_own_head)?;
+        let (lora, _model) = TinyLm::adapted(open(&folder)?.var_builder(), config)?;
+        assert_error(lora.trainable(), expected);
+    }
+    Ok(())
+}
+
+#[test]
 fn a_table_that_trains_in_full_tells_peft_to_keep_its_head_tied() -> Result<()> {
     let (folder, adapter) = (folder(false)?, tempfile::tempdir()?);
     let (lora, _model) = TinyLm::adapted(open(&folder)?.var_builder(), configs()[4].clone())?;
@@ -89,17 +107,25 @@ fn a_table_that_trains_in_full_tells_peft_to_keep_its_head_tied() -> Result<()> 
 #[test]
 fn the_loss_from_an_adapted_head_is_that_of_its_logits_over_several_chunks() -> Result<()> {
     let folder = folder(false)?;
-    let (lora, model) = TinyLm::adapted(open(&folder)?.var_builder(), configs()[1].clone())?;
-    model.train(&lora.trainable()?, false)?;
-    let hidden = Var::from_tensor(&random(8, &[600, 4], DType::F32))?;
-    let targets = Tensor::from_iter((0..600u32).map(|row| row % 7), &device())?;
-    let chunked =
-        CrossEntropy::new().forward_linear(&hidden, model.head.weight(), None, &targets)?;
-    let whole = cross_entropy(&model.head.forward(&hidden)?, &targets)?;
-    assert_close(&values(&chunked), &values(&whole), 1e-5);
-    let [chunked, whole] = [backward(&chunked)?, backward(&whole)?];
-    for var in lora.trainable()?.all_vars().iter().chain([&hidden]) {
-        assert_close(&values(chunked.get(var).unwrap()), &values(whole.get(var).unwrap()), 1e-3);
+    for config in &configs()[..3] {
+        let (lora, model) = TinyLm::adapted(open(&folder)?.var_builder(), config.clone())?;
+        model.train(&lora.trainable()?, false)?;
+        let hidden = Var::from_tensor(&random(8, &[600, 4], DType::F32))?;
+        let targets = Tensor::from_iter((0..600u32).map(|row| row % 7), &device())?;
+        let chunked =
+            CrossEntropy::new().forward_linear(&hidden, model.head.weight(), None, &targets)?;
+        let whole = cross_entropy(&model.head.forward(&hidden)?, &targets)?;
+        assert_close(&values(&chunked), &values(&whole), 1e-5);
+        let [chunked, whole] = [backward(&chunked)?, backward(&whole)?];
+        let mut vars = lora.trainable()?.data().lock().unwrap().clone();
+        vars.retain(|key, _| !key.starts_with("model.up"));
+        for var in vars.values().chain([&hidden]) {
+            assert_close(
+                &values(chunked.get(var).unwrap()),
+                &values(whole.get(var).unwrap()),
+                1e-3,
+            );
+        }
     }
     Ok(())
 }

@@ -116,6 +116,9 @@ def outcome(case: Case, usual_keys: set[str]) -> dict[str, Any]:
         both_losses = losses(model, case, inputs_of(case))
     except Exception:
         return {}
+    # In f64 that happens where a query sees no key.
+    if any(weight.grad is not None and weight.grad.isnan().any() for weight in model.parameters()):
+        return {}
     summaries = [summary(key, value) for key, value in gradients_of(model, case).items()]
     results = [*both_losses, math.hypot(*(norm for norm, _ in summaries)), sum(dot for _, dot in summaries)]
     if not all(map(math.isfinite, results)):

@@ -138,7 +138,7 @@ def with_adapter(model: Any, case: Case, folder: Path) -> Any:
     model = peft.get_peft_model(model, peft.LoraConfig(**(case.lora or {})))
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            parameter.data = weight(f"adapter {name}", list(parameter.shape)).float().double()
+            parameter.data.copy_(weight(f"adapter {name}", list(parameter.shape)).float())
     # By default PEFT adds the frozen table or head, if that is a target.
     model.save_pretrained(folder, save_embedding_layers=folder.parent.name == "peft" and "auto")
     (folder / "README.md").unlink()

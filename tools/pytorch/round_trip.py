@@ -40,13 +40,14 @@ class Trip:
     tokens: dict[str, list[int]] = field(default_factory=dict)
     # Whether the files have a head of their own, whatever the config says.
     own_head: bool = False
+    dropout: float = 0.1
 
 
 QV, QUERY_VALUE, ROWS = ["q_proj", "v_proj"], ["query", "value"], [20, 3, 11]
 TRIPS = {
     "llama": Trip("llama", QV, tokens={"embed_tokens": ROWS}),
     "llama-own-head": Trip("llama", QV, own_head=True),
-    "llama-own-head-tokens": Trip("llama", QV, own_head=True, tokens={"embed_tokens": ROWS}),
+    "llama-own-head-tokens": Trip("llama", QV, own_head=True, tokens={"embed_tokens": ROWS, "lm_head": [3]}),
     "llama-table": Trip("llama", QV, modules_to_save=["embed_tokens"]),
     "llama-head": Trip("llama", [*QV, "lm_head"]),
     "llama-whole-head": Trip("llama", QV, modules_to_save=["lm_head"]),
@@ -76,7 +77,16 @@ TRIPS = {
     "t5": Trip("t5", ["q", "v"], tokens={"shared": ROWS}),
     "t5-table": Trip("t5", ["q", "v"], modules_to_save=["shared"]),
     "t5-flan": Trip("t5-flan", ["q", "v", "wo"], own_head=True),
-    "t5-flan-tokens": Trip("t5-flan", ["q", "v"], own_head=True, tokens={"shared": ROWS}),
+    "t5-flan-table": Trip("t5-flan", ["q", "v"], own_head=True, modules_to_save=["shared"]),
+    "t5-flan-head": Trip("t5-flan", ["q", "v"], own_head=True, modules_to_save=["shared", "lm_head"]),
+    "mixtral-experts": Trip("mixtral", ["q_proj", "w1", "w2", "w3", "gate"], dropout=0.0),
+    "whisper-table": Trip("whisper", QV, modules_to_save=["embed_tokens"]),
+    "whisper-tokens": Trip("whisper", QV, tokens={"embed_tokens": ROWS}),
+    "llama-own-head-table": Trip("llama", QV, own_head=True, modules_to_save=["embed_tokens"]),
+    "llama-two-rows": Trip("llama", QV, tokens={"embed_tokens": ROWS, "lm_head": [3]}),
+    "llama-head-rows": Trip("llama", QV, tokens={"lm_head": [3]}),
+    "bert-decoder": Trip("bert", ["query", "decoder"]),
+    "bert-head": Trip("bert", ["query"], modules_to_save=["cls"]),
     "whisper": Trip("whisper", QV),
     "vit": Trip("vit", ["query", "v_proj", "dense"], "ViTModel"),
     "clip": Trip("clip-config", QV),
@@ -119,6 +129,7 @@ def save_source(trip: Trip, folder: Path) -> dict[str, Any]:
         "targets": trip.targets,
         "modules_to_save": trip.modules_to_save,
         "tokens": trip.tokens,
+        "dropout": trip.dropout,
     }
 
 

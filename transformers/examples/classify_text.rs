@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Error, Result, ensure};
 use candle::{DType, Device, Tensor};
-use candle_fused_transformers::models::bert::{BertModel, Config};
+use candle_fused_transformers::models::bert::{BertForSequenceClassification, Config};
 use candle_fused_transformers::{evaluating, training};
-use candle_nn::pretrained::{Lora, LoraConfig, Weights};
+use candle_nn::pretrained::{Lora, LoraConfig, Weights, read_json};
 use candle_nn::{AdamW, Optimizer, loss, no_grad};
 use clap::Parser;
 use rand::SeedableRng;
@@ -69,15 +69,12 @@ fn main() -> Result<()> {
 
     let folder = candle_nn::pretrained::find(&args.model)?;
     candle_nn::manual_seed(0);
-    let weights = Weights::open(&folder, DType::F32, &device)?
-        .initialize(&["classifier"])?
-        .with_labels(&labels);
-    let adapters = LoraConfig::new(&["query", "value"]).modules_to_save(&["classifier"]);
+    let weights = Weights::open(&folder, DType::F32, &device)?.with_labels(&labels);
+    let adapters = LoraConfig::new(&["query", "value"]).for_model(&args.model, "SEQ_CLS");
     let lora = args.lora.then(|| Lora::new(weights.var_builder(), adapters)).transpose()?;
     let vb = lora.as_ref().map_or(weights.var_builder(), Lora::var_builder);
-    let config: Config = serde_json::from_slice(&std::fs::read(folder.join("config.json"))?)?;
-    let bert = BertModel::load(vb.clone(), &config)?;
-    let head = candle_nn::linear(config.hidden_size, labels.len(), vb.pp("classifier"))?;
+    let config: Config = serde_json::from_value(read_json(folder.join("config.json"))?)?;
+    let model = BertForSequenceClassification::load(vb, &config, labels.len())?;
     println!("{}", weights.report());
 
     let mut tokenizer = Tokenizer::from_file(folder.join("tokenizer.json")).map_err(Error::msg)?;
@@ -96,13 +93,10 @@ fn main() -> Result<()> {
             encoded.iter().map(|text| text.get_attention_mask()).collect::<Vec<_>>(),
             &device,
         )?;
-        let states = bert.forward(&ids, &ids.zeros_like()?, Some(&mask))?;
-        // The mean over each text's tokens.
-        let mask = mask.to_dtype(DType::F32)?.unsqueeze(2)?;
-        let mean = states.broadcast_mul(&mask)?.sum(1)?.broadcast_div(&mask.sum(1)?)?;
+        let logits = model.forward(&ids, &ids.zeros_like()?, Some(&mask))?;
         let classes =
             batch.iter().map(|(label, _)| labels.partition_point(|other| other < label) as u32);
-        Ok((mean.apply(&head)?, Tensor::from_iter(classes, &device)?))
+        Ok((logits, Tensor::from_iter(classes, &device)?))
     };
 
     let mut optimizer = match &lora {

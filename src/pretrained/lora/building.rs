@@ -50,6 +50,9 @@ impl State {
             lock(&weights.state).loans.lend(&self.set);
         }
         self.handed_out.insert(key.to_owned(), tensor.clone());
+        if self.stored.is_some() && self.ties.contains_key(key) {
+            self.require_rows_tied_as_in_peft()?;
+        }
         Ok(tensor)
     }
 

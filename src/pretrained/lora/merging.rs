@@ -127,7 +127,7 @@ impl State {
             }
             let exact = adapter.merged_weight()?;
             let squared_distance = |other: &Tensor| -> Result<f64> {
-                Ok(Squares::of([&(&exact - widened(other)?)?].into_iter())?.norm()?.powi(2))
+                Ok(Squares::of([&(&exact - widened(other)?)?])?.norm()?.powi(2))
             };
             updates += squared_distance(&adapter.weight)?;
             roundings += squared_distance(&converted(&exact, dtype)?)?;

@@ -84,6 +84,39 @@ impl State {
         format!("{PREFIX}{}", self.architecture.name_in_memory(key))
     }
 
+    /// Checked before the training, which would otherwise end in an adapter that PEFT cannot load.
+    pub(super) fn require_fit_for_peft(&self) -> Result<()> {
+        for (key, adapter) in &self.adapters {
+            require!(
+                CHECK,
+                adapter.updates.rows.is_none() || adapter.updates.low_rank.is_none(),
+                "{key} is a target and has trainable tokens, or is tied to a table that has; expected one of the two, as in PEFT"
+            );
+        }
+        self.require_rows_tied_as_in_peft()
+    }
+
+    /// PEFT goes by the config. It gives the table, with its rows, to all layers that are tied to it there, or
+    /// to none if one has other rows.
+    pub(super) fn require_rows_tied_as_in_peft(&self) -> Result<()> {
+        let rows_of = |key: &str| self.adapters.get(key)?.updates.rows.as_ref();
+        for (layer, table) in &self.ties {
+            let Some(rows) = rows_of(table) else { continue };
+            let has_other_rows =
+                |layer: &String| rows_of(layer).is_some_and(|own| own.ids != rows.ids);
+            let is_tied_there =
+                !self.ties.iter().any(|(layer, to)| to == table && has_other_rows(layer));
+            let is_tied_here = self.table_of(layer).is_some() && !has_other_rows(layer);
+            require!(
+                CHECK,
+                is_tied_here == is_tied_there || !self.handed_out.contains_key(layer),
+                "{table} has trainable tokens, with which PEFT would {} {layer}, unlike the model here; expected that table among the `modules_to_save`",
+                if is_tied_there { "put it in place of" } else { "untie it from" }
+            );
+        }
+        Ok(())
+    }
+
     fn require_saved_base(&self) -> Result<()> {
         let Some(weights) = &self.weights else { return Ok(()) };
         let weights = lock(&weights.state);
@@ -125,6 +158,9 @@ impl State {
                 low_rank.is_some() || is_trained && self.adapters.contains_key(table);
             layers.extend(is_trained.then(|| layer_of(head)));
         }
+        // PEFT can tie only a `Linear` layer. Any other gets its own copy there.
+        contents.has_tied_head &=
+            !self.ties.keys().any(|key| names::ends("embed_tokens.weight", key));
         for layer in layers {
             let name = self.architecture.name_in_memory(layer);
             if !contents

@@ -157,6 +157,7 @@ impl State {
         self.require_unmerged()?;
         if self.stored.is_none() {
             self.require_all_named()?;
+            self.require_fit_for_peft()?;
         }
         self.adapters.values().try_for_each(|adapter| adapter.require_fitting_layers())?;
         self.set.require_all_used()

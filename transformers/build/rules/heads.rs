@@ -40,10 +40,14 @@ pub const RULES: &[Rule] = &[
         )],
     },
     Rule {
-        reason: "The files decide, since transformers calls every T5 tied",
+        reason: "The files decide, since transformers calls every T5 tied. Each stack has a name for the table too",
         files: Only(&["t5"]),
         edits: &[
             ("assert!(cfg.is_encoder_decoder);", r#"if !cfg.is_encoder_decoder { candle::bail!("is_encoder_decoder is false, expected true") }"#),
+            (
+                "shared: shared.clone(),",
+                r#"shared: Arc::new(Embedding::from_weights(candle_nn::pretrained::tied_weight(shared.embeddings(), &vb, "embed_tokens.weight")?)?),"#,
+            ),
             (
                 "let lm_head = if <...> };",
                 r#"let weight = crate::mend::t5_head(shared.embeddings(), tie_word_embeddings, &vb)?;

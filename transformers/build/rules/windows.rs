@@ -1,5 +1,5 @@
 //! Sliding windows as transformers has them: the query's own position and those before it, in the cache
-//! too. The configs have no `layer_types`, so the layers are those of its default.
+//! too. src/configs/ checks `layer_types` against the layers that have one here.
 
 use super::Files::Only;
 use super::Rule;
@@ -49,18 +49,21 @@ pub const RULES: &[Rule] = &[
         ],
     },
     Rule {
-        reason: "Its attention also serves qwen3_moe",
+        reason: "The later layers have it, if the config asks. Its attention also serves qwen3_moe",
         files: Only(&["qwen3"]),
         edits: &[
             ("struct Qwen3Attention {", "struct Qwen3Attention { pub(crate) window: Option<usize>,"),
             ("rotary_emb, kv_cache,", "rotary_emb, kv_cache, window: None,"),
             ("causal(None)", "causal(self.window)"),
+            ("if cfg.use_sliding_window { <...> }", ""),
+            ("layers.push( <...> );", "layers.push($1);
+                layers[i].self_attn.window = cfg.sliding_window.filter(|_| cfg.use_sliding_window && i >= cfg.max_window_layers);"),
         ],
     },
     Rule {
         reason: "There every layer has the window, if the config asks",
         files: Only(&["qwen3_moe"]),
-        edits: &[("let self_attn = Qwen3Attention::new(&cfg.into(), <...> ;", "let mut self_attn = Qwen3Attention::new(&Qwen3Config { use_sliding_window: false, ..cfg.into() }, $1;
+        edits: &[("let self_attn = <...> ;", "let mut self_attn = $1;
             self_attn.window = cfg.sliding_window.filter(|_| cfg.use_sliding_window);")],
     },
 ];

@@ -81,12 +81,17 @@ fn lift_rope(keys: &mut Keys) -> Outcome<Map<String, Value>> {
         keys.defaults(json!({ CONTEXT: context }));
     }
     keys.require_positive("rope_theta")?;
-    match keys.get("partial_rotary_factor").as_f64() {
-        Some(share) if share <= 0.0 || share > 1.0 => {
-            Err(keys.complaint("partial_rotary_factor", "a share of a head"))
-        }
-        _ => Ok(settings),
+    let head_dim = keys
+        .size("head_dim")
+        .unwrap_or(keys.size("hidden_size")? / keys.size("num_attention_heads")?);
+    let rotated =
+        (head_dim as f64 * keys.get("partial_rotary_factor").as_f64().unwrap_or(1.0)) as u64;
+    if !(2..=head_dim).contains(&rotated) || !rotated.is_multiple_of(2) {
+        return Err(format!(
+            "{rotated} of a head's {head_dim} features rotate, expected pairs; see partial_rotary_factor, and head_dim or else hidden_size and num_attention_heads"
+        ));
     }
+    Ok(settings)
 }
 
 /// No window is longer than the model's limit, which bounds a cache's size.
@@ -105,6 +110,9 @@ pub(super) fn llama(keys: &mut Keys) -> Outcome {
     any_decoder(keys)?;
     keys.pass_on(&["hidden_act", "attention_bias", "mlp_bias"]);
     keys.remove_unless_id("bos_token_id");
+    if !keys.get("eos_token_id").is_array() {
+        keys.remove_unless_id("eos_token_id");
+    }
     match rope_scaling(keys)? {
         // Stock has a field for this kind.
         scaling if scaling["rope_type"] == "llama3" => keys.set("rope_scaling", scaling),
@@ -113,35 +121,33 @@ pub(super) fn llama(keys: &mut Keys) -> Outcome {
     Ok(())
 }
 
-/// The layers from `max_window_layers` on have a window, if any has.
-fn qwen_windows(keys: &mut Keys) -> Outcome {
-    keys.defaults(
-        json!({ "use_sliding_window": false, "sliding_window": 4096, "max_window_layers": 28 }),
-    );
-    if keys.get("use_sliding_window") != true || keys.get("sliding_window").is_null() {
-        keys.set("use_sliding_window", false);
+/// Whether any layer has a window.
+fn optional_window(keys: &mut Keys) -> Outcome<bool> {
+    keys.defaults(json!({ "sliding_window": 4096, "max_window_layers": 28 }));
+    let is_used = keys.get("use_sliding_window") == true && !keys.get("sliding_window").is_null();
+    keys.set("use_sliding_window", is_used);
+    if !is_used {
         keys.set("sliding_window", keys.size("max_position_embeddings")?);
     }
-    if let Some(first) = keys.first_layer_of_type("sliding_attention", 0) {
-        keys.set("max_window_layers", first);
-    }
-    let (is_used, first) =
-        (keys.get("use_sliding_window") == true, keys.size("max_window_layers")?);
-    keys.require_layer_types(|layer| is_used && layer >= first)?;
-    window(keys)
+    window(keys)?;
+    Ok(is_used)
 }
 
 pub(super) fn qwen2(keys: &mut Keys) -> Outcome {
     keys.defaults(json!({ "max_position_embeddings": MEDIUM }));
     any_decoder(keys)?;
-    qwen_windows(keys)?;
+    let has_window = optional_window(keys)?;
+    if let Some(first) = keys.first_layer_of_type("sliding_attention", 0) {
+        keys.set("max_window_layers", first);
+    }
+    let first = keys.size("max_window_layers")?;
+    keys.require_layer_types(|layer| has_window && layer >= first)?;
     scaled_rope(keys)
 }
 
 pub(super) fn qwen3(keys: &mut Keys) -> Outcome {
     keys.defaults(json!({ "head_dim": 128 }));
-    qwen2(keys)?;
-    keys.fixed(json!({ "use_sliding_window": false }))
+    qwen2(keys)
 }
 
 pub(super) fn mistral(keys: &mut Keys) -> Outcome {
@@ -302,15 +308,14 @@ fn any_qwen_moe(keys: &mut Keys) -> Outcome {
 pub(super) fn qwen2_moe(keys: &mut Keys) -> Outcome {
     any_qwen_moe(keys)?;
     plain_decoder_without_head_dim(keys)?;
-    keys.fixed(json!({ "use_sliding_window": false }))?;
-    qwen_windows(keys)
+    let (has_window, end) = (optional_window(keys)?, keys.size("max_window_layers")?);
+    keys.require_layer_types(|layer| has_window && layer % 2 == 0 && layer < end)
 }
 
 pub(super) fn qwen3_moe(keys: &mut Keys) -> Outcome {
     any_qwen_moe(keys)?;
     plain_decoder(keys)?;
-    keys.fixed(json!({ "use_sliding_window": false }))?;
-    qwen_windows(keys)
+    optional_window(keys).map(drop)
 }
 
 pub(super) fn smollm3(keys: &mut Keys) -> Outcome {
@@ -322,8 +327,13 @@ pub(super) fn smollm3(keys: &mut Keys) -> Outcome {
     ["bos_token_id", "eos_token_id", "pad_token_id"]
         .iter()
         .for_each(|key| keys.remove_unless_id(key));
-    keys.fixed(json!({ "use_sliding_window": false }))?;
-    keys.require_layer_types(|_| false)
+    keys.defaults(json!({ "sliding_window": null }));
+    let (has_window, period) = (optional_window(keys)?, keys.size("no_rope_layer_interval")?);
+    let rotates = |layer: u64| match keys.get("no_rope_layers").get(layer as usize) {
+        Some(flag) => flag != 0,
+        None => (layer + 1) % period != 0,
+    };
+    keys.require_layer_types(|layer| has_window && !rotates(layer))
 }
 
 pub(super) fn stable_lm(keys: &mut Keys) -> Outcome {

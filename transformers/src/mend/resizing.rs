@@ -1,9 +1,17 @@
 //! Fits a grid of position embeddings to another size of image.
 
-use candle::{Module, Result, Tensor};
+use candle::{Module, Result, Tensor, bail};
 use candle_nn::{Linear, Precision, with_precision};
 
 use super::wide;
+
+pub fn require_side(model: &str, images: &Tensor, side: usize) -> Result<()> {
+    let (_, _, height, width) = images.dims4()?;
+    if (height, width) != (side, side) {
+        bail!("{model}: the images are {height} by {width}, expected {side} by {side}")
+    }
+    Ok(())
+}
 
 /// `table` is `[1, tokens + side², width]`: some tokens, and then a square of patches, which is resized.
 pub fn fitted_positions(
@@ -25,7 +33,44 @@ pub fn fitted_positions(
 }
 
 /// PyTorch's bicubic `interpolate` of `[batch, channels, rows, columns]`, without `align_corners`.
-pub fn bicubic(grid: &Tensor, height: usize, width: usize) -> Result<Tensor> {
+fn bicubic(grid: &Tensor, height: usize, width: usize) -> Result<Tensor> {
+    resized(grid, height, width, |centre, _, weights| {
+        for offset in -1..=2 {
+            let input = centre.floor() + f64::from(offset);
+            weights[input.clamp(0.0, weights.len() as f64 - 1.0) as usize] +=
+                cubic(-0.75, input - centre);
+        }
+    })
+}
+
+/// The same with `antialias`. Its kernel widens by as much as a row shrinks, and is cut off at the edges.
+pub fn antialiased_bicubic(grid: &Tensor, height: usize, width: usize) -> Result<Tensor> {
+    resized(grid, height, width, |centre, step, weights| {
+        for (input, weight) in weights.iter_mut().enumerate() {
+            *weight = cubic(-0.5, (input as f64 - centre) / step.max(1.0));
+        }
+        let total: f64 = weights.iter().sum();
+        weights.iter_mut().for_each(|weight| *weight /= total);
+    })
+}
+
+/// Each output is a weighted sum of inputs, so a matmul does it and has the backward. `weigh` gets an
+/// output's place among the inputs, and the distance between outputs.
+fn resized(
+    grid: &Tensor,
+    height: usize,
+    width: usize,
+    weigh: fn(f64, f64, &mut [f64]),
+) -> Result<Tensor> {
+    let resize_rows = |x: &Tensor, outputs: usize| {
+        let inputs = x.dim(candle::D::Minus1)?;
+        let (mut weights, step) = (vec![0.0; outputs * inputs], inputs as f64 / outputs as f64);
+        for (output, row) in weights.chunks_mut(inputs.max(1)).enumerate() {
+            weigh((output as f64 + 0.5) * step - 0.5, step, row);
+        }
+        let weights = Tensor::from_vec(weights, (outputs, inputs), &candle::Device::Cpu)?;
+        Linear::new(weights.to_dtype(x.dtype())?.to_device(x.device())?, None).forward(x)
+    };
     let wide_grid = grid.to_dtype(wide(grid.dtype()))?;
     let resized = with_precision(Precision::Full, || {
         resize_rows(&resize_rows(&wide_grid, width)?.t()?, height)?.t()
@@ -33,26 +78,11 @@ pub fn bicubic(grid: &Tensor, height: usize, width: usize) -> Result<Tensor> {
     resized.to_dtype(grid.dtype())
 }
 
-/// Each output is a weighted sum of four inputs, so a matmul does it and has the backward.
-fn resize_rows(x: &Tensor, outputs: usize) -> Result<Tensor> {
-    let inputs = x.dim(candle::D::Minus1)?;
-    let mut weights = vec![0.0; outputs * inputs];
-    for (output, row) in weights.chunks_mut(inputs.max(1)).enumerate() {
-        let centre = (output as f64 + 0.5) * inputs as f64 / outputs as f64 - 0.5;
-        for offset in -1..=2 {
-            let input = centre.floor() + f64::from(offset);
-            row[input.clamp(0.0, inputs as f64 - 1.0) as usize] += keys((input - centre).abs());
-        }
-    }
-    let weights = Tensor::from_vec(weights, (outputs, inputs), &candle::Device::Cpu)?;
-    Linear::new(weights.to_dtype(x.dtype())?.to_device(x.device())?, None).forward(x)
-}
-
-/// Keys' cubic kernel, with PyTorch's parameter.
-fn keys(distance: f64) -> f64 {
-    const A: f64 = -0.75;
-    match distance <= 1.0 {
-        true => (A + 2.0) * distance.powi(3) - (A + 3.0) * distance.powi(2) + 1.0,
-        false => A * (distance.powi(3) - 5.0 * distance.powi(2) + 8.0 * distance - 4.0),
+/// Keys' kernel, with the parameter `a`.
+fn cubic(a: f64, offset: f64) -> f64 {
+    match offset.abs() {
+        near @ ..=1.0 => (a + 2.0) * near.powi(3) - (a + 3.0) * near.powi(2) + 1.0,
+        far @ ..2.0 => a * (far.powi(3) - 5.0 * far.powi(2) + 8.0 * far - 4.0),
+        _ => 0.0,
     }
 }

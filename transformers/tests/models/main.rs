@@ -11,6 +11,7 @@ mod others;
 mod ours;
 #[path = "../../build/pattern.rs"]
 mod pattern;
+mod published;
 mod reference;
 mod round_trip;
 mod stock;

@@ -32,6 +32,7 @@ struct Trip {
     targets: Vec<String>,
     modules_to_save: Vec<String>,
     tokens: BTreeMap<String, Vec<u32>>,
+    dropout: f32,
     #[serde(default)]
     stages: BTreeMap<String, Stage>,
 }
@@ -97,7 +98,8 @@ impl Run<'_> {
     }
 
     fn lora_config(&self) -> LoraConfig {
-        let mut config = LoraConfig::new(&self.trip.targets).rank(2).alpha(6.0).dropout(0.1);
+        let mut config =
+            LoraConfig::new(&self.trip.targets).rank(2).alpha(6.0).dropout(self.trip.dropout);
         for (layer, ids) in &self.trip.tokens {
             config = config.trainable_tokens(layer, ids);
         }

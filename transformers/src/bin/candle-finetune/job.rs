@@ -46,11 +46,12 @@ impl<'a> Job<'a> {
         } else {
             Precision::Mixed
         });
+        let find = || pretrained::find_if(&args.model, |json| Config::from_json(json).map(drop));
         if group.size() > 1 {
             // So that one rank downloads it, and not all at once.
-            group.on_first(|| pretrained::find(&args.model).map(drop))?;
+            group.on_first(|| find().map(drop))?;
         }
-        let folder = pretrained::find(&args.model)?;
+        let folder = find()?;
         let model = std::fs::canonicalize(&args.model)
             .map_or(args.model.clone(), |path| path.display().to_string());
         let config = Config::read(&folder)?;
