@@ -111,13 +111,28 @@ fn a_key_or_an_option_that_would_be_left_out_is_an_error() -> Result<()> {
     Ok(())
 }
 
-/// Its table trained in full, and the tied head with it.
+fn sample(version: u32) -> PathBuf {
+    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/adapter-v{version}"))
+}
+
+/// In the first, the table trained in full, and the tied head with it.
 #[test]
-fn the_sample_of_adapter_version_1_gives_the_logits_that_it_was_saved_with() -> Result<()> {
-    let adapter = PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures/adapter-v1");
-    let expected: Vec<f64> = serde_json::from_value(json_in(&adapter, "logits.json"))?;
-    assert_close(&adapted_logits(adapter.join("base"), &adapter)?, &expected, 1e-4);
+fn the_samples_of_each_version_give_the_logits_that_they_were_saved_with() -> Result<()> {
+    for adapter in [sample(1), sample(2)] {
+        let expected: Vec<f64> = serde_json::from_value(json_in(&adapter, "logits.json"))?;
+        assert_close(&adapted_logits(sample(1).join("base"), &adapter)?, &expected, 1e-4);
+    }
     Ok(())
+}
+
+#[test]
+#[ignore = "writes the sample, which must never change"]
+fn write_the_sample_of_adapter_version_2() -> Result<()> {
+    let base = open(sample(1).join("base"))?.var_builder();
+    let (lora, model) = TinyLm::adapted(base, up().trainable_tokens("embed_tokens", &[5, 1]))?;
+    model.train(&lora.trainable()?, true)?;
+    lora.save(sample(2))?;
+    Ok(std::fs::write(sample(2).join("logits.json"), json!(model.logits()?).to_string())?)
 }
 
 /// A user who calls anything at any time, and always works with the model that was built last.

@@ -53,11 +53,13 @@ def inputs_of(model: Published, source: str) -> dict[str, Tensor]:
     image = waves + 0.3 * torch.randn(waves.shape, generator=torch.Generator().manual_seed(0))
     if model.case == "dinov2-states":
         return {"ids": torch.zeros(1).long(), "mask": torch.ones(1).long(), "image": image}
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(source)
+    # SigLIP's own class needs sentencepiece.
+    kind = transformers.PreTrainedTokenizerFast if model.case == "siglip" else transformers.AutoTokenizer
+    tokenizer = kind.from_pretrained(source)
     # T5 and SigLIP get texts of one length, and so no mask.
     length = {"t5": 100, "siglip": 64, "bert-states": 256}.get(model.case, 400)
     texts = [LONG, LONG[100:] if model.case in ("t5", "siglip") else SHORT]
-    tokenizer.pad_token = tokenizer.pad_token or "<pad>"
+    tokenizer.model_input_names = ["input_ids", "attention_mask"]
     encoded = tokenizer(texts, padding=True, truncation=True, max_length=length, return_tensors="pt")
     return {"ids": encoded["input_ids"], "mask": encoded["attention_mask"], "image": image}
 

@@ -53,7 +53,7 @@ impl Config {
         }));
         images(&mut keys)?;
         keys.activation("hidden_act")?;
-        Fields::deserialize(keys.finish()?).map(Self).map_err(|error| error.to_string())
+        keys.read(|keys| Fields::deserialize(keys)).map(Self)
     }
 }
 

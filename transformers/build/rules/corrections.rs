@@ -63,6 +63,14 @@ pub const RULES: &[Rule] = &[
         ],
     },
     Rule {
+        reason: "Candle sums half types in their own precision. SigLIP shares this",
+        files: Only(&["clip/mod"]),
+        edits: &[(
+            "let l2_norm = <...> (&l2_norm)",
+            "let (dtype, v) = (v.dtype(), v.to_dtype(crate::mend::wide(v.dtype()))?); let l2_norm = $1(&l2_norm)?.to_dtype(dtype)",
+        )],
+    },
+    Rule {
         reason: "The row for padding gets no gradient from a lookup",
         files: Only(&["bert", "distilbert", "modernbert"]),
         edits: &[(

@@ -73,6 +73,7 @@ pub const RULES: &[Rule] = &[
                 }
                 crate::mend::dropping(self.dropout._drop_prob).scale(scale).bias(bias.as_ref()).mask(&attention_mask.ne(0u8)?).mended_attend(&q, &k, &v)",
             ),
+            ("position_ids.narrow(1, 0, seq_length)", "position_ids.narrow(1, 0, if self.config.position_biased_input { seq_length } else { 0 })"),
             ("embeddings.add(&position_embeddings)", "embeddings.broadcast_add(&position_embeddings)"),
             ("config.type_vocab_size, config.hidden_size,", "config.type_vocab_size, embedding_size,"),
             (

@@ -90,6 +90,14 @@ pub const RULES: &[Rule] = &[
         )],
     },
     Rule {
+        reason: "So may a feed-forward layer",
+        files: Only(&["whisper/model"]),
+        edits: &[(
+            "n_state * 4;",
+            "(if ca { cfg.extras.decoder_ffn_dim } else { cfg.extras.encoder_ffn_dim }).unwrap_or(n_state * 4);",
+        )],
+    },
+    Rule {
         reason: "The row for padding gets no gradient from a lookup",
         files: Only(&[
             "qwen2", "qwen3", "mistral", "mixtral", "gemma", "gemma3", "phi3", "gemma2", "helium", "olmo", "olmo2",

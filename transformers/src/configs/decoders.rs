@@ -88,7 +88,7 @@ fn lift_rope(keys: &mut Keys) -> Outcome<Map<String, Value>> {
         (head_dim as f64 * keys.get("partial_rotary_factor").as_f64().unwrap_or(1.0)) as u64;
     if !(2..=head_dim).contains(&rotated) || !rotated.is_multiple_of(2) {
         return Err(format!(
-            "{rotated} of a head's {head_dim} features rotate, expected pairs; see partial_rotary_factor, and head_dim or else hidden_size and num_attention_heads"
+            "{rotated} of a head's {head_dim} features rotate, expected pairs; see partial_rotary_factor, also in rope_parameters, and head_dim or else hidden_size and num_attention_heads"
         ));
     }
     Ok(settings)
@@ -129,7 +129,7 @@ fn optional_window(keys: &mut Keys) -> Outcome<bool> {
     if !is_used {
         keys.set("sliding_window", keys.size("max_position_embeddings")?);
     }
-    window(keys)?;
+    window(keys).map_err(|error| format!("with use_sliding_window, {error}"))?;
     Ok(is_used)
 }
 
@@ -240,8 +240,8 @@ pub(super) fn phi3(keys: &mut Keys) -> Outcome {
 /// The models that have stock's own attention, so no scaled rotation.
 fn plain_decoder(keys: &mut Keys) -> Outcome {
     any_decoder(keys)?;
-    lift_rope(keys)?;
     rope::take_plain(keys, "full_attention", "rope_theta")?;
+    lift_rope(keys)?;
     keys.off_in_training(&[
         "attention_dropout",
         "resid_pdrop",
@@ -290,7 +290,7 @@ pub(super) fn phi(keys: &mut Keys) -> Outcome {
         json!({ "hidden_act": "gelu_new", "partial_rotary_factor": 0.5, "qk_layernorm": false }),
     );
     plain_decoder_without_head_dim(keys)?;
-    keys.fixed(json!({ "tie_word_embeddings": false }))
+    keys.fixed(json!({ "tie_word_embeddings": false, "qk_layernorm": false }))
 }
 
 fn any_qwen_moe(keys: &mut Keys) -> Outcome {
@@ -313,6 +313,7 @@ pub(super) fn qwen2_moe(keys: &mut Keys) -> Outcome {
 }
 
 pub(super) fn qwen3_moe(keys: &mut Keys) -> Outcome {
+    keys.defaults(json!({ "num_experts": 128 }));
     any_qwen_moe(keys)?;
     plain_decoder(keys)?;
     optional_window(keys).map(drop)
@@ -344,7 +345,7 @@ pub(super) fn stable_lm(keys: &mut Keys) -> Outcome {
 
 pub(super) fn starcoder2(keys: &mut Keys) -> Outcome {
     keys.defaults(json!({
-        "hidden_act": "gelu_pytorch_tanh", "norm_epsilon": 1e-5, "use_bias": true, "tie_word_embeddings": true,
+        "hidden_act": "gelu_pytorch_tanh", "norm_epsilon": 1e-5, "num_key_value_heads": 2, "use_bias": true, "tie_word_embeddings": true,
         "max_position_embeddings": 4096,
     }));
     plain_decoder_without_head_dim(keys)?;

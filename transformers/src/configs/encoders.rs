@@ -119,6 +119,14 @@ pub(super) fn debertav2(keys: &mut Keys) -> Outcome {
             return Err(keys.complaint(key, "at most 16777216"));
         }
     }
+    let far = keys.size("max_relative_positions").ok().filter(|&far| far > 0);
+    let far = far.unwrap_or(keys.size("max_position_embeddings")?);
+    if keys.size("position_buckets").is_ok_and(|buckets| buckets > 0 && buckets / 2 + 1 == far) {
+        let limit = "max_relative_positions, or else max_position_embeddings";
+        return Err(
+            keys.complaint("position_buckets", &format!("half of it to be less than {limit}"))
+        );
+    }
     // Without names, the caller gives them to the model.
     if !keys.get("id2label").is_null() || !keys.get("num_labels").is_null() {
         keys.name_labels(Value::from);
@@ -135,13 +143,13 @@ pub(super) fn t5(keys: &mut Keys) -> Outcome {
         "feed_forward_proj": if is_mt5 { "gated-gelu" } else { "relu" }, "is_encoder_decoder": true,
         "pad_token_id": 0, "eos_token_id": 1, "tie_word_embeddings": true,
     }));
-    keys.fixed(json!({ "is_decoder": false }))?;
+    keys.fixed(json!({ "is_decoder": false, "is_causal": true }))?;
     let kind = keys.get("feed_forward_proj").as_str().unwrap_or_default().to_owned();
     let activation =
         if kind == "gated-gelu" { "gelu_new" } else { kind.trim_start_matches("gated-") };
     keys.defaults(json!({
         "dense_act_fn": activation, "is_gated_act": kind.starts_with("gated-"),
-        "scale_decoder_outputs": keys.get("tie_word_embeddings"),
+        "scale_decoder_outputs": keys.get("tie_word_embeddings") != false,
     }));
     keys.activation("dense_act_fn").map_err(|error| format!("feed_forward_proj: {error}"))?;
     let layer =

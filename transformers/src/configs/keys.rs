@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use serde_json::{Map, Value, json};
+use serde_path_to_error::{Deserializer, Track};
 
 /// An error names the key.
 pub(crate) type Outcome<T = ()> = Result<T, String>;
@@ -49,6 +50,8 @@ const LIMITS: [(RangeInclusive<u64>, &[&str]); 5] = [
             "intermediate_size",
             "hidden_dim",
             "d_ff",
+            "encoder_ffn_dim",
+            "decoder_ffn_dim",
             "embedding_size",
         ],
     ),
@@ -260,6 +263,18 @@ impl Keys {
             }
         }
         Ok(())
+    }
+
+    pub fn read<T>(
+        self,
+        deserialize: impl FnOnce(Deserializer<'_, '_, Value>) -> serde_json::Result<T>,
+    ) -> Outcome<T> {
+        let mut track = Track::new();
+        let read = deserialize(Deserializer::new(self.finish()?, &mut track));
+        read.map_err(|error| match track.path().iter().next_back() {
+            Some(key) => format!("{key}: {error}"),
+            None => error.to_string(),
+        })
     }
 
     pub fn finish(mut self) -> Outcome<Value> {

@@ -30,6 +30,8 @@ pub struct Extras {
     pub(crate) hidden_act: Option<Activation>,
     pub(crate) attention_bias: bool,
     pub(crate) mlp_bias: bool,
+    pub(crate) encoder_ffn_dim: Option<usize>,
+    pub(crate) decoder_ffn_dim: Option<usize>,
     pub(crate) sliding_window: Option<usize>,
     pub(crate) attention_dropout: f64,
     pub(crate) resid_pdrop: f64,
@@ -74,7 +76,7 @@ macro_rules! configs {
             fn try_from(json: Value) -> Outcome<Self> {
                 let mut keys = Keys::new(json, &$model_types)?;
                 $put_in_order(&mut keys)?;
-                $($module)::+::Fields::deserialize(keys.finish()?).map_err(|error| error.to_string())
+                keys.read(|keys| $($module)::+::Fields::deserialize(keys))
             }
         }
     )+};
@@ -97,7 +99,7 @@ configs! {
     qwen2_moe[Config] ["qwen2_moe"] => decoders::qwen2_moe;
     qwen3_moe[Config] ["qwen3_moe"] => decoders::qwen3_moe;
     smol::smollm3[Config] ["smollm3"] => decoders::smollm3;
-    stable_lm[Config] ["stablelm", "stablelm_epoch"] => decoders::stable_lm;
+    stable_lm[Config] ["stablelm"] => decoders::stable_lm;
     starcoder2[Config] ["starcoder2"] => decoders::starcoder2;
     bert[Config] ["bert", "electra"] => encoders::bert;
     distilbert[Config] ["distilbert"] => encoders::distilbert;

@@ -8,13 +8,14 @@ use crate::models::clip::text_model::{Activation, ClipTextConfig};
 use crate::models::clip::{ClipConfig, vision_model::ClipVisionConfig};
 
 pub(super) fn whisper(keys: &mut Keys) -> Outcome {
-    keys.defaults(json!({ "pad_token_id": 50256 }));
-    let inner = 4 * keys.size("d_model")?;
-    keys.fixed(json!({ "activation_function": "gelu", "encoder_ffn_dim": inner, "decoder_ffn_dim": inner }))?;
+    keys.defaults(
+        json!({ "pad_token_id": 50256, "encoder_ffn_dim": 1536, "decoder_ffn_dim": 1536 }),
+    );
+    keys.fixed(json!({ "activation_function": "gelu", "is_causal": true }))?;
     keys.require_divisor("encoder_attention_heads", "d_model")?;
     keys.require_divisor("decoder_attention_heads", "d_model")?;
     keys.off_in_training(&["encoder_layerdrop", "decoder_layerdrop", "apply_spec_augment"]);
-    keys.pass_on(&["tie_word_embeddings"]);
+    keys.pass_on(&["tie_word_embeddings", "encoder_ffn_dim", "decoder_ffn_dim"]);
     keys.pass_on_padding()
 }
 
@@ -64,7 +65,9 @@ pub(super) fn siglip(keys: &mut Keys) -> Outcome {
     let mut text = tower(keys, "text_config", "siglip_text_model")?;
     let mut vision = tower(keys, "vision_config", "siglip_vision_model")?;
     any_encoder(&mut text)?;
-    text.fixed(json!({ "projection_size": text.size("hidden_size")?, "is_causal": false }))?;
+    text.fixed(json!({ "is_causal": false }))?;
+    text.fixed(json!({ "projection_size": text.size("hidden_size")? }))
+        .map_err(|error| format!("{error}, which is its hidden_size"))?;
     ["pad_token_id", "bos_token_id", "eos_token_id"]
         .iter()
         .for_each(|key| text.remove_unless_id(key));
@@ -98,6 +101,7 @@ fn clip(json: Value) -> Outcome<ClipConfig> {
     for tower in [&text, &vision] {
         tower.fixed(json!({ "hidden_act": "quick_gelu", "layer_norm_eps": 1e-5 }))?;
     }
+    text.fixed(json!({ "is_causal": true }))?;
     // A text stands for its highest id, which is also transformers' meaning of the id 2.
     if text.get("eos_token_id") != 2 {
         text.fixed(json!({ "eos_token_id": text.size("vocab_size")? - 1 }))?;

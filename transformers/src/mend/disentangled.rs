@@ -25,8 +25,10 @@ impl Disentangled {
         let distances: Vec<Vec<i64>> =
             distances.reshape((len, len))?.to_dtype(DType::I64)?.to_vec2()?;
         let to_position = self.keys.as_ref().map(|keys| term(q, keys, |i, j| (i, distances[i][j])));
-        let to_content =
-            self.queries.as_ref().map(|queries| term(k, queries, |i, j| (j, -distances[j][i])));
+        let to_content = self
+            .queries
+            .as_ref()
+            .map(|queries| term(k, queries, |i, j| (j, distances[j][i].saturating_neg())));
         let sum = match (to_position.transpose()?, to_content.transpose()?) {
             (Some(first), Some(second)) => Some(candle_nn::ops::add(&first, &second)?),
             (first, second) => first.or(second),

@@ -145,7 +145,7 @@ fn each_key_is_followed_or_named_in_an_error() -> Result<()> {
         .map(|kind| outcomes.iter().filter(|&&outcome| outcome == kind).count());
     println!("{followed} followed, {refused} refused, and {invalid} that transformers refuses");
     assert!(failures.is_empty(), "{}", failures.join("\n"));
-    assert!(followed > 5 * refused);
+    assert!(followed >= 2937, "fewer variants are followed than were");
     Ok(())
 }
 
