@@ -2,13 +2,15 @@
 
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
-use candle_fused::{Convolution, Embedding, Linear, Window, backward, checkpoint, ops};
+use candle_fused::pretrained::{Lora, LoraConfig};
+use candle_fused::{Convolution, Embedding, Linear, VarBuilder, Window, backward, checkpoint, ops};
 
 use crate::allocator::bytes;
 use crate::random;
 
 pub const CHECKS: &[crate::Check] = &[
     forward_linear,
+    forward_linear_with_an_adapter,
     attention,
     pooling,
     convolution,
@@ -26,6 +28,19 @@ fn forward_linear() -> Result<()> {
         random(&[classes, 4])?,
         Tensor::zeros(tokens, DType::U32, &Device::Cpu)?,
     );
+    let (peak, _) =
+        bytes(|| backward(&CrossEntropy::new().forward_linear(&hidden, &weight, None, &target)?))?;
+    let logits = tokens * classes * 4;
+    assert!(peak < logits / 7, "{peak} bytes for {logits} of logits");
+    Ok(())
+}
+
+fn forward_linear_with_an_adapter() -> Result<()> {
+    let (tokens, classes) = (4096, 32_000);
+    let lora = Lora::new(VarBuilder::zeros(DType::F32, &Device::Cpu), LoraConfig::new(&["head"]))?;
+    let weight = lora.var_builder().get((classes, 4), "head.weight")?;
+    let (hidden, target) =
+        (random(&[tokens, 4])?, Tensor::zeros(tokens, DType::U32, &Device::Cpu)?);
     let (peak, _) =
         bytes(|| backward(&CrossEntropy::new().forward_linear(&hidden, &weight, None, &target)?))?;
     let logits = tokens * classes * 4;

@@ -1,4 +1,4 @@
-"""Takes AdamW steps of five unedited models, in PyTorch and with the crates in turn."""
+"""Takes AdamW steps of unedited models, in PyTorch and with the crates in turn."""
 
 import argparse
 import json
@@ -17,13 +17,29 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-# ConvNeXt gets random weights.
+# DeBERTa and ConvNeXt get random weights.
 REPOSITORIES = {
     "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "roberta": "FacebookAI/roberta-base",
+    "deberta": None,
+    "dinov2": "facebook/dinov2-small",
+    "siglip": "google/siglip-base-patch16-224",
     "whisper": "openai/whisper-tiny",
     "resnet18": "timm/resnet18.a1_in1k",
     "convnext": None,
+}
+DEBERTA_V3_XSMALL: dict[str, Any] = {
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 6,
+    "relative_attention": True,
+    "position_buckets": 256,
+    "position_biased_input": False,
+    "pos_att_type": "p2c|c2p",
+    "share_att_key": True,
+    "norm_rel_ebd": "layer_norm",
 }
 
 
@@ -36,6 +52,12 @@ def batch_for(name: str) -> dict[str, Tensor]:
             return {"input": ids(2, 256), "targets": ids(2, 256)}
         case "minilm":
             return {"input": ids(16, 128), "targets": ids(16) % 2}
+        case "roberta" | "deberta":
+            return {"input": ids(4, 256), "targets": ids(4) % 2}
+        case "dinov2":
+            return {"input": torch.randn(4, 3, 224, 224), "targets": ids(4) % 2}
+        case "siglip":
+            return {"input": torch.randn(4, 3, 224, 224), "prompt": ids(4, 64), "targets": torch.arange(4)}
         case "whisper":
             return {"input": torch.randn(2, 80, 3000), "prompt": ids(2, 64), "targets": ids(2, 64)}
     return {"input": torch.randn(8, 3, 224, 224), "targets": ids(8) % 1000}
@@ -46,6 +68,10 @@ def loader(name: str) -> Any:
     return {
         "smollm2": transformers.LlamaForCausalLM,
         "minilm": transformers.BertModel,
+        "roberta": transformers.RobertaForSequenceClassification,
+        "deberta": transformers.DebertaV2ForSequenceClassification,
+        "dinov2": transformers.Dinov2ForImageClassification,
+        "siglip": transformers.SiglipModel,
         "whisper": transformers.WhisperForConditionalGeneration,
     }.get(name)
 
@@ -57,7 +83,13 @@ def build(name: str, folder: str, batch: dict[str, Tensor]) -> tuple[Any, Callab
         architecture = "convnext_atto" if name == "convnext" else name
         network = timm.create_model(architecture, checkpoint_path=f"{folder}/model.safetensors")
         return network, lambda: network(x)
-    model = loader(name).from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
+    # transformers has no SDPA for DeBERTa.
+    attention = "eager" if name == "deberta" else "sdpa"
+    model = loader(name).from_pretrained(folder, dtype=torch.float32, attn_implementation=attention)
+    if name == "siglip":
+        return model, lambda: model(batch["prompt"], x).logits_per_text
+    if name in ("roberta", "deberta", "dinov2"):
+        return model, lambda: model(x).logits
     if name == "minilm":
         model.pooler, model.head = None, torch.nn.Linear(384, 2)
         return model, lambda: model.head(model(x).last_hidden_state[:, 0])
@@ -99,6 +131,8 @@ def main() -> None:
             save_file(batch_for(name), batch)
             if repository := REPOSITORIES[name]:
                 folder = snapshot_download(repository, allow_patterns=["config.json", "model.safetensors"])
+            elif name == "deberta":
+                loader(name)(transformers.DebertaV2Config(**DEBERTA_V3_XSMALL)).save_pretrained(folder)
             else:
                 save_file(timm.create_model("convnext_atto").state_dict(), f"{folder}/model.safetensors")
             arguments = [name, folder, batch]

@@ -114,7 +114,7 @@ def outcome(case: Case, usual_keys: set[str]) -> dict[str, Any]:
             return {}
         model, shapes = build(case)
         both_losses = losses(model, case, inputs_of(case))
-    except Exception:
+    except Exception:  # noqa: BLE001 - a bad config fails in any way
         return {}
     # In f64 that happens where a query sees no key.
     if any(weight.grad is not None and weight.grad.isnan().any() for weight in model.parameters()):

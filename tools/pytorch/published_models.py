@@ -85,7 +85,9 @@ def error(found: Tensor, expected: Tensor, mask: Tensor) -> float:
 
 
 def embedding_error(folder: Path, states: Tensor, mask: Tensor) -> float:
-    embeddings = sentence_transformers.SentenceTransformer(str(folder)).encode([LONG, SHORT], convert_to_tensor=True)
+    embeddings = sentence_transformers.SentenceTransformer(str(folder)).encode(
+        [LONG, SHORT], convert_to_tensor=True
+    )
     return error(torch.nn.functional.normalize((states * mask[..., None]).sum(1)), embeddings, mask)
 
 
@@ -123,7 +125,9 @@ def main() -> None:
             errors = errors_of(MODELS[name], Path(folder))
         print(f"{name}: " + ", ".join(f"{key} {value:.1e}" for key, value in errors.items()))
         is_exact = all(errors.get(key, 0) < TOLERANCE for key in ("f32", "saved", "embeddings"))
-        if not (is_exact and errors["bf16"] <= 2 * errors["PyTorch's bf16"] and errors["the step"] > TOLERANCE):
+        if not (
+            is_exact and errors["bf16"] <= 2 * errors["PyTorch's bf16"] and errors["the step"] > TOLERANCE
+        ):
             failed.append(name)
     if failed:
         sys.exit(f"These differ: {', '.join(failed)}")

@@ -108,7 +108,9 @@ def save_source(trip: Trip, folder: Path) -> dict[str, Any]:
     """Returns what the Rust side needs to know. The values are then replaced by those of the shared formula."""
     case = CASES[trip.case]
     if is_timm(case):
-        timm.models.save_for_hf(timm.create_model(case.reference, num_classes=3), folder, safe_serialization=True)
+        timm.models.save_for_hf(
+            timm.create_model(case.reference, num_classes=3), folder, safe_serialization=True
+        )
     else:
         kind, config = getattr(transformers, trip.source or case.reference), copy.deepcopy(case.config)
         for key in ["id2label", "label2id", "num_labels"] if trip.source else []:
@@ -144,7 +146,9 @@ def load(trip: Trip, folder: Path, stage: str) -> Any:
         )
         if stage != "lora" and (report["missing_keys"] or model.config.architectures != [case.reference]):
             raise ValueError(f"it names {model.config.architectures}, and lacks {report['missing_keys']}")
-    return (peft.PeftModel.from_pretrained(model, folder / stage).base_model.model if stage == "lora" else model).eval()
+    return (
+        peft.PeftModel.from_pretrained(model, folder / stage).base_model.model if stage == "lora" else model
+    ).eval()
 
 
 def check(trip: Trip, folder: Path, name: str, stage: dict[str, Any]) -> float:
@@ -171,13 +175,17 @@ def main() -> None:
         specs = {name: save_source(TRIPS[name], Path(scratch, name, "source")) for name in args.names}
         for name, spec in specs.items():
             Path(scratch, name, "trip.json").write_text(json.dumps(spec))
-        command = "cargo test --package candle-fused-transformers --features cli-offline --test models round_trip"
-        subprocess.run(command.split(), cwd=ROOT, env=os.environ | {"ROUND_TRIP_FOLDER": scratch}, check=False)
+        command = (
+            "cargo test --package candle-fused-transformers --features cli-offline --test models round_trip"
+        )
+        subprocess.run(
+            command.split(), cwd=ROOT, env=os.environ | {"ROUND_TRIP_FOLDER": scratch}, check=False
+        )
         for name, spec in specs.items():
             try:
                 stages = json.loads(Path(scratch, name, "stages.json").read_text())
                 gaps = {key: check(TRIPS[name], Path(scratch, name), key, stages[key]) for key in stages}
-            except Exception as error:
+            except Exception as error:  # noqa: BLE001 - the other trips go on
                 print(f"{name:24}{error!r}")
                 failed.append(name)
                 continue

@@ -13,7 +13,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use candle::{DType, Device, IndexOp, Tensor, safetensors};
-use candle_fused_transformers::models::{bert, convnext, llama, resnet, whisper};
+use candle_fused_transformers::models::{
+    bert, convnext, debertav2, dinov2, llama, resnet, siglip, whisper, xlm_roberta,
+};
 use candle_fused_transformers::training;
 use candle_nn::pretrained::Weights;
 use candle_nn::{AdamW, Optimizer, VarBuilder, loss};
@@ -42,6 +44,34 @@ fn build(
             Box::new(move |ids| {
                 model.forward(ids, &ids.zeros_like()?, None)?.i((.., 0))?.apply(&head)
             })
+        }
+        "roberta" => {
+            let config = serde_json::from_slice(&config()?)?;
+            let model = xlm_roberta::XLMRobertaForSequenceClassification::new(2, &config, vb)?;
+            Box::new(move |ids| model.forward(ids, &ids.ones_like()?, &ids.zeros_like()?))
+        }
+        "deberta" => {
+            let (config, labels) =
+                (serde_json::from_slice(&config()?)?, [(0, "a".into()), (1, "b".into())]);
+            let model = debertav2::DebertaV2SeqClassificationModel::load(
+                vb.pp("deberta"),
+                &config,
+                Some(labels.into()),
+            )?;
+            Box::new(move |ids| model.forward(ids, None, None))
+        }
+        "dinov2" => {
+            let model = dinov2::Dinov2ForImageClassification::new(
+                &serde_json::from_slice(&config()?)?,
+                2,
+                vb,
+            )?;
+            Box::new(move |images| images.apply(&model))
+        }
+        "siglip" => {
+            let model = siglip::Model::new(&serde_json::from_slice(&config()?)?, vb)?;
+            let prompt = prompt.context("the batch has no prompt")?;
+            Box::new(move |images| Ok(model.forward(images, &prompt)?.0))
         }
         "whisper" => {
             let mut model =
@@ -73,7 +103,9 @@ fn main() -> Result<()> {
     };
     let (device, new) = (Device::Cpu, (name == "minilm").then_some("classifier"));
     let batch = safetensors::load(batch, &device)?;
-    let weights = Weights::open(folder, DType::F32, &device)?.initialize(new.as_slice())?;
+    let weights = Weights::open(folder, DType::F32, &device)?
+        .initialize(new.as_slice())?
+        .with_labels(&["a", "b"]);
     let mut model =
         build(name, folder.as_ref(), weights.var_builder(), batch.get("prompt").cloned())?;
     let mut optimizer = AdamW::new_lr(weights.trainable()?.all_vars(), 1e-5)?;
