@@ -110,11 +110,6 @@ pub const RULES: &[Rule] = &[
         edits: &[("q.matmul(&k.t()?)", "q.contiguous()?.matmul(&k.contiguous()?.t()?)")],
     },
     Rule {
-        reason: "The same",
-        files: Only(&["based"]),
-        edits: &[("attn_weights.matmul(&v)", "attn_weights.matmul(&v.contiguous()?)")],
-    },
-    Rule {
         reason: "It takes four dimensions at most, so rows and heads share one",
         files: Only(&["hiera"]),
         edits: &[
@@ -171,5 +166,57 @@ pub const RULES: &[Rule] = &[
         reason: "Its state has no dimension for rows",
         files: Only(&["rwkv_v7"]),
         edits: &[("token_ids: &[u32]) -> Result<Tensor> { let mut xs = xs.apply", r#"token_ids: &[u32]) -> Result<Tensor> { crate::mend::require_one_row("rwkv_v7", xs)?; let mut xs = xs.apply"#)],
+    },
+    Rule {
+        reason: "A step of linear attention takes one position, with all the features of its key",
+        files: Only(&["based"]),
+        edits: &[
+            ("let kn = k.narrow(D::Minus1, l - 1, 1)?; let vn = <...> ;", "let (kn, vn) = (k, v);"),
+            ("let (b_size, seq_len) = input_ids.dims2()?;", r#"let (b_size, seq_len) = input_ids.dims2()?;
+                if seqlen_offset > 0 {
+                    crate::mend::require_inference("based's state is not kept, so the offset must be 0")?;
+                    if seq_len != 1 { candle::bail!("based: got {seq_len} tokens after the prompt, expected one at a time") }
+                }"#),
+        ],
+    },
+    Rule {
+        reason: "The text is split once the placeholders are out, so each has moved up by those before it",
+        files: Only(&["llava/mod"]),
+        edits: &[
+            ("let input_ids_noim = input_ids_vec", r#"let places = &mut image_indices[1..];
+                if places.len() != images.len() {
+                    bail!("llava: the input has {} placeholder tokens, expected {}, one for each image", places.len(), images.len())
+                }
+                for (earlier, place) in (0..).zip(places) { *place -= earlier }
+                let input_ids_noim = input_ids_vec"#),
+            ("let image_size = image_sizes[image_idx];", r#"let Some(&image_size) = image_sizes.get(image_idx) else {
+                    bail!("llava: got {} sizes, expected {}, one for each image", image_sizes.len(), images.len())
+                };"#),
+        ],
+    },
+    Rule {
+        reason: "Each row fills up its own caption and image with learned tokens, which are seen and move its positions",
+        files: Only(&["z_image/transformer"]),
+        edits: &[
+            ("let (b, _c, f, h, w) = x.dims5()?;", "let (b, _c, f, h, w) = x.dims5()?;
+                if b != 1 {
+                    return crate::mend::row_by_row([x, t, cap_feats, cap_mask], |[x, t, caption, mask]| self.forward(x, t, caption, mask));
+                }
+                let cap_feats = &crate::mend::unpadded(cap_feats, cap_mask)?;"),
+            ("x_patches.apply(&self.x_embedder)?", "crate::mend::filled_up(&x_patches.apply(&self.x_embedder)?, &self.x_pad_token, SEQ_MULTI_OF)?"),
+            ("cap_normed.apply(&self.cap_embedder_linear)?", "crate::mend::filled_up(&cap_normed.apply(&self.cap_embedder_linear)?, &self.cap_pad_token, SEQ_MULTI_OF)?"),
+            ("let text_len = cap_feats.dim(1)?;", "let text_len = cap_feats.dim(1)?.next_multiple_of(SEQ_MULTI_OF);"),
+            ("let (x_cos, x_sin) =", "let x_pos_ids = x_pos_ids.pad_with_zeros(0, 0, img_seq_len - x_patches.dim(1)?)?; let (x_cos, x_sin) ="),
+            ("cap_mask.to_dtype(DType::U8)?", "Tensor::ones((b, text_len), DType::U8, device)?"),
+        ],
+    },
+    Rule {
+        reason: "Guidance takes two rows and hides the speaker from the second. In a batch, each row has its speaker",
+        files: Only(&["metavoice"]),
+        edits: &[("&spk_emb .apply(&self.speaker_cond_pos)? .broadcast_mul(&self.spk_cond_mask)?", "&match spk_emb.apply(&self.speaker_cond_pos)? {
+                speakers if crate::mend::keeps_state() => speakers.broadcast_mul(&self.spk_cond_mask)?,
+                speakers if speakers.rank() == 2 => speakers.unsqueeze(1)?,
+                speakers => speakers,
+            }")],
     },
 ];

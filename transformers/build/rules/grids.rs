@@ -73,4 +73,47 @@ pub const RULES: &[Rule] = &[
         files: Only(&["llava/mod"]),
         edits: &[("padding..current_width - padding, ..", "padding..current_height - padding, ..")],
     },
+    Rule {
+        reason: "The reference's resizing is bicubic, which only at the same size equals the nearest",
+        files: Only(&["wuerstchen/diffnext"]),
+        edits: &[(
+            "effnet.interpolate2d( <...> )?;",
+            "match effnet.dims().get(2..) == xs.dims().get(2..) {
+                true => effnet.interpolate2d($1)?,
+                false => crate::mend::aligned_antialiased_bicubic(effnet, $1)?,
+            };",
+        )],
+    },
+    Rule {
+        reason: "Any stage may need windows. Stock pads the channels and the columns for them, and never crops",
+        files: Only(&["efficientvit"]),
+        edits: &[
+            ("let win_res = 7;", "let win_res = RESOLUTIONS[stage].min(7);"),
+            ("if RESOLUTIONS[stage] > win_res", "if (h, w) != (win_res, win_res)"),
+            ("pad_with_zeros(D::Minus1, 0, pad_r)", "pad_with_zeros(2, 0, pad_r)"),
+            ("pad_with_zeros(D::Minus2, 0, pad_b)", "pad_with_zeros(1, 0, pad_b)"),
+            (
+                ".reshape((b, ph, pw, c))?",
+                ".reshape((b, ph, pw, c))?.narrow(1, 0, h)?.narrow(2, 0, w)?",
+            ),
+        ],
+    },
+    Rule {
+        reason: "Stock leaves out the bias for the offset between two positions, and its head has another epsilon",
+        files: Only(&["efficientvit"]),
+        edits: &[
+            (
+                "let key_dim = 16;",
+                r#"let key_dim = 16; let side = RESOLUTIONS[stage].min(7);
+                let biases = vb.get((heads, side * side), "attention_biases")?;
+                let offsets = crate::mend::grid_offsets(side, vb.device())?;"#,
+            ),
+            (
+                "let att = softmax(&att,",
+                "let bias = biases.get(i)?.index_select(&offsets, 0)?.reshape((h * w, h * w))?;
+                let att = softmax(&att.broadcast_add(&bias)?,",
+            ),
+            ("batch_norm(outputs, 1e-6,", "batch_norm(outputs, 1e-5,"),
+        ],
+    },
 ];

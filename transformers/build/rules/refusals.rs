@@ -135,6 +135,26 @@ pub const RULES: &[Rule] = &[
         ],
     },
     Rule {
+        reason: "The reference rotates a patch by its frame, row and column. For text the three are the same",
+        files: Only(&["qwen3_vl/mod"]),
+        edits: &[(
+            "let mut input_embeds =",
+            r#"if pixel_values.is_some() || pixel_values_videos.is_some() {
+                crate::mend::require_inference("Qwen3-VL has no M-RoPE for the positions of images and videos")?;
+            }
+            let mut input_embeds ="#,
+        )],
+    },
+    Rule {
+        reason: "Its norms add 1 and its scores are scaled, unlike the reference's, and it lacks `layer_scalar`, per-layer inputs, shared keys and experts",
+        files: Only(&["gemma4/text"]),
+        edits: &[(
+            "let (attention_mask, sliding_attention_mask) =",
+            r#"crate::mend::require_inference("Gemma 4's decoder has other norms, scales and layers than transformers'")?;
+            let (attention_mask, sliding_attention_mask) ="#,
+        )],
+    },
+    Rule {
         reason: "Its kernel has no backward",
         files: Only(&["fused_moe"]),
         edits: &[(

@@ -66,4 +66,29 @@ pub const RULES: &[Rule] = &[
         edits: &[("let self_attn = <...> ;", "let mut self_attn = $1;
             self_attn.window = cfg.sliding_window.filter(|_| cfg.use_sliding_window);")],
     },
+    Rule {
+        reason: "The mask is a key too wide. Its cache has the right size",
+        files: Only(&["gemma4/text"]),
+        edits: &[("j + sliding_window < i", "j + sliding_window <= i")],
+    },
+    Rule {
+        reason: "Stock reads the window and never uses it",
+        files: Only(&["recurrent_gemma"]),
+        edits: &[
+            ("struct SdpaAttention {", "struct SdpaAttention { window: usize,"),
+            ("kv_cache: None,", "kv_cache: None, window: cfg.attention_window_size,"),
+            ("let attention_mask = if seq_len <= 1 { <...> };", "let attention_mask: Option<Tensor> = None;"),
+            ("let key_states = self.repeat_kv <...> self.o_proj.forward(&xs)", "crate::mend::causal(Some(self.window)).mended_attend(&query_states, &key_states, &value_states)?.apply(&self.o_proj)"),
+        ],
+    },
+    Rule {
+        reason: "Stock leaves the cache open. The config's window has a half on each side of the query",
+        files: Only(&["based"]),
+        edits: &[
+            ("struct SlidingWindowAttention {", "struct SlidingWindowAttention { window: usize,"),
+            ("kv_cache: None,", "kv_cache: None, window: cfg.swa.window_size / 2 + 1,"),
+            ("let attention_mask = if seq_len <= 1 { <...> };", "let attention_mask: Option<Tensor> = None;"),
+            ("let scale = 1f64 <...> .apply(&self.out_proj)", "let out = crate::mend::causal(Some(self.window)).mended_attend(&q, &k, &v)?.apply(&self.out_proj)"),
+        ],
+    },
 ];

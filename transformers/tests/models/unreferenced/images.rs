@@ -1,15 +1,19 @@
 //! Models of images: batches, sizes, resizing, and the angles of diffusion models.
 
+use std::collections::HashMap;
+use std::sync::Mutex;
+
 use anyhow::{Result, ensure};
-use candle::{DType, Device, IndexOp, Module, ModuleT, Tensor};
+use candle::{DType, Device, IndexOp, Module, ModuleT, Shape, Tensor};
 use candle_fused_transformers::models::segment_anything::{image_encoder, prompt_encoder};
 use candle_fused_transformers::models::stable_diffusion::unet_2d;
 use candle_fused_transformers::models::*;
-use candle_nn::{Activation, VarBuilder, VarMap, ops};
+use candle_nn::var_builder::SimpleBackend;
+use candle_nn::{Activation, Init, VarBuilder, VarMap, ops};
 use serde_json::json;
 
 use super::{Weights, check_rows, config, for_all, random, weights};
-use crate::fixture::{gap, noise, number};
+use crate::fixture::{gap, noise, number, weight};
 use crate::modes::assert_error;
 
 /// The model, and the side of its images.
@@ -194,4 +198,75 @@ fn the_unet_takes_a_late_timestep_in_bf16_as_in_f32() -> Result<()> {
     let gap = gap(&run(DType::BF16)?, &run(DType::F32)?)?;
     ensure!(gap < 0.03, "off by {gap:e}");
     Ok(())
+}
+
+#[test]
+fn efficientvit_has_the_attention_biases_and_the_windows_of_timm() -> Result<()> {
+    // Its depth magnifies the roundings of f32.
+    let vb = VarBuilder::from_backend(Box::new(Weights(1.0)), DType::F64, Device::Cpu);
+    let model = efficientvit::efficientvit(&efficientvit::Config::m0(), 30, vb)?;
+    check_probe(&model.forward(&noise("image", &[2, 3, 224, 224])?)?, 0.3788769, 1e-6)?;
+    // No stage's grid is a whole number of windows.
+    check_probe(&model.forward(&noise("image", &[2, 3, 96, 272])?)?, 1.0646156, 1e-6)
+}
+
+#[test]
+fn z_image_fills_up_each_caption_and_image_as_diffusers_does() -> Result<()> {
+    let config = config(json!({
+        "in_channels": 2, "dim": 24, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2,
+        "cap_feat_dim": 8, "axes_dims": [4, 4, 4], "axes_lens": [128, 8, 8], "t_scale": 10.0,
+    }))?;
+    let model = z_image::ZImageTransformer2DModel::new(&config, weights())?;
+    // They fill up to 32 and 64 tokens.
+    let captions = [random(&[5, 8])?, random(&[35, 8])?];
+    let inputs = z_image::prepare_inputs(&random(&[2, 2, 4, 6])?, &captions, &Device::Cpu)?;
+    let times = Tensor::new(&[0.25f32, 0.75], &Device::Cpu)?;
+    let forward = |mask: &Tensor| model.forward(&inputs.latents, &times, &inputs.cap_feats, mask);
+    assert_error(forward(&inputs.cap_mask.zeros_like()?), "hides a whole row");
+    assert_error(forward(&inputs.cap_mask.i((.., 1..))?), "expected [1, 64]");
+    assert_error(forward(&inputs.cap_mask.repeat(2)?), "expected a batch of 2");
+    check_probe(&forward(&inputs.cap_mask)?, -0.2432133, 1e-5)
+}
+
+/// One tensor for each shape, so that a model whose size is fixed fits in memory.
+#[derive(Default)]
+struct SharedWeights(Mutex<HashMap<Vec<usize>, Tensor>>);
+
+impl SimpleBackend for SharedWeights {
+    fn get(
+        &self,
+        shape: Shape,
+        _: &str,
+        _: Init,
+        dtype: DType,
+        _: &Device,
+    ) -> candle::Result<Tensor> {
+        let mut known = self.0.lock().unwrap();
+        if !known.contains_key(shape.dims()) {
+            known.insert(shape.dims().to_vec(), (weight("shared", shape.dims(), dtype)? * 0.5)?);
+        }
+        Ok(known[shape.dims()].clone())
+    }
+
+    fn get_unchecked(&self, key: &str, _: DType, _: &Device) -> candle::Result<Tensor> {
+        candle::bail!("no shape for {key}")
+    }
+
+    fn contains_tensor(&self, _: &str) -> bool {
+        false
+    }
+}
+
+#[test]
+fn wuerstchen_resizes_its_condition_as_diffusers_does() -> Result<()> {
+    let vb = VarBuilder::from_backend(Box::<SharedWeights>::default(), DType::F32, Device::Cpu);
+    let model = wuerstchen::diffnext::WDiffNeXt::new(4, 4, 8, 8, 8, 1, false, vb)?;
+    let (time, text) = (Tensor::new(&[0.001f32], &Device::Cpu)?, random(&[1, 2, 8])?);
+    // Its rows grow to 4 and shrink to 2 and 1.
+    let condition = (random(&[1, 16, 3, 5])? * 20.0)?;
+    check_probe(
+        &model.forward(&random(&[1, 4, 8, 8])?, &time, &condition, Some(&text))?,
+        0.6314679,
+        1e-4,
+    )
 }

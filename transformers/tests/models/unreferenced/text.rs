@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use candle::{DType, Device, IndexOp, Result, Tensor};
 use candle_fused_transformers::evaluating;
-use candle_fused_transformers::models::rwkv_v7;
+use candle_fused_transformers::models::{gemma4, recurrent_gemma, rwkv_v7};
 use serde_json::{Value, json};
 
 use super::{check_rows, config, for_all, sharp_weights, tokens, weights};
@@ -35,7 +35,10 @@ fn a_batch_of_prompts_and_their_next_tokens_gives_what_each_row_gives_alone() {
     for_all(&names, |name| {
         let (ids, one) = (tokens(&[2, 6])?, tokens(&[1, 6])?);
         let run = |ids: &Tensor| generate(mended::build(name, ids.dim(0)?, weights())?, ids);
-        let gap = gap(&run(&one)?, &generate(theirs::build(name, 1, weights())?, &one)?)?;
+        let stock = generate(theirs::build(name, 1, weights())?, &one)?;
+        // Stock's based is right only for the prompt.
+        let len = stock.dim(1)? / if name == "based" { 2 } else { 1 };
+        let gap = gap(&run(&one)?.i((.., ..len))?, &stock.i((.., ..len))?)?;
         ensure!(gap < 1e-5, "one row is off stock's by {gap:e}");
         check_rows(&ids, run)
     });
@@ -69,6 +72,12 @@ fn far_positions_in_bf16_stay_near_those_in_f32() {
         let ids = tokens(&[1, 768])?;
         let far = |dtype| {
             let mut model = mended::build(name, 1, sharp_weights(dtype))?;
+            if name == "gemma4" {
+                // The modes refuse it, so it takes the far positions one at a time.
+                model(&ids.i((.., ..700))?, 0)?;
+                let steps = (700..768).map(|at| model(&ids.narrow(1, at, 1)?, at));
+                return Tensor::cat(&steps.collect::<Result<Vec<_>>>()?, 1);
+            }
             evaluating(|| model(&ids, 0))?.i((.., 700..))
         };
         let gap = gap(&far(DType::BF16)?, &far(DType::F32)?)?;
@@ -130,4 +139,53 @@ fn sliding_windows_are_those_of_transformers_and_hold_in_the_cache() {
 fn qwen2_moe_has_no_window_unless_the_config_asks() -> anyhow::Result<()> {
     let (fixture, mut model, inputs) = changed("qwen2-moe", json!({"sliding_window": 3}))?;
     fixture.check_loss(&evaluating(|| fixture.loss_of(&mut model, &inputs))?, fixture.held_out_loss)
+}
+
+#[test]
+fn a_window_of_three_holds_the_query_and_two_keys_before_it_in_the_cache_too() {
+    for_all(&["gemma4", "recurrent_gemma"], |name| {
+        let keys = json!({
+            "sliding_window": 3, "layer_types": ["sliding_attention"], "attention_window_size": 3,
+            "block_types": ["attention"], "conv1d_width": 4, "logits_soft_cap": 30.0,
+            "partial_rotary_factor": 0.5, "hidden_activation": "gelu_pytorch_tanh",
+        });
+        let last = |chunks: &[&[u32]]| -> Result<Tensor> {
+            let mut model: mended::Model = if name == "gemma4" {
+                let mut model = gemma4::text::TextModel::new(&config(keys.clone())?, weights())?;
+                Box::new(move |ids, offset| model.forward(ids, offset))
+            } else {
+                let mut model = recurrent_gemma::Model::new(&config(keys.clone())?, weights())?;
+                Box::new(move |ids, offset| model.forward(ids, offset))
+            };
+            let (mut logits, mut offset) = (Vec::new(), 0);
+            for &chunk in chunks {
+                logits.push(model(&Tensor::new(chunk, &Device::Cpu)?.unsqueeze(0)?, offset)?);
+                offset += chunk.len();
+            }
+            Ok(logits.remove(chunks.len() - 1))
+        };
+        let window = last(&[&[5, 6, 7]])?;
+        ensure!(gap(&last(&[&[9, 6, 7]])?, &window)? > 1e-3, "the window is too narrow");
+        ensure!(gap(&last(&[&[2, 3, 4, 5, 6, 7]])?, &window)? < 1e-5, "the prompt's is too wide");
+        ensure!(
+            gap(&last(&[&[2, 3, 4, 5], &[6], &[7]])?, &window)? < 1e-5,
+            "the cache's is too wide"
+        );
+        Ok(())
+    });
+}
+
+#[test]
+fn based_generates_the_logits_of_training_beyond_its_window() -> Result<()> {
+    let (mut model, ids) = (mended::build("based", 2, weights())?, tokens(&[2, 12])?);
+    let mut logits = |offset, len| model(&ids.narrow(1, offset, len)?.contiguous()?, offset);
+    let (all, mut theirs) = (evaluating(|| logits(0, 12))?, theirs::build("based", 1, weights())?);
+    assert!(gap(&all.i((..1, 11..))?, &theirs(&ids.i(..1)?, 0)?)? < 1e-5);
+    logits(0, 4)?;
+    for at in 4..12 {
+        assert!(gap(&logits(at, 1)?, &all.narrow(1, at, 1)?)? < 1e-5, "at {at}");
+    }
+    assert_error(logits(4, 2), "one at a time");
+    assert_error(evaluating(|| logits(4, 1)), "the offset must be 0");
+    Ok(())
 }
