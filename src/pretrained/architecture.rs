@@ -74,17 +74,10 @@ impl Architecture {
     pub fn declare(self, vb: &VarBuilder) {
         let Some((source, prefix)) = Source::of(vb, "") else { return };
         let is_whole_model = prefix.is_empty() && self.name.is_some();
-        let weights = match source {
-            Source::Weights(weights) => Some(weights),
-            Source::Lora(state) => {
-                let mut state = lock(&state);
-                if is_whole_model {
-                    state.declare(self.clone());
-                }
-                state.weights.clone()
-            }
-        };
-        let Some(weights) = weights else { return };
+        if let (Source::Lora(state), true) = (&source, is_whole_model) {
+            lock(state).declare(self.clone());
+        }
+        let Some(weights) = source.weights() else { return };
         let known = &mut lock(&weights.state).architecture;
         let lacks_dropout = known.lacks_dropout || self.lacks_dropout;
         if is_whole_model {

@@ -45,6 +45,13 @@ pub(super) fn weight_files(path: &Path) -> Result<Vec<PathBuf>> {
     if path.is_dir() {
         let mut known = [WEIGHTS_FILE, INDEX_FILE].map(|name| path.join(name)).into_iter();
         return match known.find(|file| file.is_file()) {
+            Some(file) if path.join(ADAPTER_CONFIG_FILE).exists() => Err(about(
+                path,
+                format!(
+                    "it also has an adapter, which transformers would apply; expected {} as the base, with or without `Lora::load`",
+                    file.display()
+                ),
+            )),
             Some(file) => weight_files(&file),
             None => Err(about(
                 path,

@@ -3,7 +3,9 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::io::Seek;
+use std::path::Path;
+use std::sync::Arc;
 
 use candle_core::{Result, Tensor};
 use safetensors::{Dtype, View};
@@ -13,7 +15,7 @@ use super::files::about;
 
 pub(super) enum Content {
     Json(Value),
-    CopyOf(PathBuf),
+    CopyOf(Arc<File>),
     Tensors(HashMap<String, Saved>),
 }
 
@@ -63,9 +65,8 @@ impl Content {
     fn write(self, path: &Path) -> Result<()> {
         match self {
             Self::Json(json) => fs::write(path, pretty(&json))?,
-            // Not `fs::copy`, which would pass on that a source is read-only.
-            Self::CopyOf(source) => {
-                let mut source = File::open(&source).map_err(|error| about(&source, error))?;
+            Self::CopyOf(mut source) => {
+                source.rewind()?;
                 std::io::copy(&mut source, &mut File::create(path)?)?;
             }
             Self::Tensors(tensors) => {

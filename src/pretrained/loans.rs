@@ -26,6 +26,12 @@ impl Loans {
         self.latest_is_unmerged = true;
     }
 
+    /// The weights are to train by themselves, so an adapter that is gone no longer counts.
+    pub fn forget_dropped(&mut self) {
+        self.latest_is_unmerged &=
+            self.borrowers.last().is_some_and(|latest| latest.strong_count() > 0);
+    }
+
     pub fn note_merge(&mut self, copied: Vec<Tensor>) {
         self.latest_is_unmerged = false;
         self.copied = Some((Moment::now(), copied));

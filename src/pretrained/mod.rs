@@ -2,6 +2,7 @@
 //!
 //! Both stand behind a `VarBuilder`, so the model needs no edit. docs/pretrained.md has recipes.
 
+mod amending;
 mod architecture;
 mod checkpoints;
 mod companions;
@@ -19,6 +20,7 @@ mod source;
 mod tying;
 mod weights;
 
+pub use amending::amend_config;
 pub use architecture::Architecture;
 pub use checkpoints::{Checkpoint, Checkpoints};
 pub use files::read_json;

@@ -65,7 +65,7 @@ fn set_classes(config: &mut Entries, state: &State) {
     config.insert("label2id".into(), by_label.collect::<Entries>().into());
     config.remove("num_labels");
     // What the old head was trained for, which decides between softmax and sigmoid.
-    if named != Some(labels.len()) {
+    if named != Some(labels.len()) || state.handed_out.keys().any(|key| state.is_new(key)) {
         config.remove("problem_type");
     }
 }

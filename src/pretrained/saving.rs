@@ -29,6 +29,7 @@ impl Weights {
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (mut state, folder) = (lock(&self.state), folder.as_ref());
         state.loans.require_all_merged()?;
+        state.require_fitting_config()?;
         state.require_own_head_used()?;
         let mut files = companion_files(&state);
         let config = saved_config(&state, self.dtype)?;
@@ -48,8 +49,11 @@ impl Weights {
 }
 
 fn companion_files(state: &State) -> Vec<(String, Content)> {
-    let copy = |name: &String| (name.clone(), Content::CopyOf(state.folder.join(name)));
-    state.companions.iter().map(copy).collect()
+    state
+        .companions
+        .iter()
+        .map(|(name, file)| (name.clone(), Content::CopyOf(file.clone())))
+        .collect()
 }
 
 fn tensors(state: &State) -> Result<HashMap<String, Saved>> {

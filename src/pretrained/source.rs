@@ -10,6 +10,7 @@ use candle_core::{Error, Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::{Weights, lora};
+use crate::base::lock;
 
 const QUESTION: &str = "\0source";
 
@@ -35,6 +36,14 @@ impl Source {
         };
         let Answer(source, key) = wrapped.downcast_ref::<Answer>()?.clone();
         Some((source, key))
+    }
+
+    /// The weights that it is, or that it adapts.
+    pub fn weights(self) -> Option<Weights> {
+        match self {
+            Self::Weights(weights) => Some(weights),
+            Self::Lora(state) => lock(&state).weights.clone(),
+        }
     }
 
     pub fn is_asked_for(key: &str) -> bool {

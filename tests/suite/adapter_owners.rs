@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use candle_core::DType;
 use candle_fused::manual_seed;
-use candle_fused::pretrained::{Lora, LoraConfig, Weights};
+use candle_fused::pretrained::{Architecture, Lora, LoraConfig, Weights};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use serde_json::json;
@@ -35,6 +35,31 @@ fn the_base_is_not_saved_without_its_adapter() -> Result<()> {
     assert_error(Lora::new(lora.var_builder(), up()), "the base is another LoRA");
     drop((lora, model));
     assert_error(weights.save(&folder), "expected `Lora::merge` first");
+    TinyLm::new(&weights.var_builder())?.train(&weights.trainable()?, false)?;
+    Ok(weights.save(&folder)?)
+}
+
+#[test]
+fn an_adapter_in_the_folder_of_a_model_is_not_passed_over() -> Result<()> {
+    let folder = folder(false)?;
+    let (lora, model) = trained(&open(&folder)?, up())?;
+    lora.save(&folder)?;
+    assert_error(open(&folder), "it also has an adapter");
+    assert_eq!(adapted_logits(folder.path().join("model.safetensors"), &folder)?, model.logits()?);
+    Ok(())
+}
+
+#[test]
+fn a_head_that_a_saved_adapter_lacks_is_not_made_up() -> Result<()> {
+    let (folder, adapter) = (folder(false)?, tempfile::tempdir()?);
+    trained(&open(&folder)?, up())?.0.save(&adapter)?;
+    let head = |weights: Weights| {
+        let vb = Lora::load(weights.with_labels(&["a"]).var_builder(), &adapter)?.var_builder();
+        Architecture::new("TinyForClasses").head(&["score"], 1).declare(&vb);
+        candle_fused::linear(4, 1, vb.pp("score"))
+    };
+    assert_error(head(open(&folder)?), "neither the base nor the adapter has score.weight");
+    head(open(&folder)?.initialize(&["score"])?)?;
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use candle_fused::pretrained::Architecture;
 use candle_fused::{embedding, linear};
 use serde_json::json;
 
-use crate::pretrained::open;
+use crate::pretrained::{folder_of, open};
 use crate::support::{assert_error, values};
 use crate::table::device;
 use crate::tiny_lm::{self, HEAD, TABLE, TinyLm, folder, json_in, saved_logits};
@@ -120,6 +120,49 @@ fn a_declared_class_gets_its_prefix_its_head_and_its_name() -> Result<()> {
     let saved = safetensors::load(folder.path().join("model.safetensors"), &device())?;
     assert!(saved.contains_key(&format!("tiny.{TABLE}")) && !saved.contains_key(TABLE));
     assert_eq!(json_in(&folder, "config.json")["architectures"], json!(["TinyForClasses"]));
+    Ok(())
+}
+
+#[test]
+fn the_files_beside_the_weights_are_saved_after_their_folder_is_gone() -> Result<()> {
+    let (source, target) = (folder(false)?, tempfile::tempdir()?);
+    write(source.path(), "tokenizer.json", "{}")?;
+    let weights = open(&source)?;
+    drop(source);
+    for _ in 0..2 {
+        weights.save(&target)?;
+        assert_eq!(json_in(&target, "tokenizer.json"), json!({}));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_new_head_forgets_what_the_old_one_was_trained_for() -> Result<()> {
+    let folder = folder(false)?;
+    let config = json!({ "id2label": { "0": "a" }, "problem_type": "regression" });
+    let weights = open(&folder)?.with_config(config).with_labels(&["b"]).initialize(&["score"])?;
+    linear(4, 1, weights.var_builder().pp("score"))?;
+    weights.save(&folder)?;
+    assert_eq!(
+        json_in(&folder, "config.json"),
+        json!({ "id2label": { "0": "b" }, "label2id": { "b": 0 } })
+    );
+    Ok(())
+}
+
+#[test]
+fn a_tied_head_is_not_frozen_apart_from_its_table() -> Result<()> {
+    let mut tensors = tiny_lm::tensors(DType::F32);
+    tensors.insert(HEAD.into(), tensors[TABLE].clone());
+    let folder = folder_of(&tensors)?;
+    for weights in [
+        open(&folder)?.freeze(&["lm_head"])?,
+        open(&folder)?.freeze(&["*"])?.unfreeze(&["lm_head"])?,
+    ] {
+        assert_error(TinyLm::new(&weights.var_builder()), "picks lm_head.weight, which is tied to");
+    }
+    let weights = open(&folder)?.freeze(&["*"])?.unfreeze(&["embed_tokens"])?;
+    assert!(TinyLm::new(&weights.var_builder())?.head.weight().track_op());
     Ok(())
 }
 

@@ -78,6 +78,8 @@ def build(case: Case) -> tuple[Any, dict[str, list[int]]]:
         kind = getattr(transformers, case.reference)
         model = kind(kind.config_class(**copy.deepcopy(case.config)))
     shapes = {name: list(tensor.shape) for name, tensor in saved_tensors(model).items()}
+    if case.family == "bert_states":
+        shapes = {name: shape for name, shape in shapes.items() if not name.startswith("pooler")}
     if case.config.get("tie_word_embeddings") is False and case.family == "t5":
         shapes["lm_head.weight"] = shapes["shared.weight"]
     weights = {name: weight(name, shape) for name, shape in shapes.items()}
@@ -104,7 +106,8 @@ def inputs_of(case: Case) -> dict[str, Any]:
     if "bert" in case.family:
         ids[0, 3] = 0
     targets = (noise("targets", [2, 9]) * 14 + 15).long()
-    if case.family.endswith("_tokens"):
+    # Without a head, the states stand in for logits.
+    if case.family.endswith(("_tokens", "_states")):
         targets %= 3
     image = case.image
     if not hasattr(transformers, case.reference):
@@ -131,7 +134,7 @@ def logits_of(model: Any, case: Case, inputs: dict[str, Any]) -> Any:
         case "clip" | "clip_from_config":
             # The order of the draws is that of Candle's model, which starts with the image too.
             return model(ids, image).logits_per_text
-    return model(image) if image is not None else model(ids, attention_mask=mask).logits
+    return model(image) if image is not None else model(ids, attention_mask=mask)[0]
 
 
 def with_adapter(model: Any, case: Case, folder: Path) -> Any:

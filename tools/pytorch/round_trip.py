@@ -41,6 +41,8 @@ class Trip:
     # Whether the files have a head of their own, whatever the config says.
     own_head: bool = False
     dropout: float = 0.1
+    # Whether the files call LayerNorm's parameters gamma and beta.
+    old_names: bool = False
 
 
 QV, QUERY_VALUE, ROWS = ["q_proj", "v_proj"], ["query", "value"], [20, 3, 11]
@@ -62,6 +64,8 @@ TRIPS = {
     "bert-table": Trip("bert", QUERY_VALUE, modules_to_save=["word_embeddings"]),
     "bert-classes": Trip("bert-classes", QUERY_VALUE, "BertModel"),
     "bert-classes-from-mlm": Trip("bert-classes", ["query", "dense"], "BertForMaskedLM"),
+    "bert-states": Trip("bert-states", QUERY_VALUE, "BertForPreTraining", ["embeddings"]),
+    "bert-old-names": Trip("bert", QUERY_VALUE, modules_to_save=["LayerNorm"], old_names=True),
     "bert-tokens": Trip("bert-tokens", QUERY_VALUE, "BertModel"),
     "distilbert": Trip("distilbert", ["q_lin", "v_lin"]),
     "distilbert-classes": Trip("distilbert-classes", ["q_lin", "v_lin"], "DistilBertForMaskedLM"),
@@ -97,7 +101,12 @@ TRIPS = {
     "convnext": Trip("convnext-atto", ["fc"]),
     "mobilenetv4": Trip("mobilenetv4-small", ["classifier"]),
 }
-TASKS = {"CausalLM": "CAUSAL_LM", "SequenceClassification": "SEQ_CLS", "TokenClassification": "TOKEN_CLS"}
+TASKS = {
+    "CausalLM": "CAUSAL_LM",
+    "SequenceClassification": "SEQ_CLS",
+    "TokenClassification": "TOKEN_CLS",
+    "BertModel": "FEATURE_EXTRACTION",
+}
 
 
 def is_timm(case: Case) -> bool:
@@ -119,6 +128,11 @@ def save_source(trip: Trip, folder: Path) -> dict[str, Any]:
     tensors = load_file(folder / "model.safetensors")
     if trip.own_head:
         tensors["lm_head.weight"] = tensors.get("shared.weight", tensors.get("model.embed_tokens.weight"))
+    if trip.old_names:
+        tensors = {
+            key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+            for key, tensor in tensors.items()
+        }
     shapes = {key: list(tensor.shape) for key, tensor in tensors.items()}
     tensors |= {key: weight(key, shapes[key]).float() for key in shapes if tensors[key].is_floating_point()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -144,7 +158,9 @@ def load(trip: Trip, folder: Path, stage: str) -> Any:
         model, report = getattr(transformers, case.reference).from_pretrained(
             path, dtype=torch.float64, experts_implementation="eager", output_loading_info=True, **options
         )
-        if stage != "lora" and (report["missing_keys"] or model.config.architectures != [case.reference]):
+        # A model without a head keeps the one that it was pretrained with.
+        saved_class = trip.source if case.family == "bert_states" else case.reference
+        if stage != "lora" and (report["missing_keys"] or model.config.architectures != [saved_class]):
             raise ValueError(f"it names {model.config.architectures}, and lacks {report['missing_keys']}")
     return (
         peft.PeftModel.from_pretrained(model, folder / stage).base_model.model if stage == "lora" else model

@@ -242,6 +242,7 @@ CASES = {
     "bert-classes": Case(
         "bert_classes", "BertForSequenceClassification", BERT | CLASSES | {"classifier_dropout": 0.3}, True
     ),
+    "bert-states": Case("bert_states", "BertModel", BERT, True),
     "bert-tokens": Case("bert_tokens", "BertForTokenClassification", BERT | CLASSES, True),
     "distilbert-classes": Case(
         "distilbert_classes", "DistilBertForSequenceClassification", DISTILBERT | CLASSES, True

@@ -77,7 +77,7 @@ fn digest(sources: &Sources) -> String {
     hash.digest().to_string()
 }
 
-/// An edit must match in each file that its rule names, or in some file if it is for all.
+/// An edit must match in each file that its rule names, or in some file if it is for any or all.
 fn apply(rule: &Rule, sources: &mut Sources) {
     for &(find, replacement) in rule.edits {
         let mut changed = Vec::new();
@@ -93,7 +93,7 @@ fn apply(rule: &Rule, sources: &mut Sources) {
         }
         let missed = match rule.files {
             Files::Only(names) => names.iter().copied().find(|name| !changed.contains(name)),
-            Files::AllBut(_) => changed.is_empty().then_some("any file"),
+            Files::AnyOf(_) | Files::AllBut(_) => changed.is_empty().then_some("any file"),
         };
         if let Some(file) = missed {
             println!("cargo::error=the rule {:?} does not find {find:?} in {file}", rule.reason);

@@ -6,7 +6,7 @@ use candle_nn::{
     Activation, Conv2d, Conv2dConfig, Init, LayerNorm, Linear, VarBuilder, conv2d, layer_norm,
     linear, linear_b, ops,
 };
-use serde::{Deserialize, Deserializer, de};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use serde_json::{Value, json};
 
 use crate::configs::{Keys, Outcome, images};
@@ -15,10 +15,10 @@ use crate::mend::methods::*;
 use crate::mend::{dropping, fitted_positions, wide};
 
 /// The `config.json` of a model such as facebook/dinov2-small.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Config(Fields);
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Deserialize, Serialize)]
 struct Fields {
     hidden_size: usize,
     num_hidden_layers: usize,
@@ -78,6 +78,7 @@ impl Dinov2Model {
     /// Builds the model from weights under transformers' names.
     pub fn new(config: &Config, vb: VarBuilder) -> Result<Self> {
         architecture("Dinov2Model").declare(&vb);
+        crate::configs::declare(config, &vb);
         let (config, embeddings) = (&config.0, vb.pp("embeddings"));
         let (width, side) = (config.hidden_size, config.patch_size);
         let tokens = |count, name| {

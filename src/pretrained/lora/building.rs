@@ -37,6 +37,7 @@ impl Request<'_, '_> {
 impl State {
     pub(super) fn hand_out(&mut self, request: &Request) -> Result<Tensor> {
         let key = request.key;
+        self.require_not_new_by_chance(request)?;
         let original = self.borrow(request);
         let tensor = match self.table_of(key) {
             Some(table) if self.head_follows(request, &table)? => self.handed_out[&table].clone(),
@@ -54,6 +55,20 @@ impl State {
             self.require_rows_tied_as_in_peft()?;
         }
         Ok(tensor)
+    }
+
+    /// `with_labels` makes a head that the base lacks, for a saved adapter to fill.
+    fn require_not_new_by_chance(&self, request: &Request) -> Result<()> {
+        let Some((weights, key)) = weights_of(&request.base, request.key) else { return Ok(()) };
+        let mut weights = lock(&weights.state);
+        let key = weights.settle_name(&key);
+        let is_random = weights.is_new(&key) && !weights.is_named_as_new(&key);
+        require!(
+            CHECK,
+            !is_random || self.stored.is_none() || self.saved(request.key).is_some(),
+            "neither the base nor the adapter has {key}, expected it there or named in `Weights::initialize`"
+        );
+        Ok(())
     }
 
     fn borrow(&mut self, request: &Request) -> Result<Tensor> {

@@ -27,6 +27,8 @@ pub struct LoraConfig {
     pub(super) keeps_ties: bool,
     /// Whether it was read from a file that has no copy of a head that follows its table.
     pub(super) is_of_version_1: bool,
+    /// Whether it was read from a file whose keys lack the prefix of the base's.
+    pub(super) has_bare_keys: bool,
     /// The base model's name, and PEFT's name for its task.
     pub(super) base: Option<[String; 2]>,
 }
@@ -44,6 +46,7 @@ impl LoraConfig {
             is_rank_stabilized: false,
             keeps_ties: true,
             is_of_version_1: false,
+            has_bare_keys: false,
             base: None,
         }
     }
@@ -78,7 +81,8 @@ impl LoraConfig {
     }
 
     /// Names the base model and PEFT's `task_type`, such as `CAUSAL_LM`, in the saved config. With those,
-    /// transformers loads the adapter's folder like a model's.
+    /// transformers loads the adapter's folder like a model's. A model without a head needs `FEATURE_EXTRACTION`.
+    /// PEFT's format has no labels, so a classifier needs `num_labels` or `id2label` when it is loaded there.
     pub fn for_model(self, name_or_path: &str, task_type: &str) -> Self {
         Self { base: Some([name_or_path, task_type].map(str::to_owned)), ..self }
     }

@@ -4,6 +4,7 @@ mod building;
 mod config;
 mod disabling;
 mod merging;
+mod naming;
 mod peft;
 mod peft_config;
 mod state;

@@ -8,7 +8,7 @@ use candle_nn::{VarBuilder, VarMap};
 use serde_json::{Map, Value, json};
 
 use super::state::Own;
-use super::{Lora, State, peft_config};
+use super::{Lora, State, naming, peft_config};
 use crate::base::{lock, require};
 use crate::ops::adapter::CHECK;
 use crate::pretrained::files::{self, ADAPTER_CONFIG_FILE, ADAPTER_TENSORS_FILE, about};
@@ -35,7 +35,8 @@ impl<'a> Lora<'a> {
             };
             stored.insert(key.to_owned(), tensor);
         }
-        let config = peft_config::read(&folder.as_ref().join(ADAPTER_CONFIG_FILE), &stored)?;
+        let mut config = peft_config::read(&folder.as_ref().join(ADAPTER_CONFIG_FILE), &stored)?;
+        let stored = naming::named_as_in(&base.root(), &mut config, stored);
         let lora = Self::new(base, config).map_err(|error| about(folder.as_ref(), error))?;
         lock(&lora.state).set_stored(stored);
         Ok(lora)
@@ -81,7 +82,7 @@ struct Contents {
 
 impl State {
     fn saved_key(&self, key: &str) -> String {
-        format!("{PREFIX}{}", self.architecture.name_in_memory(key))
+        format!("{PREFIX}{}", self.name_in_peft(key))
     }
 
     /// Checked before the training, which would otherwise end in an adapter that PEFT cannot load.
@@ -201,7 +202,7 @@ impl State {
 
     fn saved_config(&self, contents: &Contents) -> Value {
         let config = &self.config;
-        let named = |key: &String| self.architecture.name_in_memory(layer_of(key));
+        let named = |key: &String| self.name_in_peft(layer_of(key));
         let adapted =
             self.adapters.iter().filter(|(_, adapter)| adapter.updates.low_rank.is_some());
         let adapted: Vec<String> = adapted.map(|(key, _)| named(key)).collect();
@@ -214,6 +215,8 @@ impl State {
                 Some((named(key), json!(adapter.updates.rows.as_ref()?.ids)))
             })
             .collect();
+        let whole: Vec<_> =
+            contents.modules_to_save.iter().map(|module| self.name_in_peft(module)).collect();
         json!({
             "peft_type": "LORA",
             "base_model_name_or_path": config.base.as_ref().map(|[name, _]| name),
@@ -224,7 +227,7 @@ impl State {
             "use_rslora": config.is_rank_stabilized,
             "bias": "none",
             "target_modules": targets,
-            "modules_to_save": (!contents.modules_to_save.is_empty()).then_some(&contents.modules_to_save),
+            "modules_to_save": (!whole.is_empty()).then_some(whole),
             "trainable_token_indices": (!tokens.is_empty()).then_some(tokens),
             "ensure_weight_tying": contents.has_tied_head,
         })

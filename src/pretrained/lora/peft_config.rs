@@ -74,6 +74,7 @@ pub(super) fn read(path: &Path, stored: &BTreeMap<String, Stored>) -> Result<Lor
         dropout: json["lora_dropout"].as_f64().unwrap_or(0.0) as f32,
         is_rank_stabilized: json["use_rslora"] == true,
         is_of_version_1,
+        has_bare_keys: false,
         keeps_ties: json["ensure_weight_tying"] == true || is_of_version_1,
         base: (json["base_model_name_or_path"].as_str().zip(json["task_type"].as_str()))
             .map(|(name, task)| [name, task].map(str::to_owned)),

@@ -2,6 +2,7 @@
 
 mod state;
 
+use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
@@ -64,8 +65,13 @@ impl Weights {
         require!(CHECK, !stored.is_empty(), "there are no tensors in {all:?}, expected some");
         let (folder, config) = (all[0].with_file_name(""), all[0].with_file_name(CONFIG_FILE));
         let config = config.is_file().then(|| files::read_json(&config)).transpose()?;
-        let companions = companions(&folder.as_path())?;
-        let state = State { folder, config, companions, stored, ..State::default() };
+        let open = |name: String| match File::open(folder.join(&name)) {
+            Ok(file) => Ok((name, Arc::new(file))),
+            Err(error) => Err(files::about(&folder.join(name), error)),
+        };
+        let companions =
+            companions(&folder.as_path())?.into_iter().map(open).collect::<Result<_>>()?;
+        let state = State { config, companions, stored, ..State::default() };
         Ok(Self { state: Arc::new(Mutex::new(state)), dtype, device: device.clone() })
     }
 
@@ -115,6 +121,14 @@ impl Weights {
         self
     }
 
+    /// Takes the place of the folder's `config.json` in what [`save`](Self::save) writes. Call it before the
+    /// model is built.
+    #[must_use]
+    pub fn with_config(self, config: serde_json::Value) -> Self {
+        lock(&self.state).config = Some(config);
+        self
+    }
+
     /// Lets a model that has no dropout train without it, though its config asks for some.
     #[must_use]
     pub fn allow_missing_dropout(self) -> Self {
@@ -130,7 +144,7 @@ impl Weights {
 
     /// The variables to optimize, once the model is built: all but frozen tensors and running statistics.
     pub fn trainable(&self) -> Result<VarMap> {
-        let (state, vars) = (lock(&self.state), VarMap::new());
+        let (mut state, vars) = (lock(&self.state), VarMap::new());
         require!(
             CHECK,
             !state.handed_out.is_empty(),
@@ -145,6 +159,7 @@ impl Weights {
             );
         }
         state.require_trainable()?;
+        state.loans.forget_dropped();
         for (key, tensor) in &state.handed_out {
             if tensor.is_variable() && !names::is_statistic(key) {
                 lock(vars.data()).insert(key.clone(), Var::from_tensor(tensor)?);

@@ -1,7 +1,8 @@
 //! Which tensors a model's files have, and what has become of each.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::fs::File;
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
@@ -20,11 +21,13 @@ pub(crate) const HEAD_KEY: &str = "lm_head.weight";
 
 #[derive(Default)]
 pub(crate) struct State {
-    pub folder: PathBuf,
     /// Read at the start, so that a damaged one is not first found after the training.
     pub config: Option<Value>,
-    /// The model's other files in `folder`.
-    pub companions: Vec<String>,
+    /// Whether a model has confirmed it, and why it does not describe that model.
+    pub is_config_in_use: bool,
+    pub config_fault: Option<String>,
+    /// The model's other files. They are held open, since their folder may be gone by the time of a save.
+    pub companions: Vec<(String, Arc<File>)>,
     pub stored: BTreeMap<String, Stored>,
     /// What the model was given.
     pub handed_out: BTreeMap<String, Tensor>,
@@ -48,7 +51,11 @@ impl State {
         let is_of_new_head = self.labels.is_some()
             && self.architecture.head_module(key).is_some()
             && !self.stored.contains_key(key);
-        is_of_new_head || self.new.iter().any(|pattern| names::within(pattern, key))
+        is_of_new_head || self.is_named_as_new(key)
+    }
+
+    pub fn is_named_as_new(&self, key: &str) -> bool {
+        self.new.iter().any(|pattern| names::within(pattern, key))
     }
 
     pub fn is_in_use(&self, key: &str) -> bool {
@@ -161,6 +168,17 @@ impl State {
             (own, _) => own.is_none(),
         };
         if is_tied {
+            let picks =
+                |pattern: &str| names::within(pattern, key) || names::within(pattern, &shared);
+            if let Some((pattern, is_frozen)) =
+                self.freezing.iter().rfind(|(pattern, _)| picks(pattern))
+            {
+                require!(
+                    CHECK,
+                    *is_frozen == self.is_frozen(&shared),
+                    "{pattern:?} picks {key}, which is tied to {shared}; expected that name in `freeze` or `unfreeze`"
+                );
+            }
             self.missing.remove(key);
             self.misshapen.remove(key);
             self.ties.insert(key.to_owned(), shared);
@@ -207,6 +225,7 @@ impl State {
 
     /// What would make the training differ from transformers', or the save fail after it.
     pub fn require_trainable(&self) -> Result<()> {
+        self.require_fitting_config()?;
         self.require_own_head_used()?;
         self.require_fitting_labels()?;
         let must_be_zero = self.architecture.lacks_dropout && !self.allows_missing_dropout;
@@ -215,6 +234,15 @@ impl State {
                 "{}: the config has {key} {rate}, expected 0 for a model that has no dropout here; `allow_missing_dropout` trains without it",
                 CHECK.0
             ),
+            None => Ok(()),
+        }
+    }
+
+    pub fn require_fitting_config(&self) -> Result<()> {
+        match &self.config_fault {
+            Some(fault) => {
+                bail!("{}: {fault}; expected `with_config` with the config to save", CHECK.0)
+            }
             None => Ok(()),
         }
     }

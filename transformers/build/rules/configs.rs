@@ -1,9 +1,82 @@
 //! Each `Config` is read through src/configs/, and gains the `extras` that it has no fields for.
 
-use super::Files::Only;
+use super::Files::{AnyOf, Only};
 use super::Rule;
 
+const READ_AS_CONFIG: &[&str] = &[
+    "qwen2",
+    "qwen3",
+    "mistral",
+    "mixtral",
+    "gemma",
+    "gemma3",
+    "phi3",
+    "gemma2",
+    "helium",
+    "olmo",
+    "olmo2",
+    "phi",
+    "qwen2_moe",
+    "qwen3_moe",
+    "smol/smollm3",
+    "stable_lm",
+    "starcoder2",
+    "bert",
+    "distilbert",
+    "modernbert",
+    "xlm_roberta",
+    "debertav2",
+    "t5",
+    "whisper/mod",
+    "vit",
+    "siglip",
+];
+
 pub const RULES: &[Rule] = &[
+    Rule {
+        reason: "A config is compared with its file as JSON",
+        files: AnyOf(READ_AS_CONFIG),
+        edits: &[
+            ("Deserialize)]", "Deserialize, serde::Serialize)]"),
+            ("Deserialize, Clone", "Deserialize, serde::Serialize, Clone"),
+            ("Deserialize, Debug, Clone", "Deserialize, serde::Serialize, Debug, Clone"),
+            ("Deserialize, Default", "Deserialize, serde::Serialize, Default"),
+            ("Deserialize, PartialEq", "Deserialize, serde::Serialize, PartialEq"),
+        ],
+    },
+    Rule {
+        reason: "The same",
+        files: Only(&["llama"]),
+        edits: &[
+            ("serde::Deserialize", "serde::Deserialize, serde::Serialize"),
+            ("pub struct Config {", "#[derive(serde::Serialize)] pub struct Config {"),
+            ("let wte =", "crate::configs::declare_llama(cfg, &vb); let wte ="),
+        ],
+    },
+    Rule {
+        reason: "A model tells its weights which config it has",
+        files: AnyOf(READ_AS_CONFIG),
+        edits: &[
+            ("let embed_tokens =", "crate::configs::declare(cfg, &vb); let embed_tokens ="),
+            (
+                "let word_embeddings =",
+                "crate::configs::declare::<Config>(&config, &vb); let word_embeddings =",
+            ),
+            ("let shared_vb =", "crate::configs::declare(cfg, &vb); let shared_vb ="),
+            ("let vb_v =", "crate::configs::declare(cfg, &vb); let vb_v ="),
+            ("let logit_scale = vb", "crate::configs::declare(cfg, &vb); let logit_scale = vb"),
+        ],
+    },
+    Rule {
+        reason: "The same",
+        files: Only(&["whisper/model"]),
+        edits: &[("let encoder =", "crate::configs::declare(&config, vb); let encoder =")],
+    },
+    Rule {
+        reason: "The same",
+        files: Only(&["clip/mod"]),
+        edits: &[("let text_model =", "crate::configs::declare_clip(c, &vs); let text_model =")],
+    },
     Rule {
         reason: "The new field",
         files: Only(&[
@@ -81,34 +154,7 @@ pub const RULES: &[Rule] = &[
     },
     Rule {
         reason: "A copy of the struct reads the keys once they are in order",
-        files: Only(&[
-            "qwen2",
-            "qwen3",
-            "mistral",
-            "mixtral",
-            "gemma",
-            "gemma3",
-            "phi3",
-            "gemma2",
-            "helium",
-            "olmo",
-            "olmo2",
-            "phi",
-            "qwen2_moe",
-            "qwen3_moe",
-            "smol/smollm3",
-            "stable_lm",
-            "starcoder2",
-            "bert",
-            "distilbert",
-            "modernbert",
-            "xlm_roberta",
-            "debertav2",
-            "t5",
-            "whisper/mod",
-            "vit",
-            "siglip",
-        ]),
+        files: Only(READ_AS_CONFIG),
         edits: &[(
             "pub struct Config { <...> }",
             r#"#[serde(try_from = "serde_json::Value")] pub struct Config { $1 }

@@ -74,15 +74,9 @@ pub const RULES: &[Rule] = &[
         edits: &[("padding..current_width - padding, ..", "padding..current_height - padding, ..")],
     },
     Rule {
-        reason: "The reference's resizing is bicubic, which only at the same size equals the nearest",
+        reason: "The reference's resizing is bicubic",
         files: Only(&["wuerstchen/diffnext"]),
-        edits: &[(
-            "effnet.interpolate2d( <...> )?;",
-            "match effnet.dims().get(2..) == xs.dims().get(2..) {
-                true => effnet.interpolate2d($1)?,
-                false => crate::mend::aligned_antialiased_bicubic(effnet, $1)?,
-            };",
-        )],
+        edits: &[("effnet.interpolate2d(", "crate::mend::aligned_antialiased_bicubic(effnet, ")],
     },
     Rule {
         reason: "Any stage may need windows. Stock pads the channels and the columns for them, and never crops",

@@ -55,6 +55,8 @@ pub struct Rule {
 /// Paths under `src/models` or `src`, without `.rs`.
 pub enum Files {
     Only(&'static [&'static str]),
+    /// An edit need match in only one of them.
+    AnyOf(&'static [&'static str]),
     /// It also leaves out the quantized models, which have no variables.
     AllBut(&'static [&'static str]),
 }
@@ -64,7 +66,7 @@ const ALL: Files = Files::AllBut(&[]);
 impl Files {
     pub fn include(&self, name: &str) -> bool {
         match self {
-            Self::Only(names) => names.contains(&name),
+            Self::Only(names) | Self::AnyOf(names) => names.contains(&name),
             Self::AllBut(names) => !names.contains(&name) && !name.contains("quantized"),
         }
     }

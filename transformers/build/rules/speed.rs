@@ -15,7 +15,6 @@ pub const RULES: &[Rule] = &[
             ),
             (".avg_pool2d(", ".mended_avg_pool2d("),
             (".upsample_nearest2d(", ".mended_nearest2d("),
-            (".interpolate2d(", ".mended_nearest2d("),
         ],
     },
     Rule {

@@ -332,7 +332,7 @@ pub(super) fn smollm3(keys: &mut Keys) -> Outcome {
     let (has_window, period) = (optional_window(keys)?, keys.size("no_rope_layer_interval")?);
     let rotates = |layer: u64| match keys.get("no_rope_layers").get(layer as usize) {
         Some(flag) => flag != 0,
-        None => (layer + 1) % period != 0,
+        None => !(layer + 1).is_multiple_of(period),
     };
     keys.require_layer_types(|layer| has_window && !rotates(layer))
 }

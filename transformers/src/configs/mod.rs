@@ -3,6 +3,7 @@
 //!
 //! Each `Config` of stock is deserialized through the `TryFrom` below, which first puts the keys in order.
 
+mod changes;
 mod decoders;
 mod encoders;
 mod keys;
@@ -11,17 +12,18 @@ mod rope;
 
 use candle::bail;
 use candle_nn::{Activation, Embedding};
+pub(crate) use changes::{declare, declare_clip, declare_llama};
 pub(crate) use keys::{Keys, Outcome};
 pub(crate) use multimodal::images;
 use rope::RopeScaling;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::models::*;
 
 /// What a `config.json` says and stock's `Config` has no field for. Deserializing fills it in. A struct
 /// literal takes `extras: Default::default()`, which is what stock assumes.
-#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Extras {
     pub(crate) model_type: Option<String>,

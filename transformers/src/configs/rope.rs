@@ -2,7 +2,7 @@
 
 use std::f64::consts::TAU;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::keys::{Keys, Outcome};
@@ -49,7 +49,7 @@ pub(super) fn take_plain(keys: &mut Keys, layer_type: &str, key: &str) -> Outcom
 }
 
 /// How a model slows its rotary embedding down, for a longer context.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(tag = "rope_type", rename_all = "lowercase")]
 pub enum RopeScaling {
     /// The dynamic kind acts only past `max_position_embeddings`.

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use anyhow::{Result, ensure};
 use candle::{DType, safetensors};
 use candle_fused_transformers::{evaluating, training};
-use candle_nn::pretrained::{Lora, LoraConfig, Weights};
+use candle_nn::pretrained::{Lora, LoraConfig, Weights, read_json};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, backward, gradcheck};
+use serde_json::json;
 
 use crate::fixture::{Fixture, device, folder, for_each, number};
 use crate::modes::assert_error;
@@ -97,6 +98,43 @@ fn a_saved_adapter_has_the_keys_and_settings_that_peft_writes() -> Result<()> {
     for (key, value) in config.as_object().unwrap() {
         let theirs = &peft_config[key];
         assert!(value == theirs || value.is_number() && value.as_f64() == theirs.as_f64(), "{key}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_config_that_was_changed_in_code_is_saved_with_the_change_or_refused() -> Result<()> {
+    for (name, key, value, is_saved) in [
+        ("bert", "num_hidden_layers", json!(1), true),
+        ("configs/qwen2", "tie_word_embeddings", json!(true), true),
+        ("configs/llama", "hidden_act", json!("silu"), true),
+        ("modernbert-classes", "classifier_pooling", json!("cls"), true),
+        ("dinov2", "layer_norm_eps", json!(0.5), true),
+        ("whisper", "encoder_layers", json!(1), true),
+        ("configs/mistral", "rope_parameters", json!({ "rope_theta": 7.0 }), false),
+    ] {
+        let (mut fixture, scratch) = (Fixture::read(name), tempfile::tempdir()?);
+        let (config, inputs) = (scratch.path().join("config.json"), fixture.inputs(DType::F32)?);
+        let mut tensors = fixture.tensors(DType::F32)?;
+        tensors.retain(|stored, _| key != "tie_word_embeddings" || stored != "lm_head.weight");
+        safetensors::save(&tensors, scratch.path().join("model.safetensors"))?;
+        std::fs::write(&config, fixture.config.to_string())?;
+        fixture.config[key] = value;
+        let open = || Weights::open(scratch.path(), DType::F32, &device());
+        let loss = |fixture: &Fixture, weights: &Weights| {
+            let mut model = ours::build(fixture, weights.var_builder())?;
+            number(&evaluating(|| fixture.loss_of(&mut model, &inputs))?)
+        };
+        let mut weights = open()?;
+        let in_memory = loss(&fixture, &weights)?;
+        if !is_saved {
+            assert_error(weights.trainable(), "expected `with_config`");
+            weights = open()?.with_config(fixture.config.clone());
+            loss(&fixture, &weights)?;
+        }
+        weights.save(scratch.path())?;
+        fixture.config = read_json(&config)?;
+        assert_eq!(loss(&fixture, &open()?)?, in_memory, "{name}");
     }
     Ok(())
 }

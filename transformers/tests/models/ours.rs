@@ -14,7 +14,8 @@ use as_in_stock::{of_images, parsed};
 
 pub const LABELS: [&str; 3] = ["a", "b", "c"];
 /// The families that only this file builds.
-pub const NOT_IN_STOCK: [&str; 9] = [
+pub const NOT_IN_STOCK: [&str; 10] = [
+    "bert_states",
     "bert_classes",
     "bert_tokens",
     "distilbert_classes",
@@ -30,6 +31,12 @@ pub fn build(fixture: &Fixture, vb: VarBuilder<'static>) -> Result<Model> {
     Ok(match fixture.family.as_str() {
         "bert_classes" => {
             let model = bert::BertForSequenceClassification::load(vb, &parsed(fixture)?, 3)?;
+            Box::new(move |Inputs { ids, mask, .. }| {
+                model.forward(ids, &ids.zeros_like()?, Some(mask))
+            })
+        }
+        "bert_states" => {
+            let model = bert::BertModel::load(vb, &parsed(fixture)?)?;
             Box::new(move |Inputs { ids, mask, .. }| {
                 model.forward(ids, &ids.zeros_like()?, Some(mask))
             })

@@ -7,23 +7,17 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use candle::{DType, Device, Module, Tensor, safetensors};
 use candle_fused_transformers::evaluating;
-use candle_fused_transformers::models::{bert, dinov2};
+use candle_fused_transformers::models::dinov2;
 use candle_nn::pretrained::{Weights, read_json};
 use candle_nn::{AdamW, Optimizer, no_grad};
 
 use crate::fixture::{Fixture, Inputs, Model};
 use crate::ours;
 
-/// `case` names a fixture of the same family, or an encoder without a head.
+/// `case` names a fixture of the same family, or DINOv2 without a head.
 fn build(case: &str, source: &Path, weights: &Weights) -> Result<Model> {
     let (config, vb) = (read_json(source.join("config.json"))?, weights.var_builder());
     Ok(match case {
-        "bert-states" => {
-            let model = bert::BertModel::load(vb, &serde_json::from_value(config)?)?;
-            Box::new(move |Inputs { ids, mask, .. }| {
-                model.forward(ids, &ids.zeros_like()?, Some(mask))
-            })
-        }
         "dinov2-states" => {
             let model = dinov2::Dinov2Model::new(&serde_json::from_value(config)?, vb)?;
             Box::new(move |inputs| model.forward(&inputs.image))
