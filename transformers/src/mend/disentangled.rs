@@ -1,8 +1,7 @@
 //! DeBERTa's scores between what a token is and where another lies.
 
-use candle::{D, DType, Result, Tensor, bail};
-
-use super::wide;
+use candle::{DType, Result, Tensor, bail};
+use candle_nn::{Embedding, ops};
 
 /// The table of distances from -span to span - 1, projected and scaled: `[1, heads, 2 span, size]`.
 pub struct Disentangled {
@@ -15,7 +14,7 @@ pub struct Disentangled {
 impl Disentangled {
     /// `bias[i, j] = q[i] · keys[span + d[i, j]] + k[j] · queries[span - d[j, i]]`, within the table's ends.
     pub fn bias(&self, q: &Tensor, k: &Tensor, distances: &Tensor) -> Result<Option<Tensor>> {
-        let len = q.dim(2)?;
+        let (batch, heads, len, _) = q.dims4()?;
         if k.dim(2)? != len || distances.elem_count() != len * len {
             bail!(
                 "debertav2: the relative positions are {:?}, expected {len} by {len}",
@@ -30,14 +29,15 @@ impl Disentangled {
             .as_ref()
             .map(|queries| term(k, queries, |i, j| (j, distances[j][i].saturating_neg())));
         let sum = match (to_position.transpose()?, to_content.transpose()?) {
-            (Some(first), Some(second)) => Some(candle_nn::ops::add(&first, &second)?),
+            (Some(first), Some(second)) => Some(ops::add(&first, &second)?),
             (first, second) => first.or(second),
         };
-        sum.map(|sum| sum.to_dtype(q.dtype())).transpose()
+        sum.map(|sum| ops::channels_first(&sum)?.reshape((batch, heads, len, len))).transpose()
     }
 }
 
-/// For each query and key, the product of the token and the distance that `pick` names.
+/// For each query and key, the product of the token and the distance that `pick` names:
+/// `[1, queries × keys, batch × heads]`.
 fn term(
     tokens: &Tensor,
     table: &Tensor,
@@ -49,10 +49,8 @@ fn term(
         (token * rows) as u32
             + distance.saturating_add(rows as i64 / 2).clamp(0, rows as i64 - 1) as u32
     });
-    // Far distances share a row, whose gradient is a long sum.
-    let products = tokens.broadcast_matmul(&table.t()?)?.to_dtype(wide(tokens.dtype()))?;
-    let picked = products
-        .flatten_from(2)?
-        .index_select(&Tensor::from_iter(places, tokens.device())?, D::Minus1)?;
-    picked.reshape((batch, heads, len, len))
+    // As a table with a column for each head, a pick copies a row, and backward sums rows in f32.
+    let products = tokens.broadcast_matmul(&table.t()?)?.reshape((1, batch * heads, len * rows))?;
+    let products = Embedding::new(ops::channels_last(&products)?.squeeze(0)?, batch * heads);
+    Tensor::from_iter(places, tokens.device())?.unsqueeze(0)?.apply(&products)
 }
