@@ -18,8 +18,10 @@ pub(super) const WEIGHTS_FILE: &str = "model.safetensors";
 pub(super) const INDEX_FILE: &str = "model.safetensors.index.json";
 /// Above the largest published index of shards. Parsed JSON takes many times its size.
 pub(super) const MAX_JSON_BYTES: u64 = 32 << 20;
+const MAX_JSON_VALUES: usize = 500_000;
 
-/// Reads a JSON file of a model's folder, such as its `config.json`, of at most 32 MiB. An error names the file.
+/// Reads a JSON file of a model's folder, such as its `config.json`, of at most 32 MiB and half a million
+/// values. An error names the file.
 pub fn read_json(path: impl AsRef<Path>) -> Result<Value> {
     parse_json(&read_small(path.as_ref())?, path.as_ref())
 }
@@ -36,6 +38,12 @@ pub(super) fn read_small(path: &Path) -> Result<Vec<u8>> {
 }
 
 pub(super) fn parse_json(bytes: &[u8], path: &Path) -> Result<Value> {
+    if bytes.iter().filter(|byte| b",[{".contains(byte)).count() > MAX_JSON_VALUES {
+        return Err(about(
+            path,
+            "it has more than half a million values, expected a config or an index",
+        ));
+    }
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
         .map_err(|error| about(path, format!("not valid JSON in UTF-8: {error}")))
 }

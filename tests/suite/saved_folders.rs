@@ -171,6 +171,8 @@ fn an_oversized_config_or_header_is_refused() -> Result<()> {
     let folder = folder(false)?;
     fs::File::create(folder.path().join("config.json"))?.set_len(1 << 36)?;
     assert_error(open(&folder), "config.json: it has more than 32 MiB");
+    write(folder.path(), "config.json", &format!("[{}0]", "{},".repeat(300_000)))?;
+    assert_error(open(&folder), "config.json: it has more than half a million values");
     fs::remove_file(folder.path().join("config.json"))?;
     fs::write(folder.path().join("model.safetensors"), (1u64 << 40).to_le_bytes())?;
     assert_error(open(&folder), "model.safetensors: damaged");

@@ -201,6 +201,11 @@ fn marked(encoding: &Encoding, parts: &[Range<usize>]) -> Marked {
 }
 
 fn text_of(path: &Path) -> Result<Option<String>> {
+    // Several times the largest published tokenizer.
+    const MAX_BYTES: u64 = 128 << 20;
+    if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
+        anyhow::bail!("{} has more than 128 MiB, expected a tokenizer's file", path.display());
+    }
     let read =
         || std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
     Ok(path
