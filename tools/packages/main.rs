@@ -6,6 +6,7 @@ use candle_transformers::models::qwen3::{Config, ModelForCausalLM};
 
 fn main() -> Result<()> {
     let config = Config {
+        extras: Default::default(),
         vocab_size: 8,
         hidden_size: 16,
         intermediate_size: 16,
