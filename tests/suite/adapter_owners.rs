@@ -267,8 +267,8 @@ fn any_sequence_of_calls_ends_in_an_error_or_in_the_model_that_is_in_memory() ->
     ];
     let mut successes = BTreeMap::new();
     for seed in 0..if cfg!(feature = "cuda") { 12 } else { 300 } {
-        manual_seed(seed);
         let (mut random, folder) = (StdRng::seed_from_u64(seed), folder(seed % 3 == 0)?);
+        manual_seed(seed);
         let mut user = User::new(folder.path().to_owned(), folder.path().to_owned())?;
         for _ in 0..25 {
             let action = ACTIONS[random.random_range(0..ACTIONS.len())];

@@ -108,14 +108,17 @@ fn a_table_that_trains_in_full_tells_peft_to_keep_its_head_tied() -> Result<()> 
 fn the_loss_from_an_adapted_head_is_that_of_its_logits_over_several_chunks() -> Result<()> {
     let folder = folder(false)?;
     for config in &configs()[..3] {
-        let (lora, model) = TinyLm::adapted(open(&folder)?.var_builder(), config.clone())?;
+        let (lora, model) = TinyLm::adapted(
+            Weights::open(&folder, DType::F64, &device())?.var_builder(),
+            config.clone(),
+        )?;
         model.train(&lora.trainable()?, false)?;
-        let hidden = Var::from_tensor(&random(8, &[600, 4], DType::F32))?;
+        let hidden = Var::from_tensor(&random(8, &[600, 4], DType::F64))?;
         let targets = Tensor::from_iter((0..600u32).map(|row| row % 7), &device())?;
         let chunked =
             CrossEntropy::new().forward_linear(&hidden, model.head.weight(), None, &targets)?;
         let whole = cross_entropy(&model.head.forward(&hidden)?, &targets)?;
-        assert_close(&values(&chunked), &values(&whole), 1e-5);
+        assert_close(&values(&chunked), &values(&whole), 1e-10);
         let [chunked, whole] = [backward(&chunked)?, backward(&whole)?];
         let mut vars = lora.trainable()?.data().lock().unwrap().clone();
         vars.retain(|key, _| !key.starts_with("model.up"));
@@ -123,7 +126,7 @@ fn the_loss_from_an_adapted_head_is_that_of_its_logits_over_several_chunks() -> 
             assert_close(
                 &values(chunked.get(var).unwrap()),
                 &values(whole.get(var).unwrap()),
-                1e-3,
+                1e-7,
             );
         }
     }

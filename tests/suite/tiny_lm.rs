@@ -32,8 +32,9 @@ pub fn tensors(dtype: DType) -> HashMap<String, Tensor> {
     ])
 }
 
-/// A folder whose config ties the head. The files may have another all the same.
+/// A folder whose config ties the head. The files may have another all the same. It also seeds the adapters.
 pub fn folder(has_own_head: bool) -> anyhow::Result<TempDir> {
+    candle_fused::manual_seed(0);
     let mut tensors = tensors(DType::F32);
     tensors.extend(has_own_head.then(|| (HEAD.into(), random(6, &[7, 4], DType::F32))));
     let folder = folder_of(&tensors)?;
