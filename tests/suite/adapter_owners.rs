@@ -12,9 +12,9 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 
 use crate::pretrained::open;
-use crate::support::{assert_close, assert_error};
+use crate::support::assert_error;
 use crate::table::device;
-use crate::tiny_lm::{TinyLm, adapted_logits, folder, json_in, saved_logits};
+use crate::tiny_lm::{TinyLm, adapted_logits, assert_same_logits, folder, json_in, saved_logits};
 
 fn up() -> LoraConfig {
     LoraConfig::new(&["up"]).rank(2)
@@ -88,7 +88,7 @@ fn one_of_two_adapters_merges_only_once_the_other_is_gone() -> Result<()> {
     drop(other);
     lora.merge()?;
     weights.save(&folder)?;
-    assert_close(&saved_logits(&folder)?, &expected, 1e-4);
+    assert_same_logits(&saved_logits(&folder)?, &expected);
     Ok(())
 }
 
@@ -145,7 +145,7 @@ fn sample(version: u32) -> PathBuf {
 fn the_samples_of_each_version_give_the_logits_that_they_were_saved_with() -> Result<()> {
     for adapter in [sample(1), sample(2)] {
         let expected: Vec<f64> = serde_json::from_value(json_in(&adapter, "logits.json"))?;
-        assert_close(&adapted_logits(sample(1).join("base"), &adapter)?, &expected, 1e-4);
+        assert_same_logits(&adapted_logits(sample(1).join("base"), &adapter)?, &expected);
     }
     Ok(())
 }
@@ -215,17 +215,17 @@ impl User {
             ("merge", Some(lora)) => {
                 let before = self.model.logits()?;
                 lora.merge()?;
-                assert_close(&self.model.logits().unwrap(), &before, 1e-3);
+                assert_same_logits(&self.model.logits().unwrap(), &before);
             }
             ("save adapter", Some(lora)) => {
                 lora.save(&target)?;
                 let loaded = adapted_logits(&self.source, &target).unwrap();
-                assert_close(&loaded, &self.model.logits().unwrap(), 1e-4);
+                assert_same_logits(&loaded, &self.model.logits().unwrap());
                 self.saved_adapter = Some(target);
             }
             ("save", _) => {
                 self.weights.save(&target)?;
-                assert_close(&saved_logits(&target).unwrap(), &self.model.logits().unwrap(), 1e-4);
+                assert_same_logits(&saved_logits(&target).unwrap(), &self.model.logits().unwrap());
                 self.source = target;
             }
             _ => return Ok(false),

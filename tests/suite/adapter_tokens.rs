@@ -11,7 +11,9 @@ use serde_json::json;
 use crate::pretrained::open;
 use crate::support::{assert_close, assert_error, random, values};
 use crate::table::device;
-use crate::tiny_lm::{self, HEAD, TABLE, TinyLm, adapted_logits, folder, json_in, saved_logits};
+use crate::tiny_lm::{
+    self, HEAD, TABLE, TinyLm, adapted_logits, assert_same_logits, folder, json_in, saved_logits,
+};
 
 fn configs() -> [LoraConfig; 6] {
     let (up, head) = (LoraConfig::new(&["up"]).rank(2), LoraConfig::new(&["lm_head"]).rank(2));
@@ -41,7 +43,7 @@ fn each_has_true_gradients_and_is_saved_merged_and_switched_off() -> Result<()> 
 
         let (weights, base) = (open(&folder)?, saved_logits(&folder)?);
         let (lora, model) = TinyLm::adapted(weights.var_builder(), config)?;
-        assert_close(&model.logits()?, &base, 1e-5);
+        assert_same_logits(&model.logits()?, &base);
         model.train(&lora.trainable()?, true)?;
         let tuned = model.logits()?;
         assert_ne!(tuned, base);
@@ -51,7 +53,7 @@ fn each_has_true_gradients_and_is_saved_merged_and_switched_off() -> Result<()> 
         assert_eq!(adapted_logits(&folder, &adapter)?, tuned);
         lora.merge()?;
         weights.save(&folder)?;
-        assert_close(&saved_logits(&folder)?, &tuned, 1e-3);
+        assert_same_logits(&saved_logits(&folder)?, &tuned);
     }
     Ok(())
 }

@@ -92,6 +92,13 @@ impl TinyLm {
     }
 }
 
+/// A logit near zero has the roundings of the large terms that it is the sum of.
+#[track_caller]
+pub fn assert_same_logits(found: &[f64], expected: &[f64]) {
+    let largest = expected.iter().fold(0.0, |largest, logit| logit.abs().max(largest));
+    approx::assert_abs_diff_eq!(found, expected, epsilon = 1e-5 * largest);
+}
+
 pub fn saved_logits(model: impl AsRef<Path>) -> Result<Vec<f64>> {
     TinyLm::new(&open(model)?.var_builder())?.logits()
 }
