@@ -13,7 +13,9 @@ import math
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -107,13 +109,21 @@ def is_tiny(case: Case) -> bool:
         return bool(kind(kind.config_class(**copy.deepcopy(case.config))).num_parameters() <= MOST_PARAMETERS)
 
 
+@contextmanager
+def in_f64_throughout() -> Iterator[None]:
+    with patch("torch.Tensor.float", torch.Tensor.double), patch("torch.float32", torch.float64):
+        yield
+
+
 def outcome(case: Case, usual_keys: set[str]) -> dict[str, Any]:
     """Without results if transformers refuses the config."""
     try:
         if not is_tiny(case):
             return {}
         model, shapes = build(case)
-        both_losses = losses(model, case, inputs_of(case))
+        # Gemma's norms and softmax would round to f32, which a saturated attention magnifies.
+        with in_f64_throughout() if case.family == "gemma3" else nullcontext():
+            both_losses = losses(model, case, inputs_of(case))
     except Exception:  # noqa: BLE001 - a bad config fails in any way
         return {}
     # In f64 that happens where a query sees no key.

@@ -80,10 +80,12 @@ impl SimpleBackend for Formula {
 
 fn results(fixture: &Fixture, other_keys: &BTreeSet<String>) -> Result<[f64; 4]> {
     let (vars, usual) = (VarMap::new(), fixture.shapes.keys().cloned().collect());
+    // Some variants saturate the attention, which magnifies roundings. Not all models take f64.
+    let dtype = if fixture.takes_options() { DType::F64 } else { DType::F32 };
     let backend = Formula(other_keys ^ &usual, vars.clone());
     let mut model =
-        ours::build(fixture, VarBuilder::from_backend(Box::new(backend), DType::F32, Device::Cpu))?;
-    let inputs = fixture.inputs(DType::F32)?;
+        ours::build(fixture, VarBuilder::from_backend(Box::new(backend), dtype, Device::Cpu))?;
+    let inputs = fixture.inputs(dtype)?;
     let held_out = number(&evaluating(|| fixture.loss_of(&mut model, &inputs))?)?;
     manual_seed(SEED);
     let loss = training(|| fixture.loss_of(&mut model, &inputs))?;
