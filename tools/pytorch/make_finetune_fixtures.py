@@ -1,4 +1,4 @@
-"""Writes transformers/tests/fixtures/finetune: a tiny chat model, and what transformers makes of it.
+"""Writes finetune/tests/fixtures: a tiny chat model, and what transformers makes of it.
 
 Given a built candle-finetune, it also trains the model in PyTorch on that command's batches.
 """
@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 from transformers.optimization import get_cosine_schedule_with_warmup
 
-FOLDER = ROOT / "transformers/tests/fixtures/finetune"
+FOLDER = ROOT / "finetune/tests/fixtures"
 MODEL, CHATS = FOLDER / "model", FOLDER / "chats.jsonl"
 SPECIAL = [
     "<s>",
@@ -27,7 +27,7 @@ SPECIAL = [
     "<|end_header_id|>",
     "<|eot_id|>",
 ]
-# As in transformers/tests/finetune/command.rs.
+# As in finetune/tests/finetune/command.rs.
 STEPS, LR, DECAY = 20, 0.02, 0.1
 FLAGS = f"--steps {STEPS} --lr {LR} --weight-decay {DECAY} --batch-size 2 --accumulate 2 --held-out 0"
 

@@ -99,7 +99,7 @@ def errors_of(model: Published, folder: Path) -> dict[str, float]:
         source = str(folder / "source")
     save_file(inputs, folder / "inputs")
     (folder / "job.json").write_text(json.dumps({"case": model.case, "source": source}))
-    command = "cargo test --quiet --package candle-fused-transformers --features cli-offline --test models"
+    command = "cargo test --quiet --package candle-fused-transformers --test models"
     environment = os.environ | {"PUBLISHED_MODEL_FOLDER": str(folder)}
     subprocess.run([*command.split(), "published", "--", "--ignored"], cwd=ROOT, env=environment, check=True)
     ours, exact = load_file(folder / "outputs"), output_of(model, source, torch.float64, inputs)

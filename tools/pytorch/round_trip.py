@@ -192,7 +192,7 @@ def main() -> None:
         for name, spec in specs.items():
             Path(scratch, name, "trip.json").write_text(json.dumps(spec))
         command = (
-            "cargo test --package candle-fused-transformers --features cli-offline --test models round_trip"
+            "cargo test --package candle-fused-transformers --test models round_trip"
         )
         subprocess.run(
             command.split(), cwd=ROOT, env=os.environ | {"ROUND_TRIP_FOLDER": scratch}, check=False

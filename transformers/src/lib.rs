@@ -14,8 +14,6 @@
 
 pub mod causal_lm;
 mod configs;
-#[cfg(feature = "data")]
-pub mod data;
 mod dinov2;
 mod heads;
 mod mend;

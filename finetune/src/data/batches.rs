@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::num::NonZeroUsize;
 
-use candle::{Device, Result, Tensor};
+use candle_core::{Device, Result, Tensor};
 
 use super::{Dataset, Example};
 

@@ -12,9 +12,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 use args::Args;
-use candle_fused_transformers::data::Example;
-use candle_nn::distributed::Group;
-use candle_nn::pretrained::Checkpoints;
+use candle_finetune::data::Example;
+use candle_fused::distributed::Group;
+use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
 use job::Job;
 use report::Report;

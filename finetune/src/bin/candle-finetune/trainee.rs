@@ -4,13 +4,13 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use candle::DType;
-use candle_fused_transformers::causal_lm::CausalLm;
-use candle_fused_transformers::data::{Batch, Example};
-use candle_fused_transformers::{evaluating, training};
-use candle_nn::distributed::Group;
-use candle_nn::pretrained::{Checkpoint, Checkpoints, Lora, LoraConfig, Weights};
-use candle_nn::{AdamW, Optimizer, ParamsAdamW, RngState, VarMap, gather_checks, no_grad};
+use candle_core::DType;
+use candle_finetune::causal_lm::CausalLm;
+use candle_finetune::data::{Batch, Example};
+use candle_fused::distributed::Group;
+use candle_fused::pretrained::{Checkpoint, Checkpoints, Lora, LoraConfig, Weights};
+use candle_fused::{AdamW, Optimizer, ParamsAdamW, RngState, VarMap, gather_checks, no_grad};
+use candle_fused::{evaluating, training};
 use serde_json::{Value, json};
 
 use crate::args::Precision;
@@ -33,9 +33,9 @@ impl<'a> Trainee<'a> {
     pub fn load(job: &'a Job, resumed: Option<&Checkpoint>) -> Result<Self> {
         let args = job.args;
         if !job.device.is_cpu() {
-            candle_nn::keep_freed_memory();
+            candle_fused::keep_freed_memory();
         }
-        candle_nn::manual_seed(args.seed);
+        candle_fused::manual_seed(args.seed);
         let dtype = if job.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
         let weights = Weights::open(&job.folder, dtype, &job.device)?;
         let adapt = |rank: u16| {
@@ -103,11 +103,14 @@ impl<'a> Trainee<'a> {
         // Dropout then depends on the step alone, and a checkpoint need not hold the stream.
         let group = self.job.group;
         group.manual_seed(self.job.args.seed);
-        candle_nn::set_rng_state(RngState { draws: (step as u64) << 32, ..candle_nn::rng_state() });
+        candle_fused::set_rng_state(RngState {
+            draws: (step as u64) << 32,
+            ..candle_fused::rng_state()
+        });
         let parts: Vec<Batch> = batches
             .into_iter()
             .flat_map(|batch| parts(self.job, batch))
-            .collect::<candle::Result<_>>()?;
+            .collect::<candle_core::Result<_>>()?;
         let mut mean = Mean::default();
         for part in &parts {
             let loss = gather_checks(|| {
@@ -168,7 +171,7 @@ impl<'a> Trainee<'a> {
         Ok(self.job.group.agree(saved)?)
     }
 
-    fn write(&self, checkpoints: &Checkpoints, step: usize) -> candle::Result<PathBuf> {
+    fn write(&self, checkpoints: &Checkpoints, step: usize) -> candle_core::Result<PathBuf> {
         checkpoints.save(step, &self.vars, &self.job.settings, |folder| {
             match &self.lora {
                 Some(lora) => {
@@ -184,12 +187,16 @@ impl<'a> Trainee<'a> {
         })
     }
 
-    fn loss(&mut self, batch: &Batch, checkpointing: bool) -> candle::Result<candle::Tensor> {
+    fn loss(
+        &mut self,
+        batch: &Batch,
+        checkpointing: bool,
+    ) -> candle_core::Result<candle_core::Tensor> {
         let products = match self.job.precision {
-            Precision::F32 => candle_nn::Precision::Full,
-            Precision::Mixed | Precision::Bf16 => candle_nn::Precision::Bf16,
+            Precision::F32 => candle_fused::Precision::Full,
+            Precision::Mixed | Precision::Bf16 => candle_fused::Precision::Bf16,
         };
-        candle_nn::with_precision(products, || {
+        candle_fused::with_precision(products, || {
             self.model.loss(&batch.inputs, &batch.targets, checkpointing)
         })
     }
@@ -199,7 +206,7 @@ impl<'a> Trainee<'a> {
 fn parts<'a>(
     job: &'a Job,
     examples: Vec<Example<'a>>,
-) -> impl Iterator<Item = candle::Result<Batch>> + 'a {
+) -> impl Iterator<Item = candle_core::Result<Batch>> + 'a {
     let own = examples[job.group.share_of(examples.len())].to_vec();
     Batch::parts(own, job.args.tokens_per_pass.get(), &job.device)
 }
@@ -212,7 +219,7 @@ struct Mean {
 }
 
 impl Mean {
-    fn add(&mut self, loss: &candle::Tensor, batch: &Batch) -> Result<()> {
+    fn add(&mut self, loss: &candle_core::Tensor, batch: &Batch) -> Result<()> {
         self.total += f64::from(loss.detach().to_dtype(DType::F32)?.to_scalar::<f32>()?)
             * batch.counted as f64;
         self.counted += batch.counted as f64;

@@ -2,8 +2,8 @@ use std::collections::HashMap;
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
-use candle::Device;
-use candle_fused_transformers::data::{Batch, Batches, Dataset, Encoder};
+use candle_core::Device;
+use candle_finetune::data::{Batch, Batches, Dataset, Encoder};
 
 use crate::{fixture, text_of};
 
@@ -194,7 +194,7 @@ fn each_epoch_has_every_example_once_in_a_new_order_with_little_padding() -> Res
     let parts = epoch(0, 0)
         .into_iter()
         .flat_map(|batch| Batch::parts(batch, 1000, &Device::Cpu))
-        .collect::<candle::Result<Vec<_>>>()?;
+        .collect::<candle_core::Result<Vec<_>>>()?;
     let total = |of: fn(&Batch) -> usize| parts.iter().map(of).sum::<usize>() as f64;
     assert!(total(|part| part.inputs.elem_count()) < 1.05 * total(|part| part.tokens));
     assert!(parts.len() > 50 && parts.iter().all(|part| part.inputs.elem_count() <= 1000));

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle::Device;
-use candle_fused_transformers::causal_lm::Config;
-use candle_fused_transformers::data::{Batches, Dataset, Encoder, Example};
-use candle_nn::distributed::Group;
-use candle_nn::optim::Schedule;
-use candle_nn::pretrained::{self, Checkpoint};
+use candle_core::Device;
+use candle_finetune::causal_lm::Config;
+use candle_finetune::data::{Batches, Dataset, Encoder, Example};
+use candle_fused::distributed::Group;
+use candle_fused::optim::Schedule;
+use candle_fused::pretrained::{self, Checkpoint};
 use serde_json::{Value, json};
 
 use crate::args::{Args, Decay, Precision};
@@ -171,10 +171,7 @@ fn device(name: Option<&str>, group: &Group) -> Result<Device> {
             Some(ordinal.context("--device is not cpu, cuda or cuda:N")?)
         }
     };
-    ensure!(
-        cfg!(feature = "cuda"),
-        "this build has no CUDA; install it with `--features cli,cuda`"
-    );
+    ensure!(cfg!(feature = "cuda"), "this build has no CUDA; install it with `--features cuda`");
     let device = ordinal.map_or_else(|| group.device(), Device::new_cuda)?;
     ensure!(device.is_cuda(), "there is no GPU");
     Ok(device)
