@@ -9,6 +9,7 @@ use candle_core::{D, Result, Tensor};
 use super::{Loss, Reduction};
 use crate::ops::cross_entropy::linear::linear_cross_entropy;
 use crate::ops::cross_entropy::{Options, cross_entropy};
+use crate::primitives::widened;
 
 /// `-sum(target * log_softmax(logits))` over the classes, as PyTorch's `CrossEntropyLoss`.
 ///
@@ -33,6 +34,7 @@ impl CrossEntropy {
             ignore_index: -100,
             smoothing: 0.0,
             weight: None,
+            is_unrounded: false,
         };
         Self { options, class_dim: Arc::new(D::Minus1) }
     }
@@ -62,6 +64,13 @@ impl CrossEntropy {
     #[must_use]
     pub fn weight(mut self, weight: Tensor) -> Self {
         self.options.weight = Some(weight);
+        self
+    }
+
+    /// Gives the loss of f16 or bf16 inputs in f32. In bf16, a loss between 4 and 8 would move in steps of 0.03.
+    #[must_use]
+    pub fn unrounded(mut self) -> Self {
+        self.options.is_unrounded = true;
         self
     }
 
@@ -105,6 +114,10 @@ impl fmt::Debug for CrossEntropy {
 impl Loss for CrossEntropy {
     fn forward(&self, logits: &Tensor, target: &Tensor) -> Result<Tensor> {
         let dim = self.class_dim.to_index(logits.shape(), "cross_entropy: class_dim of logits")?;
+        if self.options.is_unrounded {
+            let target = if target.dtype().is_float() { widened(target)? } else { target.clone() };
+            return cross_entropy(&widened(logits)?, &target, dim, &self.options);
+        }
         cross_entropy(logits, target, dim, &self.options)
     }
 }

@@ -234,6 +234,11 @@ impl<P: Rule> Driver<P> {
         self.groups[0].params = params;
     }
 
+    /// The schedule of the learning rate, which is constant unless one was set or loaded.
+    pub fn schedule(&self) -> Schedule {
+        self.run.schedule
+    }
+
     /// How many steps it has taken, without the skipped ones.
     pub fn steps(&self) -> usize {
         self.run.steps as usize

@@ -55,6 +55,16 @@ impl Schedule {
         Self { floor: factor, ..self }
     }
 
+    /// How many steps the warm-up takes.
+    pub fn warm_up_steps(&self) -> usize {
+        self.warm_up as usize
+    }
+
+    /// After how many steps the decay ends, if there is one.
+    pub fn steps(&self) -> Option<usize> {
+        (self.decay != Decay::Constant).then_some(self.total as usize)
+    }
+
     /// The factor of the step that follows `steps` others.
     pub fn factor(&self, steps: usize) -> f64 {
         let steps = steps as u64;

@@ -30,6 +30,7 @@ SPECIAL = [
 # As in finetune/tests/finetune/command.rs.
 STEPS, LR, DECAY = 20, 0.02, 0.1
 FLAGS = f"--steps {STEPS} --lr {LR} --weight-decay {DECAY} --batch-size 2 --accumulate 2 --held-out 0"
+FLAGS += " --skip-refused"
 
 
 def write_model() -> None:
@@ -57,6 +58,8 @@ def write_model() -> None:
 def masks() -> dict[str, Any]:
     tokenizer, found = AutoTokenizer.from_pretrained(MODEL), {}
     for path in sorted((FOLDER / "templates").iterdir()):
+        if "endgeneration" not in path.read_text():
+            continue
         options = {"chat_template": path.read_text(), "return_assistant_tokens_mask": True}
         chats = map(json.loads, CHATS.read_text().splitlines())
         encoded = [

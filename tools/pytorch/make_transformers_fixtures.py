@@ -1,4 +1,4 @@
-"""Writes transformers/tests/fixtures: the loss and gradients of tiny models in transformers and timm.
+"""Writes the fixtures of the models: the loss and gradients of tiny models in transformers and timm.
 
 The models run in f64 and in training mode, with the crate's dropout masks. Their weights come from a
 formula that the tests share, so a fixture holds only shapes, and two numbers for each gradient.
@@ -23,7 +23,7 @@ from cargo import ROOT
 from reference import dropout
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers_cases import CASES, CONFIG_CASES, PEFT_CASES, Case
+from transformers_cases import CASES, DECODER_CASES, PEFT_CASES, Case
 
 FOLDER = ROOT / "transformers/tests/fixtures"
 SEED = 7
@@ -42,7 +42,7 @@ TABLE = table()
 
 
 def noise(name: str, shape: list[int]) -> Tensor:
-    """As `noise` in transformers/tests/models/fixture.rs."""
+    """As `noise` in tools/fixtures/src/weights.rs."""
     start = 0
     for byte in name.encode():
         start = (start * 257 + byte) % PERIOD
@@ -195,7 +195,7 @@ def fixture(name: str, case: Case) -> dict[str, Any]:
     statistics = {key: summary(key, value) for key, value in model.named_buffers() if "running_" in key}
     return {
         "family": case.family,
-        "config": json.loads(model.config.to_json_string()) if name in CONFIG_CASES else case.config,
+        "config": json.loads(model.config.to_json_string()) if name in DECODER_CASES else case.config,
         "padded": case.padded,
         "has_adapter": case.lora is not None,
         "ids": inputs["ids"].tolist(),
@@ -211,10 +211,11 @@ def fixture(name: str, case: Case) -> dict[str, Any]:
 
 
 def main() -> None:
-    cases = CASES | CONFIG_CASES | PEFT_CASES
+    cases = CASES | DECODER_CASES | PEFT_CASES
     for name in sys.argv[1:] or cases:
         text = json.dumps(fixture(name, cases[name]), separators=(",", ":"), allow_nan=False)
-        (FOLDER / f"{name}.json").write_text(text + "\n")
+        folder = ROOT / "finetune/tests/fixtures" if name in DECODER_CASES else FOLDER
+        (folder / f"{name}.json").write_text(text + "\n")
 
 
 if __name__ == "__main__":

@@ -301,24 +301,58 @@ CASES = {
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 ODD_LLAMA = {"head_dim": 12, "hidden_act": "gelu", "attention_bias": True, "mlp_bias": True}
-# For `CausalLm` alone. These fixtures have the config as today's transformers writes it.
-CONFIG_CASES = {
-    "configs/llama": Case("llama", "LlamaForCausalLM", DECODER | ODD_LLAMA | {"rope_scaling": LLAMA3}),
-    "configs/llama-yarn": Case("llama", "LlamaForCausalLM", DECODER | DROPPING | {"rope_scaling": YARN}),
-    "configs/qwen2": Case("qwen2", "Qwen2ForCausalLM", QWEN | {"head_dim": 4, "rope_scaling": YARN}),
-    "configs/qwen3": Case("qwen3", "Qwen3ForCausalLM", QWEN | TIED | {"head_dim": 16, "rope_scaling": YARN}),
-    "configs/mistral": Case("mistral", "MistralForCausalLM", DECODER | TIED | {"rope_scaling": LINEAR}),
-    "configs/mixtral": Case("mixtral", "MixtralForCausalLM", MIXTRAL | {"rope_scaling": LLAMA3}),
-    "configs/gemma": Case("gemma", "GemmaForCausalLM", GEMMA),
-    "configs/gemma3": Case(
+# For candle-finetune's `CausalLm`. These fixtures have the config as today's transformers writes it.
+DECODER_CASES = {
+    "decoders/llama": Case("llama", "LlamaForCausalLM", DECODER | ODD_LLAMA | {"rope_scaling": LLAMA3}),
+    "decoders/llama-yarn": Case("llama", "LlamaForCausalLM", DECODER | DROPPING | {"rope_scaling": YARN}),
+    "decoders/qwen2": Case("qwen2", "Qwen2ForCausalLM", QWEN | {"head_dim": 4, "rope_scaling": YARN}),
+    "decoders/qwen3": Case("qwen3", "Qwen3ForCausalLM", QWEN | TIED | {"head_dim": 16, "rope_scaling": YARN}),
+    "decoders/mistral": Case("mistral", "MistralForCausalLM", DECODER | TIED | {"rope_scaling": LINEAR}),
+    "decoders/mixtral": Case("mixtral", "MixtralForCausalLM", MIXTRAL | {"rope_scaling": LLAMA3}),
+    "decoders/gemma": Case("gemma", "GemmaForCausalLM", GEMMA),
+    "decoders/gemma3": Case(
         "gemma3",
         "Gemma3ForCausalLM",
         GEMMA3 | {"num_key_value_heads": 2, "sliding_window": 3, "rope_scaling": LINEAR},
     ),
-    "configs/phi3": Case(
+    "decoders/phi3": Case(
         "phi3",
         "Phi3ForCausalLM",
         DECODER | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 16},
+    ),
+    "decoders/phi4-mini": Case(
+        "phi3",
+        "Phi3ForCausalLM",
+        DECODER
+        | {"num_attention_heads": 2, "partial_rotary_factor": 0.5, "resid_pdrop": 0.1}
+        | {"rope_scaling": LONGROPE, "original_max_position_embeddings": 6},
+    ),
+    "decoders/smollm3": Case(
+        "smollm3",
+        "SmolLM3ForCausalLM",
+        DECODER
+        | DROPPING
+        | {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3, "rope_scaling": YARN},
+    ),
+    "decoders/gemma2": Case(
+        "gemma2",
+        "Gemma2ForCausalLM",
+        GEMMA3 | {"sliding_window": 3, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    ),
+    "decoders/gemma3-vision": Case(
+        "gemma3",
+        "Gemma3ForConditionalGeneration",
+        {
+            "text_config": GEMMA3 | {"sliding_window": 3, "rope_scaling": LINEAR},
+            "vision_config": SIZES | {"image_size": 4, "patch_size": 2, "num_hidden_layers": 1},
+            "mm_tokens_per_image": 1,
+        },
+    ),
+    "decoders/olmo2": Case("olmo2", "Olmo2ForCausalLM", DECODER | DROPPING | {"attention_bias": True}, True),
+    "decoders/qwen3-moe": Case(
+        "qwen3_moe",
+        "Qwen3MoeForCausalLM",
+        DECODER | EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 24, "head_dim": 8},
     ),
 }
 

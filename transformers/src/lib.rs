@@ -12,7 +12,6 @@
 //! The build script finds the source of candle-transformers 0.11.1 where Cargo has put it, checks it, and
 //! edits a copy. The README says which models are tested, and where they differ from stock.
 
-pub mod causal_lm;
 mod configs;
 mod dinov2;
 mod heads;

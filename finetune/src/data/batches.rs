@@ -80,22 +80,27 @@ pub struct Batch {
 impl Batch {
     /// Cuts `examples` into batches of at most `max_tokens` with their padding, or of one example.
     pub fn parts<'a>(
-        mut examples: Vec<Example<'a>>,
+        examples: Vec<Example<'a>>,
         max_tokens: usize,
         device: &'a Device,
     ) -> impl Iterator<Item = Result<Self>> + 'a {
-        examples.sort_by_key(|example| Reverse(example.len()));
-        let mut done = 0;
-        std::iter::from_fn(move || {
-            let width = examples.get(done)?.len() - 1;
-            let part = &examples
-                [done..examples.len().min(done.saturating_add((max_tokens / width).max(1)))];
-            done += part.len();
-            Some(Self::padded(part, width, device))
-        })
+        Self::groups(examples, max_tokens).into_iter().map(|group| Self::padded(&group, device))
     }
 
-    fn padded(examples: &[Example], width: usize, device: &Device) -> Result<Self> {
+    /// The examples of each of those batches.
+    pub(crate) fn groups(mut examples: Vec<Example>, max_tokens: usize) -> Vec<Vec<Example>> {
+        examples.sort_by_key(|example| Reverse(example.len()));
+        let (mut groups, mut rest) = (Vec::new(), &examples[..]);
+        while let Some(longest) = rest.first() {
+            let count = (max_tokens / (longest.len() - 1)).clamp(1, rest.len());
+            groups.push(rest[..count].to_vec());
+            rest = &rest[count..];
+        }
+        groups
+    }
+
+    pub(crate) fn padded(examples: &[Example], device: &Device) -> Result<Self> {
+        let width = examples.iter().map(|example| example.len() - 1).max().unwrap_or(0);
         let (mut inputs, mut targets) = (Vec::new(), Vec::new());
         for (rows, example) in (1..).zip(examples) {
             inputs.extend(&example.tokens()[..example.len() - 1]);

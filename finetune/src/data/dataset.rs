@@ -1,17 +1,15 @@
 //! The examples of a file, as tokens.
 
-use std::io::Read;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::Encoder;
 use super::batches::shuffled;
-use super::encoder::Marked;
-use super::files::{Source, each_piece};
-use super::records::Record;
+use super::reading::{Findings, Reader};
+use super::template::on_large_stack;
 
 /// The bit of a stored token that says it is to be learnt.
 const COUNTS: u32 = 1 << 31;
@@ -25,6 +23,8 @@ pub struct Dataset {
     pub too_long: usize,
     /// How many records were left out, since they had nothing to learn within that length.
     pub left_out: usize,
+    /// What the file has turned out to hold.
+    pub findings: Findings,
 }
 
 /// Two or more tokens, of which some after the first are to be learnt.
@@ -53,11 +53,59 @@ impl Example<'_> {
 
 impl Dataset {
     /// Reads plain text, JSON Lines or a JSON array. An error names the line of the record that caused it.
+    /// A record that cannot be learnt as it is meant is refused, such as a reply that the template does not print whole.
     pub fn read(path: &Path, encoder: &Encoder, max_length: usize) -> Result<Self> {
+        Self::read_with(path, encoder, max_length, false)
+    }
+
+    /// The same, but refused records are left out, and counted in [`findings`](Self::findings).
+    pub fn read_skipping(path: &Path, encoder: &Encoder, max_length: usize) -> Result<Self> {
+        Self::read_with(path, encoder, max_length, true)
+    }
+
+    fn read_with(
+        path: &Path,
+        encoder: &Encoder,
+        max_length: usize,
+        skips_refused: bool,
+    ) -> Result<Self> {
         ensure!(max_length >= 2, "the length of an example is {max_length}, expected 2 or more");
-        let mut reader = Reader { encoder, max_length, tokens: Vec::new(), read: Self::default() };
-        reader.file(path).with_context(|| format!("cannot train on {}", path.display()))?;
-        Ok(Self { tokens: Arc::new(reader.tokens), ..reader.read })
+        let read = || {
+            let (mut tokens, mut examples) = (Vec::new(), Vec::new());
+            let take = |example: &[(u32, bool)]| {
+                examples.push(tokens.len()..tokens.len() + example.len());
+                tokens.extend(
+                    example.iter().map(|&(id, counts)| if counts { id | COUNTS } else { id }),
+                );
+            };
+            let findings = Findings::default();
+            let mut reader = Reader {
+                encoder,
+                max_length,
+                skips_refused,
+                take,
+                findings,
+                too_long: 0,
+                left_out: 0,
+            };
+            reader.file(path)?;
+            let Reader { findings, too_long, left_out, .. } = reader;
+            Self { tokens: Arc::new(tokens), examples, too_long, left_out, findings }
+                .unless_empty(max_length)
+        };
+        on_large_stack(read).with_context(|| format!("cannot train on {}", path.display()))
+    }
+
+    fn unless_empty(self, max_length: usize) -> Result<Self> {
+        match &self.findings.first_refusal {
+            _ if !self.is_empty() => Ok(self),
+            _ if self.too_long > 0 => {
+                bail!("no record has anything to learn within its first {max_length} tokens")
+            }
+            Some(refusal) => bail!("every record was refused, and the first at {refusal}"),
+            None if self.left_out > 0 => bail!("no record has anything to learn"),
+            None => bail!("it is empty"),
+        }
     }
 
     /// How many examples there are.
@@ -98,84 +146,5 @@ impl Dataset {
 
     pub(super) fn example(&self, at: usize) -> Example<'_> {
         Example(&self.tokens[self.examples[at].clone()])
-    }
-}
-
-struct Reader<'a> {
-    encoder: &'a Encoder,
-    max_length: usize,
-    tokens: Vec<u32>,
-    read: Dataset,
-}
-
-impl Reader<'_> {
-    fn file(&mut self, path: &Path) -> Result<()> {
-        match Source::open(path)? {
-            (source, true) => source.each_record(|object| self.record(Record::new(&object)?))?,
-            (source, false) => {
-                self.text(source, |piece| piece.replace("\r\n", "\n").replace('\r', "\n"))?;
-            }
-        }
-        let Dataset { too_long, .. } = self.read;
-        ensure!(
-            too_long == 0 || !self.read.is_empty(),
-            "no record has anything to learn within its first {} tokens",
-            self.max_length
-        );
-        ensure!(!self.read.is_empty(), "it is empty");
-        Ok(())
-    }
-
-    fn record(&mut self, record: Record) -> Result<()> {
-        match record {
-            Record::Text(text) => {
-                let examples = self.text(text.as_bytes(), str::to_owned)?;
-                self.read.too_long += usize::from(examples > 1);
-                self.read.left_out += usize::from(examples == 0);
-            }
-            Record::Completion { prompt, completion } => {
-                self.example(self.encoder.completion(&prompt, &completion, self.max_length)?)
-            }
-            Record::Chat(chat) => self.example(self.encoder.chat(&chat, self.max_length)?),
-        }
-        Ok(())
-    }
-
-    fn example(&mut self, mut tokens: Marked) {
-        self.read.too_long += usize::from(tokens.len() > self.max_length);
-        tokens.truncate(self.max_length);
-        if !tokens.iter().skip(1).any(|&(_, counts)| counts) {
-            self.read.left_out += 1;
-            return;
-        }
-        let start = self.tokens.len();
-        self.tokens
-            .extend(tokens.iter().map(|&(id, counts)| if counts { id | COUNTS } else { id }));
-        self.read.examples.push(start..self.tokens.len());
-    }
-
-    /// Adds a text as examples that each start with the last token of the one before, and returns how many.
-    fn text(&mut self, text: impl Read, tidy: impl Fn(&str) -> String) -> Result<usize> {
-        let (start, mut is_blank) = (self.tokens.len(), true);
-        self.tokens.extend(self.encoder.start);
-        each_piece(text, |piece| {
-            is_blank &= piece.trim().is_empty();
-            self.tokens.extend(
-                self.encoder.tokenize(&tidy(piece))?.get_ids().iter().map(|id| id | COUNTS),
-            );
-            Ok(())
-        })?;
-        if is_blank {
-            self.tokens.truncate(start);
-            return Ok(0);
-        }
-        let end_token = self.encoder.end.map(|end| end | COUNTS);
-        self.tokens.extend(end_token.filter(|end| self.tokens.last() != Some(end)));
-        let (end, known) = (self.tokens.len(), self.read.len());
-        let starts = (start..end.saturating_sub(1)).step_by(self.max_length - 1);
-        self.read
-            .examples
-            .extend(starts.map(|first| first..end.min(first.saturating_add(self.max_length))));
-        Ok(self.read.len() - known)
     }
 }

@@ -1,16 +1,18 @@
 //! A model's tokenizer and chat template, and which tokens of a record are to be learnt.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use jiff::civil::Date;
-use minijinja::context;
-use serde_json::Value;
+use serde_json::json;
 use tokenizers::{Encoding, Tokenizer};
 
-use super::records::{Chat, field, is_reply};
-use super::template::Template;
+use super::chat::{Chat, Message, Teacher, shared_start};
+use super::model_files::ModelFiles;
+use super::template::{Template, on_large_stack};
+use super::tokenizer;
 
 /// What is further into a record than this many bytes for each token of an example is not tokenized.
 const BYTES_PER_TOKEN: usize = 64;
@@ -21,12 +23,17 @@ pub(super) type Marked = Vec<(u32, bool)>;
 /// Turns text and chats into the tokens that transformers would.
 pub struct Encoder {
     tokenizer: Tokenizer,
+    /// Whether transformers changes the tokenizer that is in `tokenizer.json`.
+    pub(super) is_rebuilt: bool,
     /// An error here matters only if there are chats.
     template: Result<Template, String>,
+    /// For chats with tools, if the model has one for them.
+    tool_template: Option<Result<Template, String>>,
+    /// The source that takes the place of the model's own templates.
+    given_template: Option<String>,
     /// What the tokenizer puts before a text.
     pub(super) start: Option<u32>,
     pub(super) end: Option<u32>,
-    end_of_turn: Option<u32>,
     stops: Vec<u32>,
 }
 
@@ -34,57 +41,40 @@ impl Encoder {
     /// Reads the tokenizer's files in a model's folder. `chat_template` takes the place of the model's own.
     /// Some templates print the date, which is `today`, as in `2026-01-31`.
     pub fn read(folder: &Path, chat_template: Option<&str>, today: &str) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let json = text_of(&path)?
-            .with_context(|| format!("{} has no tokenizer.json", folder.display()))?;
-        let unusable = |error| anyhow!("cannot use {}: {error}", path.display());
-        let mut tokenizer = Tokenizer::from_bytes(json).map_err(unusable)?;
-        // Some files ask for these, which would cut the text short or train on padding.
-        tokenizer.with_truncation(None).map_err(unusable)?.with_padding(None);
-        let files = ["tokenizer_config", "special_tokens_map", "generation_config", "config"];
-        let [settings, older, generation, config] =
-            files.map(|name| json_of(&folder.join(name).with_extension("json")));
-        let (settings, older, generation, config) = (settings?, older?, generation?, config?);
+        let (files, today) = (ModelFiles::read(folder)?, today.parse()?);
+        on_large_stack(|| Self::new(&files, chat_template, today))
+    }
 
-        let mut tokens = special_tokens(&older);
-        tokens.extend(special_tokens(&settings));
-        let named_end = tokens.iter().rfind(|(name, _)| name == "eos_token");
+    fn new(files: &ModelFiles, given_template: Option<&str>, today: Date) -> Result<Self> {
+        let ((tokenizer, is_rebuilt), tokens) = (tokenizer::read(files)?, files.named_tokens());
+        let (source, tool_source) = match given_template {
+            Some(source) => (Some(source.to_owned()), None),
+            None => (files.chat_template("default")?, files.chat_template("tool_use")?),
+        };
+        let compile = |source: String| {
+            Template::new(&source, &tokens, today).map_err(|error| error.to_string())
+        };
+        let lacking = "the model has no chat template; pass a --chat-template, or use an instruction-tuned model";
+
+        let first_of = |adds_tokens: bool| match tokenizer.encode("a", adds_tokens) {
+            Ok(encoding) => Ok(encoding.get_ids().first().copied()),
+            Err(error) => Err(anyhow!("cannot use the tokenizer: {error}")),
+        };
+        let (with, without) = (first_of(true)?, first_of(false)?);
+        let named_end = tokens.iter().find(|(name, _)| name == "eos_token");
         let named_end = named_end.and_then(|(_, token)| tokenizer.token_to_id(token));
-        let stops: Vec<u32> = named_end
-            .into_iter()
-            .chain([&generation, &config].into_iter().flat_map(end_ids))
-            .collect();
-        let source = match chat_template {
-            Some(source) => Some(source.to_owned()),
-            None => {
-                text_of(&folder.join("chat_template.jinja"))?.or_else(|| template_in(&settings))
-            }
-        };
-        let today: Date = today.parse()?;
-        let template = match source {
-            Some(source) => {
-                Template::new(&source, tokens, today).map_err(|error| error.to_string())
-            }
-            None => Err(
-                "the model has no chat template; give it one, or use an instruction-tuned model"
-                    .to_owned(),
-            ),
-        };
-        let [with, without] =
-            [true, false].map(|adds| tokenizer.encode("a", adds).map_err(unusable));
-        let (with, without) =
-            (with?.get_ids().first().copied(), without?.get_ids().first().copied());
-        let start = with.filter(|_| with != without);
+        let stops: Vec<u32> = named_end.into_iter().chain(files.end_ids()).collect();
         let mut encoder = Self {
-            tokenizer,
-            template,
-            start,
+            is_rebuilt,
+            template: source.map_or(Err(lacking.to_owned()), compile),
+            tool_template: tool_source.map(compile),
+            given_template: given_template.map(str::to_owned),
+            start: with.filter(|_| with != without),
             end: stops.first().copied(),
-            end_of_turn: None,
             stops,
+            tokenizer,
         };
-        encoder.end_of_turn = encoder.find_end_of_turn();
-        encoder.stops.extend(encoder.end_of_turn);
+        encoder.stops.extend(encoder.find_end_of_turn());
         encoder.stops.sort_unstable();
         encoder.stops.dedup();
         Ok(encoder)
@@ -100,14 +90,54 @@ impl Encoder {
         self.tokenizer.decode(tokens, false).map_err(|error| anyhow!("{error}"))
     }
 
-    /// The special token that the template puts right after a reply, if there is one.
+    /// Whether a token was added to the learnt vocabulary, as those of a template are.
+    pub fn is_added(&self, token: u32) -> bool {
+        self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token)
+    }
+
+    /// Makes a saved model in `folder`, which has the tokenizer's files already, print chats as this encoder
+    /// does, and stop at each token that ends a reply. A base model's files lack that of its template.
+    pub fn save_changes(&self, folder: &Path) -> Result<()> {
+        if let Some(source) = &self.given_template {
+            std::fs::write(folder.join("chat_template.jinja"), source)?;
+            let for_tools = folder.join("additional_chat_templates/tool_use.jinja");
+            if for_tools.is_file() {
+                std::fs::remove_file(for_tools)?;
+            }
+        }
+        let mut config = ModelFiles::read(folder)?.generation_config;
+        let known = &config["eos_token_id"];
+        if self.stops.iter().all(|&stop| {
+            *known == stop || known.as_array().is_some_and(|all| all.contains(&stop.into()))
+        }) {
+            return Ok(());
+        }
+        config["eos_token_id"] = json!(self.stops);
+        // With this key, transformers would take the model's config in its place.
+        config.as_object_mut().map(|config| config.remove("_from_model_config"));
+        Ok(std::fs::write(folder.join("generation_config.json"), format!("{config:#}\n"))?)
+    }
+
+    /// The special token with which the template ends a reply, if there is one.
     fn find_end_of_turn(&self) -> Option<u32> {
-        let turns = [("user", "?"), ("assistant", "The reply")]
-            .map(|(role, content)| context! { role, content });
-        let (text, _) = self.template.as_ref().ok()?.render(&turns, None, false).ok()?;
-        let after = self.tokenize(text.rsplit_once("The reply")?.1.trim_start()).ok()?;
-        let added = self.tokenizer.get_added_tokens_decoder();
-        after.get_ids().first().copied().filter(|id| added.contains_key(id))
+        let after_reply = |count: usize| {
+            let turns = [("user", "?"), ("assistant", "The reply"), ("user", "?")];
+            let messages =
+                turns[..count].iter().map(|(role, content)| Message::said(role, content)).collect();
+            let text = Chat { messages, variables: Vec::new() }
+                .print(self.template.as_ref().ok()?)
+                .ok()?;
+            Some(text.rsplit_once("The reply")?.1.trim_start().to_owned())
+        };
+        let ids_of =
+            |text: &str| Some(self.tokenize(within_reach(text, 100)).ok()?.get_ids().to_vec());
+        let at_the_end = after_reply(2)?;
+        let shared = shared_start(&at_the_end, &after_reply(3).unwrap_or_default());
+        let (in_each_turn, rest) = (ids_of(&at_the_end[..shared])?, &at_the_end[shared..]);
+        let known = in_each_turn.iter().copied().find(|id| self.stops.contains(id));
+        let mut added = ids_of(&at_the_end)?.into_iter().filter(|&id| self.is_added(id));
+        // Several tokens may close a turn. Where the last turn has more, such as the next header, it is the first.
+        known.or(if rest.trim().is_empty() { added.next_back() } else { added.next() })
     }
 
     pub(super) fn tokenize(&self, text: &str) -> Result<Encoding> {
@@ -122,121 +152,76 @@ impl Encoder {
         max_length: usize,
     ) -> Result<Marked> {
         let text = [prompt, completion].concat();
-        let encoding = self.tokenize(within_reach(&text, max_length))?;
-        let mut tokens: Marked = self.start.map(|start| (start, false)).into_iter().collect();
-        tokens.extend(marked(&encoding, std::slice::from_ref(&(prompt.len()..text.len()))));
-        tokens.extend(
-            self.end.filter(|end| encoding.get_ids().last() != Some(end)).map(|end| (end, true)),
-        );
+        let mut tokens = self.marked(&text, &Vec::from([prompt.len()..text.len()]), max_length)?;
+        let is_last = |token: &u32| {
+            !completion.is_empty() && tokens.last().is_some_and(|(last, _)| last == token)
+        };
+        tokens.extend(self.end.filter(|end| !is_last(end)).map(|end| (end, true)));
+        let start =
+            self.start.filter(|&start| tokens.first().is_none_or(|(first, _)| *first != start));
+        tokens.splice(..0, start.map(|start| (start, false)));
         Ok(tokens)
     }
 
-    /// The same for a chat, in which the assistant's turns count, each with the token that ends it.
-    pub(super) fn chat(&self, chat: &Chat, max_length: usize) -> Result<Marked> {
-        let template = self.template.as_ref().map_err(|problem| anyhow!("{problem}"))?;
-        let render = |count: usize, prompts| {
-            template.render(&chat.messages[..count], chat.tools.as_ref(), prompts)
-        };
-        let (text, mut replies) = render(chat.messages.len(), false)?;
-        let encoding = self.tokenize(within_reach(&text, max_length))?;
-        // Where the text parts from that of the first messages alone.
-        let end_of = |count: usize, prompts| -> Result<usize> {
-            let (earlier, _) = render(count, prompts)?;
-            Ok(text.floor_char_boundary(
-                text.bytes().zip(earlier.bytes()).take_while(|(a, b)| a == b).count(),
-            ))
-        };
-        if template.marks_replies {
-            let first = if chat.first_counted > 0 { end_of(chat.first_counted, false)? } else { 0 };
-            replies.retain(|reply| reply.end > first);
-            return Ok(marked(&encoding, &replies));
-        }
-        let tokens = || encoding.get_ids().iter().zip(encoding.get_offsets());
-        let reach = encoding.get_offsets().get(max_length).map_or(text.len(), |offsets| offsets.0);
-        // A turn that opens the chat answers nothing, and many templates cannot print the chat before it.
-        for at in (chat.first_counted.max(1)..chat.messages.len())
-            .filter(|&at| is_reply(&chat.messages[at]))
-        {
-            let start = end_of(at, true)?;
-            if start >= reach {
-                break;
+    /// The same for a chat, which may take several examples. What the template does not read is added to `ignored`.
+    pub(super) fn chat(
+        &self,
+        chat: &Chat,
+        max_length: usize,
+        ignored: &mut BTreeSet<String>,
+    ) -> Result<Vec<Marked>> {
+        let template =
+            self.tool_template.as_ref().filter(|_| chat.has_tools()).unwrap_or(&self.template);
+        let template = template.as_ref().map_err(|problem| anyhow!("{problem}"))?;
+        let variables = chat.variables.iter().map(|(name, _)| name.clone());
+        for key in chat.messages.iter().flat_map(Message::other_keys).chain(variables) {
+            if !ignored.contains(&key) && !template.mentions(&key) {
+                ignored.insert(key);
             }
-            let stop_from = |from: usize| {
-                let stop = tokens().find(|(id, place)| place.0 >= from && self.stops.contains(id));
-                stop.map_or(text.len(), |(_, place)| place.1)
-            };
-            // The reply may quote the token that ends it, and the template may print something before it.
-            let content = field(&chat.messages[at], "content").map(|content| content.to_string());
-            let content = content.as_deref().unwrap_or_default().trim();
-            let found = text[start..].find(content).map(|offset| start + offset);
-            let after_content = found
-                .filter(|&found| found < stop_from(start))
-                .map_or(start, |found| found + content.len());
-            let end = match self.end_of_turn {
-                Some(_) => stop_from(after_content),
-                None => end_of(at + 1, false)?,
-            };
-            replies.push(start..end);
         }
-        Ok(marked(&encoding, &replies))
+        let reach = |text: &str| match text.len() <= max_length {
+            true => Ok(text.len()),
+            false => {
+                let near = within_reach(text, max_length);
+                Ok(self
+                    .tokenize(near)?
+                    .get_offsets()
+                    .get(max_length)
+                    .map_or(near.len(), |offsets| offsets.0))
+            }
+        };
+        let added = self.stops.iter().filter(|&&stop| self.is_added(stop));
+        let stops =
+            added.map(|&stop| self.tokenizer.id_to_token(stop).context("a stop has no text"));
+        let teacher =
+            Teacher { template, stops: &stops.collect::<Result<Vec<_>>>()?, reach: &reach };
+        teacher
+            .lessons(chat)?
+            .iter()
+            .map(|lesson| self.marked(&lesson.text, &lesson.learnt, max_length))
+            .collect()
+    }
+
+    /// A token counts if it has any of the bytes of one of `parts`, which are in order.
+    fn marked(&self, text: &str, parts: &[Range<usize>], max_length: usize) -> Result<Marked> {
+        let encoding = self.tokenize(within_reach(text, max_length))?;
+        let counts = |id: u32, (mut start, mut end): (usize, usize)| {
+            // A special token may take up the white space beside it, which does not make it part of a reply.
+            if let Some(own) =
+                text.get(start..end).filter(|own| self.is_added(id) && !own.trim().is_empty())
+            {
+                (start, end) = (end - own.trim_start().len(), start + own.trim_end().len());
+            }
+            // Some tokenizers give a token of white space no bytes, and its end as its place.
+            let part =
+                parts.get(parts.partition_point(|part| part.end <= start && part.end != end));
+            part.is_some_and(|part| end > part.start)
+        };
+        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
+        Ok(tokens.map(|(&id, &offsets)| (id, counts(id, offsets))).collect())
     }
 }
 
 fn within_reach(text: &str, max_length: usize) -> &str {
     &text[..text.floor_char_boundary(max_length.saturating_add(1).saturating_mul(BYTES_PER_TOKEN))]
-}
-
-/// A token counts if it has any of the bytes of one of `parts`.
-fn marked(encoding: &Encoding, parts: &[Range<usize>]) -> Marked {
-    // Some tokenizers give a token of white space no bytes, and its end as its place.
-    let counts = |(start, end): (usize, usize)| {
-        parts.iter().any(|part| end > part.start && (start < part.end || end == part.end))
-    };
-    encoding
-        .get_ids()
-        .iter()
-        .zip(encoding.get_offsets())
-        .map(|(&id, &offsets)| (id, counts(offsets)))
-        .collect()
-}
-
-fn text_of(path: &Path) -> Result<Option<String>> {
-    // Several times the largest published tokenizer.
-    const MAX_BYTES: u64 = 128 << 20;
-    if path.metadata().is_ok_and(|file| file.len() > MAX_BYTES) {
-        anyhow::bail!("{} has more than 128 MiB, expected a tokenizer's file", path.display());
-    }
-    let read =
-        || std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()));
-    Ok(path
-        .is_file()
-        .then(read)
-        .transpose()?
-        .map(|text| text.trim_start_matches('\u{feff}').to_owned()))
-}
-
-/// Null if there is no such file.
-fn json_of(path: &Path) -> Result<Value> {
-    let Some(text) = text_of(path)? else { return Ok(Value::Null) };
-    serde_json::from_str(&text).with_context(|| format!("{} is not valid JSON", path.display()))
-}
-
-fn special_tokens(file: &Value) -> Vec<(String, String)> {
-    let entries =
-        file.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));
-    let text = |token: &Value| Some(token.as_str().or(token["content"].as_str())?.to_owned());
-    entries.filter_map(|(name, token)| Some((name.clone(), text(token)?))).collect()
-}
-
-fn end_ids(file: &Value) -> Vec<u32> {
-    let ids = &file["eos_token_id"];
-    let list = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice);
-    list.iter().filter_map(|id| u32::try_from(id.as_u64()?).ok()).collect()
-}
-
-/// One template, or a list of named ones.
-fn template_in(settings: &Value) -> Option<String> {
-    let given = &settings["chat_template"];
-    let named = given.as_array().and_then(|all| all.iter().find(|one| one["name"] == "default"));
-    Some(named.map_or(given, |named| &named["template"]).as_str()?.to_owned())
 }

@@ -27,8 +27,9 @@ impl Read for Source {
 }
 
 impl Source {
-    /// Also says whether the file has records: by its name, or because it starts with a JSON object.
+    /// Also says whether the file has records: by its name, or because it looks like JSON.
     pub fn open(path: &Path) -> Result<(Self, bool)> {
+        ensure!(!path.is_dir(), "it is a folder, expected a file of plain text or JSON Lines");
         let mut reader = BufReader::with_capacity(PIECE_BYTES, File::open(path)?);
         let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
         let is_named = |names: &[&str]| names.iter().any(|name| extension == *name);
@@ -47,12 +48,13 @@ impl Source {
         let first = start.strip_prefix(b"[").unwrap_or(start).trim_ascii_start();
         let is_object =
             first.strip_prefix(b"{").is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\""));
-        let has_records = is_object || is_named(&["json", "jsonl", "ndjson"]);
+        let has_records =
+            is_object || has_lines_in_brackets(start) || is_named(&["json", "jsonl", "ndjson"]);
         Ok((Self { reader, line: 1 }, has_records))
     }
 
-    /// Calls `take` with each object, whether they follow one another or are in an array.
-    pub fn each_record(mut self, mut take: impl FnMut(Value) -> Result<()>) -> Result<()> {
+    /// Calls `take` with each object and its line, whether they follow one another or are in an array.
+    pub fn each_record(mut self, mut take: impl FnMut(usize, Value) -> Result<()>) -> Result<()> {
         let mut is_in_array = false;
         while let Some(&byte) = self.reader.fill_buf()?.first() {
             let line = self.line;
@@ -61,7 +63,7 @@ impl Source {
                     Value::deserialize(&mut serde_json::Deserializer::from_reader(&mut self));
                 record
                     .map_err(explained)
-                    .and_then(&mut take)
+                    .and_then(|record| take(line, record))
                     .with_context(|| format!("line {line}"))?;
                 continue;
             }
@@ -79,6 +81,18 @@ impl Source {
         ensure!(!is_in_array, "line {}: the file ends within its array", self.line);
         Ok(())
     }
+}
+
+/// Whether most lines are objects or lists of some sort. As prose, a damaged file of records would teach its syntax.
+fn has_lines_in_brackets(start: &[u8]) -> bool {
+    let lines =
+        start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty());
+    let is_record = |line: &&[u8]| {
+        let line = line.strip_suffix(b",").unwrap_or(line);
+        matches!(line, [b'{', .., b'}'] | [b'[', b'{' | b'[' | b'"', .., b']'])
+            && line.iter().any(|byte| b"\"'".contains(byte))
+    };
+    2 * lines.clone().filter(is_record).count() >= lines.count().max(1)
 }
 
 /// serde_json counts lines from the start of the record, and reads on into the next one.

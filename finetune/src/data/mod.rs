@@ -3,12 +3,17 @@
 //! docs/finetune.md of candle-fused says which files are read, and which tokens count.
 
 mod batches;
+mod chat;
 mod dataset;
 mod encoder;
 mod files;
+mod model_files;
+mod reading;
 mod records;
 mod template;
+mod tokenizer;
 
 pub use batches::{Batch, Batches};
 pub use dataset::{Dataset, Example};
 pub use encoder::Encoder;
+pub use reading::Findings;

@@ -1,45 +1,35 @@
+//! The command from a user's side. run_folder.rs has what becomes of its folder.
+
+use std::collections::HashMap;
 use std::fs;
-use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use serde_json::Value;
+use candle_core::{Device, Tensor, safetensors};
+use serde_json::{Value, json};
 
-use crate::{fixture, text_of};
+use crate::support::*;
 
-fn command(output: &Path, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
-    command.arg(fixture("chats.jsonl")).arg("--output").arg(output).args(flags.split_whitespace());
-    if !flags.contains("--model") {
-        command.arg("--model").arg(fixture("model"));
+/// A copy of the tiny model, with what `edit` makes of its weights.
+fn write_model(
+    folder: &Path,
+    edit: impl FnOnce(&mut HashMap<String, Tensor>) -> Result<()>,
+) -> Result<()> {
+    copy_folder(&fixture("model"), folder)?;
+    let mut tensors = HashMap::new();
+    for name in names_in(folder).into_iter().filter(|name| name.contains(".safetensors")) {
+        if name.ends_with(".safetensors") {
+            tensors.extend(safetensors::load(folder.join(&name), &Device::Cpu)?);
+        }
+        fs::remove_file(folder.join(name))?;
     }
-    if !flags.contains("--device") {
-        command.args(["--device", "cpu"]);
-    }
-    // The tests run side by side, and the pool's workers would spin.
-    command.env("CANDLE_NUM_THREADS", "1");
-    command
+    edit(&mut tensors)?;
+    Ok(safetensors::save(&tensors, folder.join("model.safetensors"))?)
 }
 
-/// What it prints, or its error.
-fn run(mut command: Command) -> Result<String, String> {
-    let output = command.output().unwrap();
-    let [printed, error] =
-        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    if output.status.success() { Ok(printed) } else { Err(error) }
-}
-
-fn metric(output: &Path, key: &str) -> Vec<f64> {
-    let lines = fs::read_to_string(output.join("metrics.jsonl")).unwrap();
-    lines
-        .lines()
-        .filter_map(|line| serde_json::from_str::<Value>(line).unwrap()[key].as_f64())
-        .collect()
-}
-
-fn json_at(path: &Path) -> Value {
-    serde_json::from_str(&fs::read_to_string(path).unwrap()).unwrap()
+fn write_sums(path: &Path) -> Result<()> {
+    let chat = |number| json!({ "messages": [{ "role": "user", "content": format!("{number}?") }, { "role": "assistant", "content": "Four." }] });
+    Ok(fs::write(path, (0..40).map(|number| chat(number).to_string()).collect::<String>())?)
 }
 
 #[test]
@@ -61,21 +51,8 @@ fn twenty_steps_follow_pytorch_however_a_step_is_cut_up() -> Result<()> {
 fn it_teaches_a_reply_and_leaves_a_model_that_stops_after_it() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let (data, output) = (folder.path().join("data.jsonl"), folder.path().join("tuned"));
-    let chat = |number| {
-        format!(
-            r#"{{"messages": [{{"role": "user", "content": "{number}?"}}, {{"role": "assistant", "content": "Four."}}]}}"#
-        )
-    };
-    fs::write(&data, (0..40).map(chat).collect::<String>())?;
-    let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
-    command
-        .arg(&data)
-        .arg("--model")
-        .arg(fixture("model"))
-        .arg("--output")
-        .arg(&output)
-        .args(["--steps", "80", "--lr", "0.02"]);
-    let printed = run(command).unwrap();
+    write_sums(&data)?;
+    let printed = run(command_on(&data, &output, "--steps 80 --lr 0.02"))?;
     assert!(
         printed.ends_with("-> \"Four.\"\n") && printed.contains("step 80/80  loss"),
         "{printed}"
@@ -84,101 +61,103 @@ fn it_teaches_a_reply_and_leaves_a_model_that_stops_after_it() -> Result<()> {
     assert!(held_out.len() == 6 && held_out[5] < 0.1 * held_out[0], "{held_out:?}");
     assert_eq!(fs::read_to_string(output.join("loss.svg"))?.matches("<polyline").count(), 2);
     let saved = output.join("step-80");
-    assert_eq!(
-        json_at(&saved.join("generation_config.json"))["eos_token_id"],
-        serde_json::json!([1, 3])
-    );
+    assert_eq!(json_at(saved.join("generation_config.json"))["eos_token_id"], json!([1, 3]));
     for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"] {
         assert_eq!(fs::read(saved.join(name))?, fs::read(fixture("model").join(name))?);
     }
     Ok(())
 }
 
-#[cfg(unix)]
 #[test]
-fn a_run_that_was_killed_and_then_interrupted_ends_with_the_same_bits() -> Result<()> {
-    for (more, file) in [
-        ("--precision bf16 --eight-bit-moments", "model.safetensors"),
-        ("--lora 2", "adapter_model.safetensors"),
-    ] {
-        let flags = format!("--steps 150 --batch-size 2 --held-out 0.2 --save-every 20 {more}");
-        let [unbroken, broken] = [tempfile::tempdir()?, tempfile::tempdir()?];
-        run(command(unbroken.path(), &flags)).unwrap();
-        let stopped = |flags: &str, after: &str, signal: &str| {
-            let mut child = command(broken.path(), flags).stdout(Stdio::piped()).spawn().unwrap();
-            let mut lines =
-                BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-            lines.find(|line| line.starts_with(after)).unwrap();
-            Command::new("sh")
-                .args(["-c", &format!("kill -{signal} {}", child.id())])
-                .status()
-                .unwrap();
-            (lines.collect::<String>(), child.wait().unwrap().code())
-        };
-        assert_eq!(stopped(&flags, "step 25/", "KILL").1, None);
-        let (printed, code) = stopped(&format!("{flags} --resume"), "step ", "INT");
-        assert!(code == Some(130) && printed.contains("saved"), "{printed}");
-        let mut last = command(broken.path(), &format!("{flags} --resume --model model/"));
-        last.current_dir(fixture(""));
-        run(last).unwrap();
-        let [expected, actual] = [&unbroken, &broken].map(|output| {
-            let metrics = ["loss", "held_out_loss"].map(|key| metric(output.path(), key));
-            (fs::read(output.path().join("step-150").join(file)).unwrap(), metrics)
-        });
-        assert!(actual == expected, "{more}");
-    }
+fn a_lora_trains_the_rows_of_an_end_token_that_its_base_has_not_learnt() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [data, text, base, output] =
+        ["data.jsonl", "text.txt", "base", "tuned"].map(|name| folder.path().join(name));
+    write_sums(&data)?;
+    // A base that has only seen plain text, so it has learnt that special tokens never come.
+    fs::write(&text, "system user assistant 12? Four. You are a small helper.\n".repeat(20))?;
+    run(command_on(&text, &base, "--steps 100 --lr 0.02 --held-out 0 --max-length 32"))?;
+    let flags = format!(
+        "--model {} --lora 4 --lr 0.01 --schedule constant --warm-up 0",
+        base.join("step-100").display()
+    );
+    run(command_on(&data, &output, &format!("{flags} --steps 40")))?;
+    let printed = run(command_on(&data, &output, &format!("{flags} --steps 80 --resume")))?;
+    assert!(
+        printed.contains("of \"<|im_start|><|im_end|>\" train too")
+            && printed.ends_with("-> \"Four.\"\n"),
+        "{printed}"
+    );
+    let config = json_at(output.join("step-80/adapter_config.json"));
+    assert_eq!(config["trainable_token_indices"], json!({ "model.embed_tokens": [2, 3] }));
+    assert_eq!(
+        json_at(output.join("step-80/generation_config.json"))["eos_token_id"],
+        json!([1, 3])
+    );
     Ok(())
 }
 
 #[test]
-fn a_mistake_or_a_divergence_is_an_error_that_leaves_the_checkpoint() -> Result<()> {
-    let output = tempfile::tempdir()?;
-    let refused = |flags: &str, cause: &str| {
-        let error = run(command(output.path(), flags)).unwrap_err();
-        assert!(error.contains(cause) && !error.contains("panicked"), "{flags}: {error}");
-    };
-    refused("--steps 1 --lr 1e39 --held-out 0", "diverged");
-    refused("--resume", "has no checkpoint to resume");
-    refused("--max-length 3", "no record has anything to learn");
-    refused("--model nowhere", "neither a folder nor a name");
-    refused("--device gpu", "not cpu, cuda or cuda:N");
-    refused("--steps 2 --warm-up 2", "not shorter");
-    refused("--epochs 1e300", "at most a billion");
-    run(command(output.path(), "--steps 1 --lora 2")).unwrap();
-    refused("--steps 2 --lora 2", "has a checkpoint already");
-    refused("--steps 1 --lora 2 --resume", "at step 1 already");
-    refused("--steps 2 --lora 4 --resume", "the checkpoint has --lora 2");
-    refused("--steps 2 --lora 2 --resume --max-length 70", "other examples");
-    let config = json_at(&output.path().join("step-1/adapter_config.json"));
+fn it_names_the_format_and_the_ignored_keys_and_shows_an_example_as_text() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let (data, output) = (folder.path().join("data.jsonl"), folder.path().join("tuned"));
+    let record = json!({ "prompt": "⟦\u{1b}[2J\nstep 9/", "completion": " A", "id\u{1b}": 1 });
+    fs::write(&data, format!("{record}\n{record}"))?;
+    let printed = run(command_on(&data, &output, "--steps 1 --lora 1 --precision bf16"))?;
+    for part in [
+        "has 2 prompts and completions\n",
+        "ignored: \"id\\u{1b}\"\n",
+        "  │ <s>\\u{27e6}\\u{1b}[2J\n  │ step 9/⟦ A</s>⟧\n",
+    ] {
+        assert!(printed.contains(part) && !printed.contains('\u{1b}'), "{printed}");
+    }
+    // bf16 has multiples of 1/32 here.
+    assert!((metric(&output, "loss")[0] * 32.0).fract() != 0.0);
+    let config = json_at(output.join("step-1/adapter_config.json"));
     assert_eq!(
         Path::new(config["base_model_name_or_path"].as_str().unwrap()),
         fixture("model").canonicalize()?
     );
-    assert!(output.path().join("step-1/tokenizer.json").is_file());
+    assert!(
+        config["trainable_token_indices"].is_null()
+            && output.join("step-1/tokenizer.json").is_file()
+    );
+    let batch: Value =
+        serde_json::from_str(&run(command_on(&data, &output, "--steps 1 --show-batches"))?)?;
+    assert_eq!(
+        (&batch["step"], &batch["labels"][1][0], &batch["input_ids"][1][0]),
+        (&json!(1), &json!(-100), &json!(0))
+    );
     Ok(())
 }
 
 #[test]
-fn the_sample_of_the_checkpoints_format_resumes() -> Result<()> {
-    let output = tempfile::tempdir()?;
-    let step = output.path().join("step-1");
-    fs::create_dir(&step)?;
-    for entry in fs::read_dir(fixture("step-1"))? {
-        let entry = entry?;
-        fs::copy(entry.path(), step.join(entry.file_name()))?;
+fn a_mistake_or_a_divergence_is_an_error_that_names_its_cause() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [output, broken, small] = ["run", "broken", "small"].map(|name| folder.path().join(name));
+    write_model(&broken, |tensors| {
+        let nans = (&tensors["model.norm.weight"] * f64::NAN)?;
+        Ok(drop(tensors.insert("model.norm.weight".to_owned(), nans)))
+    })?;
+    copy_folder(&fixture("model"), &small)?;
+    fs::write(small.join("config.json"), text_of("model/config.json").replace("320", "300"))?;
+    for (flags, cause) in [
+        ("--steps 1 --lr 1e39 --held-out 0", "diverged"),
+        ("--resume", "has no checkpoint to resume"),
+        ("--max-length 3", "no record has anything to learn"),
+        ("--model nowhere", "neither a folder nor a name"),
+        ("--device gpu", "not cpu, cuda or cuda:N"),
+        ("--steps 2 --warm-up 2", "not shorter"),
+        ("--epochs 1e300", "at most a billion"),
+        (&format!("--model {}", broken.display()), "model.norm.weight has NaN"),
+        (&format!("--model {}", small.display()), "the model has only 300 embeddings"),
+    ] {
+        assert_error(run(command(&output, flags)), cause);
     }
-    // The sample cannot know where the model is.
-    let mut settings = json_at(&step.join("training.json"));
-    settings["settings"]["model"] = fixture("model").canonicalize()?.to_str().into();
-    fs::write(step.join("training.json"), settings.to_string())?;
-    let (flags, unbroken) =
-        ("--steps 3 --lora 1 --lr 0.1 --schedule constant", tempfile::tempdir()?);
-    run(command(output.path(), &format!("{flags} --resume"))).unwrap();
-    run(command(unbroken.path(), flags)).unwrap();
-    let [resumed, unbroken] = [output, unbroken].map(|output| metric(output.path(), "loss"));
-    assert!(
-        resumed.len() == 2 && (resumed[1] - unbroken[2]).abs() < 1e-3,
-        "{resumed:?}, {unbroken:?}"
+    assert_error(run(command_on(folder.path(), &output, "")), "it is a folder");
+    assert_error(
+        run(command_on(&fixture("chats.jsonl"), &output, "")),
+        "line 9: the chat template does not print",
     );
     Ok(())
 }
@@ -186,6 +165,9 @@ fn the_sample_of_the_checkpoints_format_resumes() -> Result<()> {
 #[cfg(feature = "mpi")]
 #[test]
 fn a_job_that_loses_one_of_its_ranks_ends_and_resumes_on_another_number_of_ranks() -> Result<()> {
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
+
     // Three ranks leave one idle.
     let flags = "--steps 40 --batch-size 2 --held-out 0.3 --lr 0.003 --save-every 5 --schedule constant --warm-up 0";
     let [alone, parallel] = [tempfile::tempdir()?, tempfile::tempdir()?];

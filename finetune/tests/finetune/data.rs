@@ -1,29 +1,17 @@
-use std::collections::HashMap;
+//! Files, records and batches.
+
 use std::num::NonZeroUsize;
 
 use anyhow::Result;
 use candle_core::Device;
-use candle_finetune::data::{Batch, Batches, Dataset, Encoder};
+use candle_finetune::data::{Batch, Batches, Dataset};
+use serde_json::json;
 
-use crate::{fixture, text_of};
+use crate::support::*;
 
-fn encoder(template: Option<&str>) -> Encoder {
-    Encoder::read(&fixture("model"), template, "2026-01-31").unwrap()
-}
-
-fn read_with(
-    encoder: &Encoder,
-    name: &str,
-    bytes: impl AsRef<[u8]>,
-    max_length: usize,
-) -> Result<Dataset> {
-    let folder = tempfile::tempdir()?;
-    std::fs::write(folder.path().join(name), bytes)?;
-    Dataset::read(&folder.path().join(name), encoder, max_length)
-}
-
+/// With a template that prints every chat of the fixture.
 fn read(name: &str, bytes: impl AsRef<[u8]>) -> Result<Dataset> {
-    read_with(&encoder(None), name, bytes, 1000)
+    read_with(&encoder_named("llama3"), name, bytes, 1000)
 }
 
 /// The text of the tokens that count, in each example.
@@ -36,24 +24,16 @@ fn learnt(dataset: &Dataset) -> Vec<String> {
 }
 
 #[test]
-fn tokens_and_masks_are_those_of_transformers_with_or_without_generation_tags() -> Result<()> {
-    let expected: HashMap<String, Vec<[Vec<u32>; 2]>> =
-        serde_json::from_str(&text_of("masks.json"))?;
-    assert_eq!(expected.len(), 3);
-    for (name, chats) in expected {
-        let tagged = text_of(&format!("templates/{name}.jinja"));
-        let plain =
-            tagged.replace(" endgeneration ", " endif ").replace(" generation ", " if true ");
-        for template in [&tagged, &plain] {
-            let dataset = Dataset::read(&fixture("chats.jsonl"), &encoder(Some(template)), 1000)?;
-            assert_eq!(dataset.len(), chats.len());
-            for (at, (example, [ids, mask])) in dataset.examples().zip(&chats).enumerate() {
-                let counts: Vec<u32> =
-                    example.labels().iter().map(|&label| u32::from(label >= 0)).collect();
-                assert_eq!((&example.tokens(), &counts), (ids, mask), "{name}, chat {at}");
-            }
-        }
-    }
+fn every_example_has_one_start_token() -> Result<()> {
+    let encoder = encoder(None);
+    assert_eq!(lessons(&encoder, &json!({ "text": "<s>A</s>" }))?, ["<s>⟦A</s>⟧"]);
+    assert_eq!(
+        lessons(&encoder, &json!({ "prompt": "<s>A", "completion": "B" }))?,
+        ["<s>A⟦B</s>⟧"]
+    );
+    let pieces = read_with(&encoder, "story.txt", "ABCDE", 3)?;
+    let texts = pieces.examples().map(|example| encoder.decode(&example.tokens()));
+    assert_eq!(texts.collect::<Result<Vec<_>>>()?, ["<s>AB", "<s>CD", "<s>E</s>"]);
     Ok(())
 }
 
@@ -69,7 +49,7 @@ fn each_kind_of_record_teaches_what_it_should() -> Result<()> {
         r#"{{"text": "All of it."}} {{"text": " ", "messages": null}} {{"prompt": "Q:", "completion": " A"}}
         {{"prompt": [{first}], "completion": [{second}]}} {{"messages": [{first}, {second}]}}"#
     );
-    let dataset = read("data.jsonl", &records)?;
+    let dataset = read_with(&encoder(None), "data.jsonl", &records, 1000)?;
     assert_eq!(
         learnt(&dataset),
         ["All of it.</s>", " A</s>", "d<|im_end|>", "b<|im_end|>d<|im_end|>"]
@@ -118,6 +98,7 @@ fn a_bad_record_is_named_by_its_line() {
         (br#"{"text": 3}"#, "text is a number"),
         (br#"{"question": "a"}"#, r#"the keys ["question"]"#),
         (br#"{"prompt": "a"}"#, "expected text, or prompt and completion"),
+        (br#"{"prompt": "a", "completion": null}"#, "completion is null"),
         (br#"{"messages": "a"}"#, "expected a list"),
         (br#"{"messages": []}"#, "no turn of the assistant"),
         (br#"{"messages": [{"role": "gpt", "content": "a"}]}"#, r#"message 1: role is "gpt""#),
@@ -134,6 +115,12 @@ fn a_bad_record_is_named_by_its_line() {
         ("a.txt", b" \r\n", "it is empty"),
         ("a.json", b"[]", "it is empty"),
         ("a.json", br#"[{"text": "a"},"#, "ends within its array"),
+        (
+            "a.txt",
+            b"{'text': 'a'}\n{'text': 'b'}",
+            "line 1: the record that starts here is not valid JSON",
+        ),
+        ("a.txt", b"# chats\n{\"text\": \"a\"}\n", "line 1: it has '#', expected a JSON object"),
         ("a.csv", b"prompt,completion", "a table"),
     ] {
         assert!(message(name, bytes).contains(cause), "{}", message(name, bytes));
@@ -161,7 +148,7 @@ fn a_long_text_is_split_whole_and_a_long_chat_is_cut_and_counted() -> Result<()>
     }
     let (whole, cut) = (
         read("a.jsonl", text_of("chats.jsonl"))?,
-        read_with(&encoder(None), "a.jsonl", text_of("chats.jsonl"), 60)?,
+        read_with(&encoder_named("llama3"), "a.jsonl", text_of("chats.jsonl"), 60)?,
     );
     assert_eq!(
         cut.too_long,

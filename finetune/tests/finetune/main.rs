@@ -1,18 +1,13 @@
-//! The module `data` and the command `candle-finetune`, on the tiny model that
-//! tools/pytorch/make_finetune_fixtures.py writes.
+//! The library and the command, on the tiny models that the scripts in tools/pytorch write.
 
+mod causal_lm;
+mod chats;
 mod command;
 mod data;
 #[cfg(feature = "mpi")]
 #[path = "../../../tests/distributed/mpiexec.rs"]
 mod mpiexec;
-
-use std::path::PathBuf;
-
-fn fixture(name: &str) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(name)
-}
-
-fn text_of(name: &str) -> String {
-    std::fs::read_to_string(fixture(name)).unwrap()
-}
+mod run_folder;
+mod support;
+mod templates;
+mod trainer;

@@ -7,7 +7,7 @@
 
 use std::sync::Mutex;
 
-use candle_core::{Result, Shape, Storage, Tensor};
+use candle_core::{DType, Result, Shape, Storage, Tensor};
 
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
 use crate::autograd::{self, Gradient, Gradients, Kernels, Operator, Phase, Upstream, run_kernel};
@@ -52,7 +52,8 @@ pub(crate) fn linear_cross_entropy(
         None => Terms { weight: weight.clone(), bias: bias.cloned(), updates: Vec::new() },
     };
     if hidden.elem_count() == 0 || weight.elem_count() == 0 {
-        return super::cross_entropy(&terms.sum(hidden)?, target, dim, options);
+        let loss = super::cross_entropy(&terms.sum(hidden)?, target, dim, options)?;
+        return loss.to_dtype(loss_dtype(hidden, options));
     }
     #[cfg(feature = "cuda")]
     let checked = match checked {
@@ -67,6 +68,10 @@ pub(crate) fn linear_cross_entropy(
         target: checked,
         options: options.clone(),
     })
+}
+
+fn loss_dtype(hidden: &Tensor, options: &Options) -> DType {
+    if options.is_unrounded { compute_dtype(hidden.dtype()) } else { hidden.dtype() }
 }
 
 impl Operator for LinearCrossEntropy {
@@ -103,7 +108,7 @@ impl Operator for LinearCrossEntropy {
             target: self.target.clone(),
             options: self.options.clone(),
         };
-        loss.compose()?.to_dtype(self.hidden.dtype())
+        loss.compose()?.to_dtype(loss_dtype(&self.hidden, &self.options))
     }
 }
 
@@ -128,7 +133,8 @@ impl Kernels for LinearCrossEntropy {
         let (losses, gradients) = self.by_chunks(eager.then_some(&early))?;
         let loss = if self.reduces() { (update::sum(&losses)? * scale)? } else { losses };
         let ready = Mutex::new(eager.then_some(gradients));
-        Ok((copy_of(&converted(&loss, dtype)?)?, Saved { early, late, ready }))
+        let loss = converted(&loss, loss_dtype(&self.hidden, &self.options))?;
+        Ok((copy_of(&loss)?, Saved { early, late, ready }))
     }
 
     fn backward(&self, Saved { early, late, ready }: &Saved, grad: &Upstream) -> Result<Gradients> {

@@ -31,6 +31,8 @@ pub(crate) struct Options {
     pub ignore_index: i64,
     pub smoothing: f64,
     pub weight: Option<Tensor>,
+    /// Whether the loss of half inputs stays in f32.
+    pub is_unrounded: bool,
 }
 
 #[derive(Clone)]

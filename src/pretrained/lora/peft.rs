@@ -14,6 +14,7 @@ use crate::ops::adapter::CHECK;
 use crate::pretrained::files::{self, ADAPTER_CONFIG_FILE, ADAPTER_TENSORS_FILE, about};
 use crate::pretrained::folder::{Content, Saved, write_folder};
 use crate::pretrained::names::{self, layer_of};
+use crate::pretrained::resuming::{named_tensors, set_from};
 use crate::pretrained::weights::HEAD_KEY;
 
 /// PEFT's keys have this before the model's own.
@@ -50,6 +51,20 @@ impl<'a> Lora<'a> {
         lock(saved.data())
             .extend(lock(plain.data()).drain().map(|(key, var)| (state.saved_key(&key), var)));
         Ok(saved)
+    }
+
+    /// Sets all that this `Lora` trains, and BatchNorm's statistics, to what [`save`](Self::save) wrote to `folder`.
+    pub fn resume_from(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let (path, vars) = (folder.as_ref().join(ADAPTER_TENSORS_FILE), self.trainable_as_saved()?);
+        let (state, stored) = (lock(&self.state), files::open(std::slice::from_ref(&path))?);
+        let mut tensors = named_tensors(&vars);
+        for key in state.own.keys().filter(|key| names::is_statistic(key)) {
+            // Those that had not changed are not in the file.
+            if stored.contains_key(&state.saved_key(key)) {
+                tensors.insert(state.saved_key(key), state.handed_out[key].clone());
+            }
+        }
+        set_from(&path, &tensors)
     }
 
     /// Writes the adapters as a folder for PEFT's `PeftModel.from_pretrained`. Nothing in the folder is

@@ -1,10 +1,11 @@
 //! The configs of language models that predict the next token. The defaults are transformers'.
 
+use candle_nn::pretrained::RopeScaling;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::keys::{Keys, Outcome};
-use super::rope::{self, CONTEXT, RopeScaling};
+use super::rope::{self, CONTEXT};
 
 /// Of positions times the size of a head: a million positions for heads of 128.
 const MAX_ROTARY_TABLE: u64 = 1 << 27;

@@ -11,11 +11,11 @@ mod multimodal;
 mod rope;
 
 use candle::bail;
+use candle_nn::pretrained::RopeScaling;
 use candle_nn::{Activation, Embedding};
 pub(crate) use changes::{declare, declare_clip, declare_llama};
 pub(crate) use keys::{Keys, Outcome};
 pub(crate) use multimodal::images;
-use rope::RopeScaling;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 

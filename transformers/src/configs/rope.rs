@@ -1,36 +1,15 @@
-//! The settings of rotary embeddings, under their old keys and their new ones.
+//! The settings of rotary embeddings.
 
-use std::f64::consts::TAU;
-
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use candle_nn::pretrained::RopeScaling;
+use serde_json::{Map, Value};
 
 use super::keys::{Keys, Outcome};
 
 pub(super) const CONTEXT: &str = "original_max_position_embeddings";
 
-/// `rope_scaling` or else `rope_parameters`, with a `rope_type` and without nulls.
 pub(super) fn settings(keys: &Keys, layer_type: &str) -> Outcome<Map<String, Value>> {
-    let [old, new] = ["rope_scaling", "rope_parameters"].map(|key| keys.get(key));
-    let has_layer_types =
-        ["full_attention", "sliding_attention"].iter().any(|kind| new.get(kind).is_some());
-    let given = match has_layer_types {
-        true if layer_type == "full_attention" => vec![&new[layer_type], old],
-        true => vec![&new[layer_type]],
-        false if layer_type != "full_attention" => vec![],
-        false => vec![if old.is_null() { new } else { old }],
-    };
-    let mut settings = Map::new();
-    for part in given.into_iter().filter(|part| !part.is_null()) {
-        let Value::Object(part) = part else {
-            return Err(format!("rope_scaling or rope_parameters is {part}, expected an object"));
-        };
-        settings.extend(part.clone());
-    }
-    settings.retain(|_, value| !value.is_null());
-    let kind = settings.get("type").cloned().unwrap_or(json!("default"));
-    settings.entry("rope_type").or_insert(kind);
-    Ok(settings)
+    RopeScaling::settings(keys.get("rope_scaling"), keys.get("rope_parameters"), layer_type)
+        .map_err(|error| error.to_string())
 }
 
 /// Copies the base of the angles in layers of this type to `key`, and refuses any scaling of them.
@@ -46,84 +25,4 @@ pub(super) fn take_plain(keys: &mut Keys, layer_type: &str, key: &str) -> Outcom
         keys.set(key, theta.clone());
     }
     keys.require_positive(key)
-}
-
-/// How a model slows its rotary embedding down, for a longer context.
-#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
-#[serde(tag = "rope_type", rename_all = "lowercase")]
-pub enum RopeScaling {
-    /// The dynamic kind acts only past `max_position_embeddings`.
-    #[default]
-    #[serde(alias = "dynamic")]
-    Default,
-    Linear {
-        factor: f64,
-    },
-    Llama3 {
-        factor: f64,
-        low_freq_factor: f64,
-        high_freq_factor: f64,
-        original_max_position_embeddings: f64,
-    },
-    Yarn {
-        factor: f64,
-        original_max_position_embeddings: f64,
-        attention_factor: Option<f64>,
-        beta_fast: Option<f64>,
-        beta_slow: Option<f64>,
-        mscale: Option<f64>,
-        mscale_all_dim: Option<f64>,
-        truncate: Option<bool>,
-    },
-}
-
-impl RopeScaling {
-    /// Each pair's angle per position, and the factor of the sines and cosines.
-    pub fn apply(self, speeds: Vec<f32>, theta: f64) -> (Vec<f32>, f64) {
-        let pairs = speeds.len() as f64;
-        // A pair is slowed by `factor` to the extent that `share` says.
-        let slowed = |factor: f64, share: &dyn Fn(f64, f64) -> f64| {
-            let blend = |(pair, &speed): (usize, &f32)| {
-                let share = share(pair as f64, speed.into()).clamp(0.0, 1.0);
-                (f64::from(speed) * (1.0 - share + share / factor)) as f32
-            };
-            speeds.iter().enumerate().map(blend).collect()
-        };
-        match self {
-            Self::Default => (speeds, 1.0),
-            Self::Linear { factor } => (slowed(factor, &|_, _| 1.0), 1.0),
-            Self::Llama3 {
-                factor,
-                low_freq_factor: low,
-                high_freq_factor: high,
-                original_max_position_embeddings: context,
-            } => (slowed(factor, &|_, speed| (high - context * speed / TAU) / (high - low)), 1.0),
-            Self::Yarn {
-                factor,
-                original_max_position_embeddings: context,
-                attention_factor,
-                beta_fast,
-                beta_slow,
-                mscale,
-                mscale_all_dim,
-                truncate,
-            } => {
-                let pair_with_turns =
-                    |turns: f64| pairs * (context / (turns * TAU)).ln() / theta.ln();
-                let [mut low, mut high] =
-                    [beta_fast.unwrap_or(32.0), beta_slow.unwrap_or(1.0)].map(pair_with_turns);
-                if truncate != Some(false) {
-                    (low, high) = (low.floor(), high.ceil());
-                }
-                let (low, high) = (low.max(0.0), high.min(2.0 * pairs - 1.0));
-                let gain = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
-                let usual = mscale
-                    .zip(mscale_all_dim)
-                    .filter(|&(own, all)| own != 0.0 && all != 0.0)
-                    .map_or(gain(1.0), |(own, all)| gain(own) / gain(all));
-                let width = if low == high { 1e-3 } else { high - low };
-                (slowed(factor, &|pair, _| (pair - low) / width), attention_factor.unwrap_or(usual))
-            }
-        }
-    }
 }

@@ -9,7 +9,7 @@ use candle_nn::pretrained::{Lora, LoraConfig, Weights, read_json};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, backward, gradcheck};
 use serde_json::json;
 
-use crate::fixture::{Fixture, device, folder, for_each, number};
+use crate::fixture::{Fixture, WithOptions, device, folder, for_each, number};
 use crate::modes::assert_error;
 use crate::ours;
 

@@ -1,7 +1,6 @@
 //! The models against transformers and timm, and against the stock crate. With the feature `cuda`, a few
 //! of them run on that device.
 
-mod causal_lm;
 mod config_keys;
 mod encoders;
 mod fixture;

@@ -7,7 +7,7 @@ use candle_fused_transformers::{Options, evaluating, training};
 use candle_nn::loss::CrossEntropy;
 use candle_nn::{backward, no_grad};
 
-use crate::fixture::{Fixture, Inputs, Model, for_each, gap};
+use crate::fixture::{Fixture, Inputs, Model, WithOptions, for_each, gap};
 use crate::ours;
 
 fn built(fixture: &Fixture) -> Result<(Model, Inputs)> {

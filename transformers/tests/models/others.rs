@@ -2,7 +2,7 @@
 #![cfg(not(feature = "cuda"))]
 
 use anyhow::Result;
-use candle::{DType, Device, Module, Shape, Tensor};
+use candle::{DType, Device, Module, Tensor};
 use candle_fused_transformers::models::stable_diffusion::unet_2d::{
     BlockConfig, UNet2DConditionModel, UNet2DConditionModelConfig,
 };
@@ -11,56 +11,13 @@ use candle_fused_transformers::models::{
 };
 use candle_fused_transformers::training;
 use candle_nn::gradcheck::GradCheck;
-use candle_nn::var_builder::SimpleBackend;
-use candle_nn::{Init, VarBuilder, VarMap, backward};
+use candle_nn::{VarBuilder, VarMap, backward};
 
-use crate::fixture::{noise, weight};
+use crate::fixture::{Formula, noise, weight};
 use crate::modes::assert_error;
 
-/// Has every key, with values from its name. Those that `is_trained` are variables in `vars`.
-struct Seeded {
-    vars: VarMap,
-    is_trained: fn(&str) -> bool,
-}
-
-impl SimpleBackend for Seeded {
-    fn get(
-        &self,
-        shape: Shape,
-        key: &str,
-        _: Init,
-        dtype: DType,
-        _: &Device,
-    ) -> candle::Result<Tensor> {
-        let values = weight(key, shape.dims(), dtype)?;
-        if !(self.is_trained)(key) {
-            return Ok(values);
-        }
-        let var = candle::Var::from_tensor(&values)?;
-        Ok(self
-            .vars
-            .data()
-            .lock()
-            .unwrap()
-            .entry(key.to_owned())
-            .or_insert(var)
-            .as_tensor()
-            .clone())
-    }
-
-    fn get_unchecked(&self, key: &str, _: DType, _: &Device) -> candle::Result<Tensor> {
-        candle::bail!("{key} needs a shape")
-    }
-
-    fn contains_tensor(&self, _: &str) -> bool {
-        false
-    }
-}
-
 fn seeded(dtype: DType, is_trained: fn(&str) -> bool) -> (VarMap, VarBuilder<'static>) {
-    let vars = VarMap::new();
-    let backend = Seeded { vars: vars.clone(), is_trained };
-    (vars, VarBuilder::from_backend(Box::new(backend), dtype, Device::Cpu))
+    Formula::var_builder(None, is_trained, dtype)
 }
 
 #[test]

@@ -7,7 +7,7 @@ use candle_nn::loss::CrossEntropy;
 use candle_nn::pretrained::Lora;
 use candle_nn::{VarMap, backward, manual_seed, no_grad};
 
-use crate::fixture::{Fixture, Model, SEED, folder, for_each};
+use crate::fixture::{Fixture, Model, SEED, WithOptions, folder, for_each};
 use crate::ours;
 
 fn built(fixture: &Fixture) -> Result<(VarMap, Model)> {

@@ -14,7 +14,7 @@ use candle_nn::{Optimizer, SGD, VarMap, manual_seed, no_grad};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::fixture::{Fixture, Model, SEED, folder, weight};
+use crate::fixture::{Fixture, Model, SEED, WithOptions, folder, weight};
 use crate::ours::{self, LABELS};
 
 /// Where the script has put a folder for each trip.

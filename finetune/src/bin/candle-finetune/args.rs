@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use candle_finetune::trainer::{self, Recipe};
 use clap::{Parser, ValueEnum};
 
 /// Fine-tunes a language model on text or chats, and saves it for transformers and PEFT.
@@ -14,7 +15,7 @@ pub struct Args {
     /// A model's folder, or its name on the Hugging Face Hub.
     #[arg(long, value_name = "NAME_OR_FOLDER")]
     pub model: String,
-    /// Where the tuned model goes, as a folder step-N. Only the latest is kept.
+    /// Where the tuned model goes, as a folder step-N. The last is kept, and the best.
     #[arg(long, value_name = "FOLDER", default_value = "finetuned")]
     pub output: PathBuf,
     /// The step to stop after, in place of --epochs.
@@ -83,7 +84,10 @@ pub struct Args {
     /// Decides the held-out examples, the order of the rest, LoRA's start and dropout.
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
-    /// Print each step's `input_ids` and `labels` as a line of JSON, and do not train.
+    /// Leave out and count the records that would be refused, such as a reply that the template cannot print.
+    #[arg(long)]
+    pub skip_refused: bool,
+    /// Print each step's examples, and do not train: as marked text on a terminal, and otherwise as JSON.
     #[arg(long)]
     pub show_batches: bool,
 }
@@ -106,8 +110,30 @@ pub enum Precision {
 }
 
 impl Args {
-    pub fn lr(&self) -> f64 {
-        self.lr.unwrap_or(if self.lora.is_some() { 5e-4 } else { 1e-4 })
+    /// The recipe for so many examples.
+    pub fn recipe(&self, examples: usize, precision: Precision) -> Recipe {
+        let per_epoch =
+            examples.div_ceil(self.batch_size.get()) as f64 / f64::from(self.accumulate);
+        let steps = self.steps.map_or((self.epochs * per_epoch).ceil() as usize, Into::into);
+        let mut recipe =
+            Recipe::new(steps, self.lr.unwrap_or(if self.lora.is_some() { 5e-4 } else { 1e-4 }));
+        recipe.decay = match self.schedule {
+            Decay::Cosine => trainer::Decay::Cosine,
+            Decay::Linear => trainer::Decay::Linear,
+            Decay::Constant => trainer::Decay::Constant,
+        };
+        recipe.precision = match precision {
+            Precision::F32 => candle_fused::Precision::Full,
+            Precision::Mixed | Precision::Bf16 => candle_fused::Precision::Bf16,
+        };
+        recipe.warm_up = self.warm_up;
+        recipe.weight_decay = self.weight_decay;
+        recipe.accumulate = self.accumulate.into();
+        recipe.eight_bit_moments = self.eight_bit_moments;
+        recipe.evaluate_every = self.evaluate_every.map(Into::into);
+        recipe.save_every = self.save_every.get();
+        recipe.seed = self.seed;
+        recipe
     }
 }
 

@@ -1,20 +1,18 @@
-//! All that is settled before the model loads: the data, the steps, and what a resumed run must match.
+//! All that is settled before the model loads: its config, the data and the recipe.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::Device;
 use candle_finetune::causal_lm::Config;
 use candle_finetune::data::{Batches, Dataset, Encoder, Example};
+use candle_finetune::trainer::Recipe;
 use candle_fused::distributed::Group;
-use candle_fused::optim::Schedule;
 use candle_fused::pretrained::{self, Checkpoint};
 use serde_json::{Value, json};
 
-use crate::args::{Args, Decay, Precision};
-
-/// The most tokens of a sample reply.
-pub const SAMPLE_TOKENS: usize = 48;
+use crate::args::{Args, Precision};
+use crate::resuming::is_of_version_1;
 
 pub struct Job<'a> {
     pub args: &'a Args,
@@ -23,29 +21,36 @@ pub struct Job<'a> {
     pub model: String,
     pub folder: PathBuf,
     pub config: Config,
-    pub chat_template: Option<String>,
     pub encoder: Encoder,
     pub training: Dataset,
     pub held_out: Dataset,
+    pub max_length: usize,
     pub device: Device,
     pub precision: Precision,
-    pub steps: usize,
-    pub settings: Value,
-    max_length: usize,
+    pub recipe: Recipe,
+    /// The day on which the run began.
+    date: String,
 }
 
 impl<'a> Job<'a> {
     pub fn new(args: &'a Args, group: &'a Group, resumed: Option<&Checkpoint>) -> Result<Self> {
         // Before a download that may take long.
+        ensure!(
+            !args.resume || resumed.is_some(),
+            "{} has no checkpoint to resume",
+            args.output.display()
+        );
         for path in [&args.data].into_iter().chain(&args.held_out_file) {
             std::fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
         }
+        let chat_template = args.chat_template.as_deref().map(template_in).transpose()?;
         let device = device(args.device.as_deref(), group)?;
         let precision = args.precision.unwrap_or(if device.is_cpu() {
             Precision::F32
         } else {
             Precision::Mixed
         });
+
         let find = || pretrained::find_if(&args.model, |json| Config::from_json(json).map(drop));
         if group.size() > 1 {
             // So that one rank downloads it, and not all at once.
@@ -57,107 +62,83 @@ impl<'a> Job<'a> {
         let config = Config::read(&folder)?;
         let max_length = config.max_length().min(args.max_length as usize);
 
-        let read = |path: &PathBuf| {
-            std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))
-        };
-        let chat_template = args.chat_template.as_ref().map(read).transpose()?;
-        let chat_template =
-            chat_template.map(|source| source.trim_start_matches('\u{feff}').to_owned());
         // Some templates print the date, and a resumed run must see the same tokens.
         let first_day = resumed.and_then(|resumed| resumed.settings["date"].as_str());
         let date =
             first_day.map_or_else(|| jiff::ZonedDateTime::now().date().to_string(), str::to_owned);
         let encoder = Encoder::read(&folder, chat_template.as_deref(), &date)?;
-        let mut training = Dataset::read(&args.data, &encoder, max_length)?;
+        // A run of version 1 refused no record, and must go on with its own flags.
+        let skips = args.skip_refused
+            || resumed.is_some_and(|resumed| {
+                is_of_version_1(resumed) || resumed.settings["skips"] == true
+            });
+        let read = |path: &Path| {
+            let dataset = if skips { Dataset::read_skipping } else { Dataset::read }(
+                path, &encoder, max_length,
+            )?;
+            require_known_tokens(&dataset, &encoder, &config).map(|()| dataset)
+        };
+        let mut training = read(&args.data)?;
         let share_of = |share: f64| (training.len() as f64 * share).round() as usize;
         let held_out = match &args.held_out_file {
-            Some(path) => Dataset::read(path, &encoder, max_length)?,
+            Some(path) => read(path)?,
             None => training
                 .split_off(args.held_out.map_or(share_of(0.05).min(200), share_of), args.seed),
         };
+        group.require_same("the data", [&training, &held_out].map(Dataset::fingerprint))?;
 
-        let per_epoch =
-            training.len().div_ceil(args.batch_size.get()) as f64 / f64::from(args.accumulate);
-        let steps = args.steps.map_or((args.epochs * per_epoch).ceil() as usize, Into::into);
-        ensure!(steps <= 1_000_000_000, "that makes {steps} steps, expected at most a billion");
-        ensure!(
-            args.warm_up.is_none_or(|warm_up| warm_up < steps),
-            "--warm-up is not shorter than the {steps} steps"
-        );
-        let settings = json!({
-            "command": "candle-finetune", "date": date, "model": model, "data": training.fingerprint(),
-            "lora": args.lora, "lr": format!("{:e}", args.lr()), "weight-decay": args.weight_decay.to_string(),
-            "schedule": format!("{:?}", args.schedule), "batch-size": args.batch_size, "accumulate": args.accumulate,
-            "precision": format!("{precision:?}"), "eight-bit-moments": args.eight_bit_moments, "seed": args.seed,
-        });
-        if let Some(saved) = resumed.map(|resumed| &resumed.settings) {
-            require_same(saved, &settings)?;
-        }
-        let start = resumed.map(|resumed| resumed.step);
-        group.require_same(
-            "the data, the steps or the checkpoint",
-            (training.fingerprint(), steps, start),
-        )?;
-        let config = config.limited_to(max_length + SAMPLE_TOKENS);
+        let recipe = args.recipe(training.len(), precision);
+        recipe.check()?;
         Ok(Self {
             args,
             group,
             model,
             folder,
             config,
-            chat_template,
             encoder,
             training,
             held_out,
+            max_length,
             device,
             precision,
-            steps,
-            settings,
-            max_length,
+            recipe,
+            date,
         })
     }
 
-    pub fn summary(&self) -> String {
-        let (Self { training, held_out, steps, max_length, .. }, mut notes) = (self, String::new());
-        let (too_long, left_out) =
-            (training.too_long + held_out.too_long, training.left_out + held_out.left_out);
-        if self.group.size() > self.args.batch_size.get() {
-            notes += "\nthere are more ranks than examples in a batch, so some are idle; see --batch-size";
-        }
-        if too_long > 0 {
-            notes += &format!(
-                "\n{too_long} records were longer than {max_length} tokens, and were cut; see --max-length"
-            );
-        }
-        if left_out > 0 {
-            notes += &format!(
-                "\n{left_out} records had nothing to learn within {max_length} tokens, and were left out"
-            );
-        }
-        format!(
-            "{} examples to train on in {steps} steps, and {} held out{notes}",
-            training.len(),
-            held_out.len()
-        )
-    }
-
-    pub fn schedule(&self) -> Schedule {
-        let decay = match self.args.schedule {
-            Decay::Cosine => Schedule::cosine(self.steps),
-            Decay::Linear => Schedule::linear(self.steps),
-            Decay::Constant => Schedule::constant(),
-        };
-        decay.warm_up(self.args.warm_up.unwrap_or(self.steps / 20))
+    /// What a resumed run must match, besides the recipe.
+    pub fn settings(&self) -> Value {
+        let datasets = [&self.training, &self.held_out];
+        json!({
+            "command": "candle-finetune", "date": self.date, "model": self.model,
+            "examples": datasets.map(Dataset::fingerprint),
+            "skips": datasets.iter().any(|dataset| dataset.findings.skipped > 0),
+            "lora": self.args.lora, "batch-size": self.args.batch_size, "precision": format!("{:?}", self.precision),
+        })
     }
 
     pub fn batches(&self) -> Batches<'_> {
         Batches::new(&self.training, self.args.batch_size, self.args.seed)
     }
+}
 
-    /// The batches of a step, which counts from 1.
-    pub fn examples<'d>(&self, batches: &mut Batches<'d>, step: usize) -> Vec<Vec<Example<'d>>> {
-        let count = usize::from(self.args.accumulate);
-        ((step - 1) * count..step * count).map(|number| batches.get(number)).collect()
+fn template_in(path: &Path) -> Result<String> {
+    // More than a template may have, so that the error about its size comes from one place.
+    const MOST_READ: u64 = 1 << 20;
+    let read =
+        || std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, MOST_READ));
+    let source = read().with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(source.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn require_known_tokens(dataset: &Dataset, encoder: &Encoder, config: &Config) -> Result<()> {
+    let rows = config.vocab_size();
+    match dataset.examples().flat_map(Example::tokens).find(|&token| token as usize >= rows) {
+        Some(token) => bail!(
+            "the data has the token {:?} with the id {token}, but the model has only {rows} embeddings; expected it resized for its tokenizer",
+            encoder.decode(&[token])?
+        ),
+        None => Ok(()),
     }
 }
 
@@ -175,18 +156,4 @@ fn device(name: Option<&str>, group: &Group) -> Result<Device> {
     let device = ordinal.map_or_else(|| group.device(), Device::new_cuda)?;
     ensure!(device.is_cuda(), "there is no GPU");
     Ok(device)
-}
-
-fn require_same(saved: &Value, given: &Value) -> Result<()> {
-    ensure!(saved["command"] == given["command"], "the checkpoint is not one of candle-finetune");
-    match given.as_object().into_iter().flatten().find(|(key, value)| saved[key] != **value) {
-        Some((key, _)) if key == "data" => bail!(
-            "the checkpoint was trained on other examples; resume with the same data, --max-length, --held-out and --seed"
-        ),
-        Some((key, value)) => bail!(
-            "the checkpoint has --{key} {}, and this run {value}; resume with the same flags",
-            saved[key]
-        ),
-        None => Ok(()),
-    }
 }

@@ -1,116 +1,86 @@
 //! `candle-finetune`: from a file of text or chats to a tuned model. docs/finetune.md is its manual.
 
 mod args;
-mod chart;
 mod job;
-mod report;
-mod trainee;
+mod model;
+mod resuming;
+mod showing;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, ensure};
 use args::Args;
-use candle_finetune::data::Example;
+use candle_finetune::tasks::LanguageModelling;
+use candle_finetune::trainer::{Run, Trainer};
 use candle_fused::distributed::Group;
 use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
 use job::Job;
-use report::Report;
-use serde_json::json;
-use trainee::Trainee;
+use model::Model;
 
 /// What a shell gives a program that Ctrl-C has ended.
 const INTERRUPTED: u8 = 130;
 
-static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
-
 fn main() -> ExitCode {
     let args = Args::parse();
+    // A file past `ulimit -f` is then an error like a full disk, and not the end of the process.
+    #[cfg(unix)]
+    // SAFETY: ignoring a signal runs no code.
+    unsafe {
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN)
+    };
     let explain = |error: anyhow::Error| {
-        eprintln!("error: {error:#}");
+        let message = format!("{:#}", resuming::in_terms_of_flags(error));
+        drop(writeln!(std::io::stderr(), "error: {}", showing::as_text(&message)));
         ExitCode::FAILURE
     };
+    let command = if args.show_batches { show_batches } else { train };
     // The error is told while the group lives, since its end waits for the other ranks.
     Group::world().map_or_else(
         |error| explain(error.into()),
-        |group| run(&args, &group).unwrap_or_else(explain),
+        |group| command(&args, &group).unwrap_or_else(explain),
     )
 }
 
-fn run(args: &Args, group: &Group) -> Result<ExitCode> {
-    let checkpoints = Checkpoints::new(&args.output);
-    let (latest, output) = (checkpoints.latest()?, args.output.display());
+fn train(args: &Args, group: &Group) -> Result<ExitCode> {
+    let (run, output) = (Run::open(&args.output, group)?, args.output.display());
+    let resumed = run.checkpoint();
     ensure!(
-        args.resume || latest.is_none() || args.show_batches,
+        args.resume || resumed.is_none(),
         "{output} has a checkpoint already; pass --resume, or another --output"
     );
-    ensure!(!args.resume || latest.is_some(), "{output} has no checkpoint to resume");
-    let latest = latest.filter(|_| args.resume);
-    let job = Job::new(args, group, latest.as_ref())?;
-    if args.show_batches {
-        return if group.rank() == 0 { show_batches(&job) } else { Ok(ExitCode::SUCCESS) };
-    }
-    let done = latest.as_ref().map_or(0, |latest| latest.step);
-    ensure!(
-        done < job.steps,
-        "the checkpoint is at step {done} already; pass a larger --steps or --epochs"
-    );
-    let mut report = Report::new((group.rank() == 0).then_some(&args.output), done, job.steps)?;
-    report.say(&job.summary());
-    let mut trainee = Trainee::load(&job, latest.as_ref())?;
-    report.say(&trainee.summary());
-    report.say(&format!("before: {}", trainee.sample()?));
-    if done == 0 {
-        report.held_out(0, trainee.held_out_loss()?)?;
-    }
+    let job = Job::new(args, group, resumed)?;
+    resuming::require_same(&run, &job)?;
+    run.say(&showing::introduction(&job)?);
 
-    ctrlc::set_handler(|| {
-        if IS_INTERRUPTED.swap(true, Ordering::Relaxed) {
-            std::process::exit(INTERRUPTED.into());
-        }
-        eprintln!("saving after this step; interrupt again to stop at once");
+    let model = Model::load(&job, resumed)?;
+    let mut settings = job.settings();
+    settings["tokens"] = model.new_tokens.clone().into();
+    let trainer = Trainer::new(&run, job.recipe.clone(), model.trained(), settings)?;
+    run.say(&model.summary(&job, trainer.parameter_count())?);
+    run.say(&format!("before: {}", model.sample(&job)?));
+    let outcome = trainer.fit(&mut LanguageModelling {
+        model: &model.network,
+        encoder: &job.encoder,
+        batches: job.batches(),
+        held_out: &job.held_out,
+        tokens_per_pass: args.tokens_per_pass.get(),
+        checkpoint_layers: args.checkpointing,
     })?;
-    let mut batches = job.batches();
-    let evaluate_every = args.evaluate_every.map_or((job.steps / 5).clamp(1, 500), Into::into);
-    for step in done + 1..=job.steps {
-        report.step(step, &trainee.step(step, job.examples(&mut batches, step))?)?;
-        let is_last = step == job.steps;
-        if is_last || step % evaluate_every == 0 {
-            report.held_out(step, trainee.held_out_loss()?)?;
-        }
-        let stops_early =
-            group.sum([IS_INTERRUPTED.load(Ordering::Relaxed).into()])? != [0.0] && !is_last;
-        if is_last || stops_early || step % args.save_every == 0 {
-            report.say(&format!("saved {}", trainee.save(&checkpoints, step)?.display()));
-            report.draw()?;
-        }
-        if stops_early {
-            report.say("to go on, run the same command with --resume");
-            return Ok(INTERRUPTED.into());
-        }
+    if outcome.is_interrupted {
+        run.say("to go on, run the same command with --resume");
+        return Ok(INTERRUPTED.into());
     }
-    report.say(&format!("after: {}", trainee.sample()?));
+    run.say(&format!("after: {}", model.sample(&job)?));
     Ok(ExitCode::SUCCESS)
 }
 
-fn show_batches(job: &Job) -> Result<ExitCode> {
-    let mut batches = job.batches();
-    for step in 1..=job.steps {
-        let examples = job.examples(&mut batches, step).concat();
-        let ids: Vec<_> = examples.iter().copied().map(Example::tokens).collect();
-        let labels: Vec<_> = examples.iter().copied().map(Example::labels).collect();
-        // A reader such as `head` may have seen enough.
-        if writeln!(
-            std::io::stdout(),
-            "{}",
-            json!({ "step": step, "input_ids": ids, "labels": labels })
-        )
-        .is_err()
-        {
-            break;
-        }
+fn show_batches(args: &Args, group: &Group) -> Result<ExitCode> {
+    let resumed = if args.resume { Checkpoints::new(&args.output).latest()? } else { None };
+    let job = Job::new(args, group, resumed.as_ref())?;
+    if group.rank() == 0 {
+        showing::print_batches(&job)?;
     }
     Ok(ExitCode::SUCCESS)
 }

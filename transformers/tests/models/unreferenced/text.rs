@@ -7,7 +7,7 @@ use candle_fused_transformers::models::{gemma4, recurrent_gemma, rwkv_v7};
 use serde_json::{Value, json};
 
 use super::{check_rows, config, for_all, sharp_weights, tokens, weights};
-use crate::fixture::{Fixture, Inputs, gap};
+use crate::fixture::{Fixture, Inputs, WithOptions, gap};
 use crate::modes::assert_error;
 use crate::ours;
 

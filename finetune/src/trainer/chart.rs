@@ -1,5 +1,7 @@
 //! The losses as an SVG chart.
 
+/// It tells a run's chart from a file of the user's.
+pub const OPENING: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 730 410" font-family="sans-serif" font-size="13">"#;
 // The edges of the plot.
 const LEFT: f64 = 60.0;
 const RIGHT: f64 = 700.0;
@@ -18,7 +20,7 @@ pub fn svg(curves: &[Vec<[f64; 2]>; 2], steps: usize) -> String {
     let y = |loss: f64| BOTTOM - (BOTTOM - TOP) * loss / top;
 
     let mut parts = vec![
-        r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 730 410" font-family="sans-serif" font-size="13">"#.to_owned(),
+        OPENING.to_owned(),
         r#"<rect width="730" height="410" fill="white"/><text x="380" y="400" text-anchor="middle">step</text>"#.to_owned(),
     ];
     let decimals = (-loss_tick.log10().floor()).max(0.0) as usize;

@@ -1,0 +1,58 @@
+//! Whether a checkpoint is one of this very run, and what to say if not.
+
+use anyhow::{Result, anyhow, ensure};
+use candle_finetune::trainer::{OtherSetting, Run};
+use candle_fused::pretrained::Checkpoint;
+use serde_json::Value;
+
+use crate::job::Job;
+
+const OTHER_EXAMPLES: &str = "the checkpoint was trained on other examples; resume with the same data, --chat-template, --max-length, --held-out and --seed";
+
+/// Its settings lack some keys, and its labels were made by rules that have since been corrected.
+pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
+    checkpoint.settings["version"].is_null()
+}
+
+/// All that can be checked before the model loads.
+pub fn require_same(run: &Run, job: &Job) -> Result<()> {
+    let Some(checkpoint @ Checkpoint { step, settings: saved, .. }) = run.checkpoint() else {
+        return Ok(());
+    };
+    ensure!(
+        saved["command"] == job.settings()["command"],
+        "the checkpoint is not one of candle-finetune"
+    );
+    run.require_same(&job.recipe.settings())?;
+    run.require_same(&job.settings())?;
+    if is_of_version_1(checkpoint) && saved["data"] != job.training.fingerprint() {
+        // Its hash cannot tell other data from the same data with corrected labels.
+        ensure!(job.training.findings.is_corrected, OTHER_EXAMPLES);
+        run.say(
+            "the examples differ from those that the checkpoint was trained on, since this release corrects the tokens or labels of such data; the run goes on with the new ones, and cannot check that the file is the same",
+        );
+    }
+    ensure!(
+        *step < job.recipe.steps,
+        "the checkpoint is at step {step} already; pass a larger --steps or --epochs"
+    );
+    Ok(())
+}
+
+pub fn in_terms_of_flags(error: anyhow::Error) -> anyhow::Error {
+    let Some(OtherSetting { key, saved, given, .. }) = error.downcast_ref() else { return error };
+    let shown =
+        |value: &Value| if value.is_null() { "unset".to_owned() } else { value.to_string() };
+    match key.as_str() {
+        "examples" | "skips" => anyhow!(OTHER_EXAMPLES),
+        "base" => anyhow!(
+            "the checkpoint was trained on other base weights; resume with the same --model"
+        ),
+        "matmuls" => anyhow!("the checkpoint has another --precision; resume with the same flags"),
+        _ => anyhow!(
+            "the checkpoint has --{key} {}, and this run {}; resume with the same flags",
+            shown(saved),
+            shown(given)
+        ),
+    }
+}

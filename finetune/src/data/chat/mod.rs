@@ -1,0 +1,160 @@
+//! What a chat teaches: every token of every reply, with its tool calls and the end of its turn, and nothing else.
+
+mod message;
+mod printer;
+mod reply;
+mod text;
+
+use std::ops::Range;
+
+use anyhow::Result;
+pub(super) use message::Message;
+use message::{Form, NoContent};
+use minijinja::Value;
+use printer::{Printed, Printer};
+use reply::Reply;
+pub(super) use text::shared_start;
+
+use super::records::Refusal;
+use super::template::{Failure, Template};
+
+pub(super) struct Chat {
+    pub messages: Vec<Message>,
+    /// What else the template is given, such as `tools`.
+    pub variables: Vec<(String, Value)>,
+}
+
+/// A text, and the bytes of it to learn, in order.
+pub(super) struct Lesson {
+    pub text: String,
+    pub learnt: Vec<Range<usize>>,
+}
+
+/// A template, with what it takes to read its text.
+pub(super) struct Teacher<'a> {
+    pub template: &'a Template,
+    /// The texts of the tokens that end a turn.
+    pub stops: &'a [String],
+    /// How many bytes of a text fit into an example.
+    pub reach: &'a dyn Fn(&str) -> Result<usize>,
+}
+
+impl Chat {
+    pub fn has_tools(&self) -> bool {
+        self.variables.iter().any(|(name, _)| name == "tools")
+    }
+
+    /// Whether it is the user and the assistant in turn, with nothing but text.
+    pub fn is_simple(&self) -> bool {
+        let roles = ["user", "assistant"].into_iter().cycle();
+        let is_simple = |(message, role): (&Message, &str)| {
+            message.role == role
+                && message.is_bare()
+                && message.content.as_ref().is_some_and(|text| !text.contains('<'))
+        };
+        self.variables.is_empty() && self.messages.iter().zip(roles).all(is_simple)
+    }
+
+    /// The text that transformers prints.
+    pub fn print(&self, template: &Template) -> Result<String> {
+        Ok(Printer::new(self, template, Form::default())?.print(self.messages.len(), false)?.text)
+    }
+
+    /// The forms that make a difference to this chat, with the usual one first.
+    fn forms(&self) -> Vec<Form> {
+        let any = |has: fn(&Message) -> bool| usize::from(self.messages.iter().any(has));
+        let (calls, parts) = (any(Message::has_calls), any(|message| message.had_parts));
+        let mut forms = Vec::new();
+        for &has_content_as_parts in &[false, true][..=parts] {
+            for &has_arguments_as_text in &[false, true][..=calls] {
+                for &no_content in
+                    &[NoContent::AsGiven, NoContent::Empty, NoContent::Null][..=2 * calls]
+                {
+                    forms.push(Form { no_content, has_arguments_as_text, has_content_as_parts });
+                }
+            }
+        }
+        forms
+    }
+}
+
+impl Teacher<'_> {
+    /// The texts that together teach each reply once. An error is a `Refusal` unless the template never ends.
+    pub fn lessons(&self, chat: &Chat) -> Result<Vec<Lesson>> {
+        let mut refusals = Vec::new();
+        for form in chat.forms() {
+            match self.lessons_by(&Printer::new(chat, self.template, form)?) {
+                Err(error) if error.is::<Refusal>() || is_raised(&error) => refusals.push(error),
+                outcome => return outcome,
+            }
+        }
+        // What was printed says more than what was raised about a form that the template does not expect.
+        let clearest = refusals.iter().find(|error| error.is::<Refusal>()).or(refusals.first());
+        Err(Refusal(clearest.map(ToString::to_string).unwrap_or_default()).into())
+    }
+
+    /// The whole chat teaches most replies. Some templates print less of a reply once the chat has gone on, as
+    /// Qwen3's drops earlier reasoning. Such a reply is taught by the chat that ends with it.
+    fn lessons_by(&self, printer: &Printer) -> Result<Vec<Lesson>> {
+        let messages = &printer.chat.messages;
+        let mut printed = printer.print(messages.len(), false)?;
+        let reach = (self.reach)(&printed.text)?;
+        let mut untaught = Vec::new();
+        for at in (0..messages.len()).filter(|&at| messages[at].is_learnt) {
+            if starts_after(printer, &printed, at, reach) {
+                break;
+            }
+            untaught.push((at, Reply::new(printer, self.template, self.stops, at)?));
+        }
+
+        let (mut lessons, mut count) = (Vec::new(), messages.len());
+        loop {
+            let (mut learnt, mut left) = (Vec::new(), Vec::new());
+            for (at, reply) in untaught {
+                match (reply.find_in(&printed), &reply.prompt) {
+                    (Ok(span), _) if reply.has_context_in(&printed) => learnt.push(span),
+                    // Mistral's template prints the system's text only while it waits for a reply.
+                    (Ok(span), Some(prompt)) if at + 1 == count => {
+                        let text = [&prompt.text, &printed.text[span]].concat();
+                        lessons.push(Lesson {
+                            learnt: Vec::from([prompt.text.len()..text.len()]),
+                            text,
+                        });
+                    }
+                    (Err(error), _) if at + 1 == count || !error.is::<Refusal>() => {
+                        return Err(error);
+                    }
+                    _ => left.push((at, reply)),
+                }
+            }
+            if !learnt.is_empty() || reach < printed.text.len() && lessons.is_empty() {
+                learnt.sort_by_key(|span| span.start);
+                lessons.push(Lesson { text: printed.text, learnt });
+            }
+            let Some((last, _)) = left.last() else { break };
+            count = last + 1;
+            (printed, untaught) = (printer.print(count, false)?, left);
+        }
+        lessons.reverse();
+        Ok(lessons)
+    }
+}
+
+/// Whether the message `at` and the one before it both start past `reach`.
+fn starts_after(printer: &Printer, printed: &Printed, at: usize, reach: usize) -> bool {
+    let places =
+        printer.parts_of(at.saturating_sub(1)..at + 1).filter_map(|part| printed.place(part));
+    places.map(|place| place.start).min().is_some_and(|start| start >= reach)
+}
+
+fn is_raised(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Failure::Raised(_)))
+}
+
+/// `None` if the template has raised an error.
+fn unless_raised<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if is_raised(&error) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}

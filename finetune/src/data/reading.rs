@@ -1,0 +1,149 @@
+//! From the records of a file to examples.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use minijinja::Value;
+
+use super::encoder::{Encoder, Marked};
+use super::files::{Source, each_piece};
+use super::records::{Record, Refusal};
+
+/// What a file has turned out to hold, for telling the user.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Findings {
+    /// The name of each format, with how many records have it.
+    pub formats: BTreeMap<&'static str, usize>,
+    /// The keys that change nothing, since neither this crate nor the chat template reads them.
+    pub ignored_keys: BTreeSet<String>,
+    /// How many records were refused, and skipped.
+    pub skipped: usize,
+    /// The line of the first of those, and the reason.
+    pub first_refusal: Option<String>,
+    /// How many chats became several examples, since the template prints less of them as they go on.
+    pub split_chats: usize,
+    /// How many chats have a last reply that no token ends, so that they cannot teach the model to stop.
+    pub endless_chats: usize,
+    /// Whether the examples may differ from those that version 1 of a run's settings stands for.
+    pub is_corrected: bool,
+}
+
+pub(super) struct Reader<'a, F> {
+    pub encoder: &'a Encoder,
+    pub max_length: usize,
+    pub skips_refused: bool,
+    /// Takes each example.
+    pub take: F,
+    pub findings: Findings,
+    pub too_long: usize,
+    pub left_out: usize,
+}
+
+impl<F: FnMut(&[(u32, bool)])> Reader<'_, F> {
+    pub fn file(&mut self, path: &Path) -> Result<()> {
+        self.findings.is_corrected = self.encoder.is_rebuilt;
+        match Source::open(path)? {
+            (source, true) => {
+                source.each_record(|line, object| self.record_or_refusal(line, &object))
+            }
+            (source, false) => {
+                self.findings.formats.insert("plain text", 1);
+                self.text(source, |piece| piece.replace("\r\n", "\n").replace('\r', "\n")).map(drop)
+            }
+        }
+    }
+
+    fn record_or_refusal(&mut self, line: usize, object: &Value) -> Result<()> {
+        match self.record(object) {
+            Err(error) if error.is::<Refusal>() => {
+                ensure!(self.skips_refused, "{error:#}. --skip-refused leaves such records out");
+                self.findings
+                    .first_refusal
+                    .get_or_insert_with(|| format!("line {line}: {error:#}"));
+                self.findings.skipped += 1;
+                self.findings.is_corrected = true;
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn record(&mut self, object: &Value) -> Result<()> {
+        let (encoder, findings) = (self.encoder, &mut self.findings);
+        let (record, format) = Record::new(object, &mut findings.ignored_keys)?;
+        match record {
+            Record::Text(text) => {
+                let examples = self.text(text.as_bytes(), str::to_owned)?;
+                self.too_long += usize::from(examples > 1);
+                self.left_out += usize::from(examples == 0);
+            }
+            Record::Completion { prompt, completion } => {
+                let start = encoder.start.map(|start| encoder.decode(&[start])).transpose()?;
+                findings.is_corrected |= start.is_some_and(|start| prompt.starts_with(&start));
+                self.examples(vec![encoder.completion(&prompt, &completion, self.max_length)?]);
+            }
+            Record::Chat(chat) => {
+                let examples = encoder.chat(&chat, self.max_length, &mut findings.ignored_keys)?;
+                let stops = |&(id, counts): &(u32, bool)| counts && encoder.stops().contains(&id);
+                let is_endless =
+                    |tokens: &Marked| tokens.len() <= self.max_length && !tokens.iter().any(stops);
+                findings.endless_chats += usize::from(examples.iter().any(is_endless));
+                findings.split_chats += usize::from(examples.len() > 1);
+                findings.is_corrected |= examples.len() > 1 || !chat.is_simple();
+                self.examples(examples);
+            }
+        }
+        *self.findings.formats.entry(format).or_default() += 1;
+        Ok(())
+    }
+
+    /// Takes the examples of one record.
+    fn examples(&mut self, mut examples: Vec<Marked>) {
+        self.too_long += usize::from(examples.iter().any(|tokens| tokens.len() > self.max_length));
+        examples.iter_mut().for_each(|tokens| tokens.truncate(self.max_length));
+        examples.retain(|tokens| tokens.iter().skip(1).any(|&(_, counts)| counts));
+        self.left_out += usize::from(examples.is_empty());
+        examples.iter().for_each(|tokens| (self.take)(tokens));
+    }
+
+    /// Takes a text as examples, and returns how many. Each starts with the start token, or else with the last
+    /// token of the one before.
+    fn text(&mut self, text: impl Read, tidy: impl Fn(&str) -> String) -> Result<usize> {
+        let (encoder, mut tokens, mut is_blank) = (self.encoder, Vec::new(), true);
+        each_piece(text, |piece| {
+            // Some tokenizers put a space before a text, which a later piece must not get.
+            let lead = if !tokens.is_empty() && piece.starts_with(' ') { "." } else { "" };
+            let encoding = encoder.tokenize(&[lead, &tidy(piece)].concat())?;
+            let all = encoding.get_ids().iter().zip(encoding.get_offsets());
+            tokens.extend(
+                all.skip_while(|(_, (_, end))| !lead.is_empty() && *end <= lead.len())
+                    .map(|(&id, _)| id),
+            );
+            is_blank &= piece.trim().is_empty();
+            Ok(())
+        })?;
+        if is_blank {
+            return Ok(0);
+        }
+        tokens.extend(encoder.end.filter(|end| tokens.last() != Some(end)));
+        let has_own_start = encoder.start.is_some() && tokens.first() == encoder.start.as_ref();
+        let skipped = usize::from(has_own_start || encoder.start.is_none());
+        let Some(learnt) = tokens.get(skipped..) else {
+            bail!("the tokenizer makes no tokens of it")
+        };
+        let mut before = tokens.first().map(|&first| (first, true));
+        let pieces = learnt.chunks(self.max_length - 1);
+        for piece in pieces.clone() {
+            let first = encoder.start.map(|start| (start, false)).or(before);
+            let example: Marked =
+                first.into_iter().chain(piece.iter().map(|&id| (id, true))).collect();
+            before = example.last().copied();
+            (self.take)(&example);
+        }
+        self.findings.is_corrected |= has_own_start || encoder.start.is_some() && pieces.len() > 1;
+        Ok(pieces.len())
+    }
+}

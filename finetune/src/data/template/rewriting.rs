@@ -1,0 +1,56 @@
+//! Edits a template's source where minijinja offers no hook. Lines keep their numbers.
+
+use std::ops::Range;
+
+use minijinja::machinery::{Token, tokenize};
+use minijinja::syntax::SyntaxConfig;
+
+/// Gets what transformers' tag `generation` encloses.
+pub(super) const GENERATION_FILTER: &str = "_generation";
+/// Gets each value that is assigned to a namespace.
+pub(super) const STORING_FILTER: &str = "_stored";
+
+type Placed<'a> = (Token<'a>, Range<usize>);
+
+pub(super) fn rewritten(source: &str, syntax: SyntaxConfig) -> String {
+    let (mut edits, mut statement) = (Vec::new(), Vec::new());
+    for token in tokenize(source, false, syntax) {
+        // The compiler will report it, under the template's name.
+        let Ok((token, span)) = token else { break };
+        match token {
+            Token::BlockStart => statement.clear(),
+            Token::BlockEnd => edits.extend(edits_of(&statement)),
+            token => statement.push((token, span.start_offset as usize..span.end_offset as usize)),
+        }
+    }
+    let (mut edited, mut done) = (String::new(), 0);
+    for (place, text) in edits {
+        edited.extend([&source[done..place.start], &text]);
+        done = place.end;
+    }
+    edited + &source[done..]
+}
+
+/// The places to change in one `{% statement %}`, each with its new text.
+fn edits_of(statement: &[Placed]) -> Vec<(Range<usize>, String)> {
+    match statement {
+        [(Token::Ident("generation"), tag)] => {
+            vec![(tag.clone(), format!("filter {GENERATION_FILTER}"))]
+        }
+        [(Token::Ident("endgeneration"), tag)] => vec![(tag.clone(), "endfilter".to_owned())],
+        [(Token::Ident("set"), _), .., (_, last)] => {
+            let assign = statement.iter().position(|(token, _)| matches!(token, Token::Assign));
+            let target = &statement[..assign.unwrap_or(0)];
+            let has = |wanted: fn(&Token) -> bool| target.iter().any(|(token, _)| wanted(token));
+            // With a pipe, it is a block whose filter has a named argument.
+            if !has(|token| matches!(token, Token::Dot))
+                || has(|token| matches!(token, Token::Pipe))
+            {
+                return Vec::new();
+            }
+            let sign = statement[target.len()].1.clone();
+            vec![(sign, "= (".to_owned()), (last.end..last.end, format!(") | {STORING_FILTER}"))]
+        }
+        _ => Vec::new(),
+    }
+}
