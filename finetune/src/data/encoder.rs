@@ -95,6 +95,18 @@ impl Encoder {
         self.tokenizer.get_added_vocabulary().get_added_tokens_decoder().contains_key(&token)
     }
 
+    /// The tokens of a greeting and its reply, up to the one that ends the turn. It is `None` if the template
+    /// has no such token within `max_length`.
+    pub fn simple_chat(&self, max_length: usize) -> Option<Vec<u32>> {
+        let turns = [("user", "Hello!"), ("assistant", "Hello! How can I help you today?")];
+        let messages = turns.map(|(role, content)| Message::said(role, content)).into();
+        let chat = Chat { messages, variables: Vec::new() };
+        let tokens =
+            on_large_stack(|| self.chat(&chat, max_length, &mut BTreeSet::new())).ok()?.pop()?;
+        let end = tokens.iter().position(|(id, counts)| *counts && self.stops.contains(id))?;
+        (1..max_length).contains(&end).then(|| tokens[..=end].iter().map(|&(id, _)| id).collect())
+    }
+
     /// Makes a saved model in `folder`, which has the tokenizer's files already, print chats as this encoder
     /// does, and stop at each token that ends a reply. A base model's files lack that of its template.
     pub fn save_changes(&self, folder: &Path) -> Result<()> {

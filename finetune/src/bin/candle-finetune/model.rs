@@ -16,9 +16,9 @@ use crate::job::Job;
 
 /// The most tokens of a sample reply.
 const SAMPLE_TOKENS: usize = 48;
-/// A model has not learnt its end token if it gives that less than this probability, at the end of so many replies.
+/// A model has not learnt its end token if it gives that less than this probability after a simple reply. SmolLM2
+/// gives it 1e-10 before its instruction tuning.
 const UNTRAINED_PROBABILITY: f64 = 1e-3;
-const REPLIES_TRIED: usize = 4;
 
 pub struct Model {
     pub network: CausalLm,
@@ -115,23 +115,18 @@ fn untrained_tokens(job: &Job, base: &CausalLm) -> Result<Vec<u32>> {
     if !job.training.findings.formats.keys().any(|format| format.starts_with("chats")) {
         return Ok(Vec::new());
     }
-    let is_stop = |label: &i64| job.encoder.stops().iter().any(|&stop| i64::from(stop) == *label);
-    let up_to_stop = |example: Example| {
-        Some(example.tokens()[..=example.labels().iter().position(is_stop)?].to_vec())
-    };
-    let (mut total, mut count) = (0.0, 0.0);
-    for tokens in job.training.examples().filter_map(up_to_stop).take(REPLIES_TRIED) {
-        let (last, ids) = (tokens.len() - 1, Tensor::new(&tokens[..], &job.device)?.unsqueeze(0)?);
-        let log_prob = no_grad(|| {
-            let hidden = base.hidden_states(&ids.narrow(1, 0, last)?, Pass::default())?;
-            base.log_probs(&hidden.narrow(1, last - 1, 1)?, &ids.narrow(1, last, 1)?)
-        })?;
-        total += f64::from(log_prob.sum_all()?.to_scalar::<f32>()?);
-        count += 1.0;
-    }
-    // Summed, so that all ranks decide alike.
-    let [total, count] = job.group.sum([total, count])?;
-    if total >= count * UNTRAINED_PROBABILITY.ln() {
+    let tokens = job.encoder.simple_chat(job.config.max_length());
+    let is_known =
+        |tokens: &Vec<u32>| tokens.iter().all(|&id| (id as usize) < job.config.vocab_size());
+    let Some(tokens) = tokens.filter(is_known) else { return Ok(Vec::new()) };
+    let (last, ids) = (tokens.len() - 1, Tensor::new(&tokens[..], &job.device)?.unsqueeze(0)?);
+    let log_prob = no_grad(|| {
+        let hidden = base.hidden_states(&ids.narrow(1, 0, last)?, Pass::default())?;
+        base.log_probs(&hidden.narrow(1, last - 1, 1)?, &ids.narrow(1, last, 1)?)
+    })?;
+    // Averaged, so that all ranks decide alike.
+    let [total] = job.group.sum([log_prob.sum_all()?.to_scalar::<f32>()?.into()])?;
+    if total / job.group.size() as f64 >= UNTRAINED_PROBABILITY.ln() {
         return Ok(Vec::new());
     }
     let all = job.training.examples().flat_map(Example::tokens);
