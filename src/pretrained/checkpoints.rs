@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::ops::RangeBounds;
 use std::path::{Path, PathBuf};
 
-use candle_core::{Result, bail};
+use candle_core::{Error, Result, bail};
 use candle_nn::VarMap;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::companions::Listing;
 use super::files::{about, read_json};
@@ -22,11 +22,11 @@ const UNFINISHED: &str = ".unfinished";
 ///
 /// A checkpoint is written under another name and renamed once it is on disk, and only then are those of
 /// earlier steps removed. So an interrupted save leaves the last one whole. Those of later steps stay, and so
-/// does any file that was put into an earlier one.
+/// does any file that was put into an earlier one, or edited there.
 #[derive(Clone, Debug)]
 pub struct Checkpoints {
     folder: PathBuf,
-    kept: Vec<usize>,
+    replaced: Option<Vec<usize>>,
 }
 
 /// A complete checkpoint.
@@ -44,13 +44,13 @@ pub struct Checkpoint {
 impl Checkpoints {
     /// The folder need not exist yet.
     pub fn new(folder: impl Into<PathBuf>) -> Self {
-        Self { folder: folder.into(), kept: Vec::new() }
+        Self { folder: folder.into(), replaced: None }
     }
 
-    /// Has [`save`](Self::save) leave the checkpoints of these steps, such as the best one.
+    /// Has [`save`](Self::save) remove only the checkpoints of these steps, so that the best one can stay.
     #[must_use]
-    pub fn keeping(self, steps: impl IntoIterator<Item = usize>) -> Self {
-        Self { kept: steps.into_iter().collect(), ..self }
+    pub fn replacing(self, steps: Vec<usize>) -> Self {
+        Self { replaced: Some(steps), ..self }
     }
 
     /// Where the checkpoint of this step is, or will be.
@@ -108,26 +108,71 @@ impl Checkpoints {
                 "the weights have diverged at step {step}, so they are not saved; try a lower learning rate"
             )
         }
-        let (unfinished, finished) = (self.folder.join(UNFINISHED), self.path_of(step));
         let files = self.draft(|folder| {
             write(folder)?;
-            let saved = json!({ "version": VERSION, "settings": settings });
+            let saved =
+                json!({ "version": VERSION, "settings": settings, "files": signatures(folder)? });
             fs::write(folder.join(SETTINGS_FILE), pretty(&saved))?;
             flush(folder)
         })?;
+        let finished = self.put_in_place(step)?;
+        for older in self.steps().into_iter().filter(|&older| older < step) {
+            if self.replaced.as_ref().is_none_or(|replaced| replaced.contains(&older)) {
+                // One that is protected stays.
+                drop(self.remove(older, &files));
+            }
+        }
+        Ok(finished)
+    }
+
+    /// Gives the draft its name. If that is taken, it gets one that the next draft leaves alone.
+    fn put_in_place(&self, step: usize) -> Result<PathBuf> {
+        let (unfinished, finished) = (self.folder.join(UNFINISHED), self.path_of(step));
         if let Err(error) = fs::rename(&unfinished, &finished) {
-            let problem =
-                format!("cannot save here: {error}; the checkpoint is {UNFINISHED} beside it");
+            let mut others = (1..).map(|number| self.folder.join(format!("step-{step}.{number}")));
+            let other = others.find(|other| other.symlink_metadata().is_err()).unwrap_or_default();
+            fs::rename(&unfinished, &other).map_err(|error| about(&finished, error))?;
+            let problem = format!(
+                "cannot save here: {error}; to use the checkpoint, rename {} to it",
+                other.display()
+            );
             return Err(about(&finished, problem));
         }
         #[cfg(unix)]
         File::open(&self.folder)?.sync_all()?;
-        for older in self.steps() {
-            if older < step && !self.kept.contains(&older) {
-                remove(&self.path_of(older), &files);
-            }
-        }
         Ok(finished)
+    }
+
+    /// Removes the files of a checkpoint that are as it was saved. If it has no list of them, those are the
+    /// `usual` ones.
+    fn remove(&self, step: usize, usual: &[String]) -> Result<()> {
+        let checkpoint = &self.path_of(step);
+        if checkpoint.is_symlink() || fs::metadata(checkpoint)?.permissions().readonly() {
+            return Ok(());
+        }
+        let saved = read_json(checkpoint.join(SETTINGS_FILE))?;
+        let is_own = |name: &String, signature: &Value| match saved.get("files") {
+            Some(files) => files[name] == *signature,
+            None => usual.contains(name),
+        };
+        let present = signatures(checkpoint)?;
+        let own: Vec<_> = present
+            .iter()
+            .filter(|(name, signature)| is_own(name, signature))
+            .map(|(name, _)| name)
+            .collect();
+        let holds_own = |entry: fs::DirEntry| {
+            entry.file_name() == SETTINGS_FILE
+                || own.iter().any(|name| Path::new(name).starts_with(entry.file_name()))
+        };
+        if own.len() == present.len() && fs::read_dir(checkpoint)?.flatten().all(holds_own) {
+            // In one step, so that a kill leaves no part of it.
+            fs::rename(checkpoint, self.folder.join(UNFINISHED))?;
+            return Ok(fs::remove_dir_all(self.folder.join(UNFINISHED))?);
+        }
+        // Without its settings, what is left of it is not taken for a checkpoint.
+        fs::remove_file(checkpoint.join(SETTINGS_FILE))?;
+        Ok(own.iter().try_for_each(|name| fs::remove_file(checkpoint.join(name)))?)
     }
 
     /// Has `write` fill a checkpoint that is then removed, so that a save which must fail does so before the
@@ -155,7 +200,10 @@ impl Checkpoints {
         fill().map_err(|error| {
             // It may be what has filled the disk.
             drop(fs::remove_dir_all(&unfinished));
-            about(&self.folder, format!("cannot save here: {error}"))
+            match error.to_string() {
+                explained if explained.contains("cannot save here") => Error::msg(explained),
+                problem => about(&self.folder, format!("cannot save here: {problem}")),
+            }
         })
     }
 
@@ -185,17 +233,17 @@ fn flush(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Removes a checkpoint's own `files`, and the folders that are then empty. One that is protected, or is a
-/// link to another place, stays whole.
-fn remove(checkpoint: &Path, files: &[String]) {
-    // Without its settings, what is left of it is not taken for a checkpoint.
-    if checkpoint.is_symlink() || fs::remove_file(checkpoint.join(SETTINGS_FILE)).is_err() {
-        return;
+/// For each file but the settings: its size, and if it is small enough to be edited, its FNV-1a hash.
+fn signatures(folder: &Path) -> Result<Map<String, Value>> {
+    let mix = |hash: u64, byte: &u8| (hash ^ u64::from(*byte)).wrapping_mul(0x100_0000_01b3);
+    let mut signatures = Map::new();
+    for name in folder.files("", true)?.into_iter().filter(|name| name != SETTINGS_FILE) {
+        let size = fs::metadata(folder.join(&name))?.len();
+        let bytes = (size <= 1 << 20).then(|| fs::read(folder.join(&name))).transpose()?;
+        signatures.insert(
+            name,
+            json!([size, bytes.map(|bytes| bytes.iter().fold(0xcbf2_9ce4_8422_2325, mix))]),
+        );
     }
-    for file in files.iter().map(Path::new) {
-        drop(fs::remove_file(checkpoint.join(file)));
-        for folder in file.ancestors().skip(1) {
-            drop(fs::remove_dir(checkpoint.join(folder)));
-        }
-    }
+    Ok(signatures)
 }

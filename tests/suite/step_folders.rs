@@ -46,6 +46,28 @@ fn a_checkpoint_of_a_later_step_stays() -> Result<()> {
 }
 
 #[test]
+fn only_the_named_checkpoints_are_replaced_and_only_their_own_files() -> Result<()> {
+    let (folder, vars) = (tempfile::tempdir()?, named(F32, &[("w", 2)]));
+    let save = |step, replaced: &[usize]| {
+        let write = |to: &std::path::Path| {
+            Ok(["a", "b"].into_iter().try_for_each(|name| fs::write(to.join(name), "old"))?)
+        };
+        Checkpoints::new(folder.path()).replacing(replaced.to_vec()).save(
+            step,
+            &vars,
+            &json!(0),
+            write,
+        )
+    };
+    let [first, second] = [save(1, &[])?, save(2, &[])?];
+    fs::write(second.join("b"), "new")?;
+    save(3, &[2])?;
+    assert_eq!(Checkpoints::new(folder.path()).steps(), [1, 3]);
+    assert!(first.join("a").exists() && !second.join("a").exists() && second.join("b").exists());
+    Ok(())
+}
+
+#[test]
 fn the_sample_of_format_version_1_opens() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let step = folder.path().join("step-1");

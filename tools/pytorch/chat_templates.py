@@ -29,7 +29,7 @@ TAG = re.compile(r"<[^<>\s'\"{}\\=+~]+>|\[/?[A-Z_]{3,}\]")
 WORD = re.compile(r"w(\d+)x(\d+)x\d+w")
 CONFIG = {"model_type": "llama", "vocab_size": 4000, "hidden_size": 8, "intermediate_size": 8}
 CONFIG |= {"num_hidden_layers": 1, "num_attention_heads": 1, "max_position_embeddings": 100_000}
-PARAMETERS = {"type": "object", "properties": {"town": {"type": "string", "description": "It's \"a\" <town>"}}}
+PARAMETERS = {"type": "object", "properties": {"town": {"type": "string", "description": 'It\'s "a" <town>'}}}
 TOOL = {"name": "weather", "description": "Größe", "parameters": PARAMETERS | {"required": ["town"]}}
 
 
@@ -204,7 +204,10 @@ def check(command: str, path: Path, count: int, totals: collections.Counter[str]
     template, rng, faults = path.read_text(), random.Random(0), []
     with tempfile.TemporaryDirectory() as folder:
         tokenizer = write_model(Path(folder), template)
-        quotes = ["<|stop|>", *(tag for tag in sorted(set(TAG.findall(template))) if "end" in tag or "eot" in tag)]
+        quotes = [
+            "<|stop|>",
+            *(tag for tag in sorted(set(TAG.findall(template))) if "end" in tag or "eot" in tag),
+        ]
         chats = [random_chat(number, rng, quotes) for number in range(count)]
         examples = examples_of(command, Path(folder), chats, tokenizer)
     for number, chat in enumerate(chats):
@@ -212,7 +215,9 @@ def check(command: str, path: Path, count: int, totals: collections.Counter[str]
         own = faults_of(reference, examples[number]) if examples[number] else []
         if not examples[number] and kind == "plain" and reference.is_printed_whole():
             own = ["it is refused, and transformers prints it whole"]
-        outcome = "wrong" if own else ["refused", "one example", "several examples"][min(len(examples[number]), 2)]
+        outcome = (
+            "wrong" if own else ["refused", "one example", "several examples"][min(len(examples[number]), 2)]
+        )
         totals[f"{kind} chats, {outcome}"] += 1
         faults += [f"{path.stem}, chat {number}: {fault}" for fault in own[:1]]
     return faults

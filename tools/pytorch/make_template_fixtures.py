@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 from transformers import AutoTokenizer
 
 FOLDER = ROOT / "finetune/tests/fixtures"
-VALUE = {"b": [1, 2.5e-7, 1e22, 100.0, None, True], "a": {"é🌊": "it's <\"x\">\n\x7f", "e": {}, "f": []}}
+VALUE = {"b": [1, 2.5e-7, 1e22, 100.0, None, True], "a": {"é🌊": 'it\'s <"x">\n\x7f', "e": {}, "f": []}}
 EXPRESSIONS = [
     "none is iterable, 'a' is iterable, missing is iterable, 3 is iterable",
     "none is sequence, 'a' is sequence, value is sequence, true is number",
@@ -27,6 +27,8 @@ EXPRESSIONS = [
     "value",
     "value.b | string",
     "value.b[1], value.b[2] | string, 1 / 3, 7 // 2, (1,)",
+    "'a.b.c'.rsplit('.', 1), 'a.b.c'.partition('.')[2], 'abc'.rpartition('x')[2], 'éab'.index('b')",
+    "'ab'.removeprefix('a'), 'ab'.removesuffix('a'), ' a\x1f' | trim, 'xax' | trim('x'), none | trim",
     "value.b[1] ~ '', value.b | join(','), value.b ~ ''",
     "value.a.items() | list | length, value.get('c', 1), 'a b'.split()[::-1], ' a '.lstrip()",
 ]
@@ -50,7 +52,9 @@ def tokenizer_files() -> dict[str, Any]:
     steps = [pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)]
     of_bytes.pre_tokenizer, of_bytes.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     for tokenizer in (old, of_bytes):
-        trainer = trainers.BpeTrainer(vocab_size=70, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False)
+        trainer = trainers.BpeTrainer(
+            vocab_size=70, special_tokens=["<unk>", "<s>", "</s>"], show_progress=False
+        )
         tokenizer.train_from_iterator([*TEXTS, "\n\n", "  ", "É é"], trainer)
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     return {"old": json.loads(old.to_str()), "bytes": json.loads(of_bytes.to_str())}
@@ -104,7 +108,11 @@ def random_chats() -> dict[str, Any]:
 
 
 def main() -> None:
-    for name, make in [("jinja", printed_by_jinja), ("tokenizers", tokenized), ("random-chats", random_chats)]:
+    for name, make in [
+        ("jinja", printed_by_jinja),
+        ("tokenizers", tokenized),
+        ("random-chats", random_chats),
+    ]:
         text = json.dumps(make(), separators=(",", ":"), ensure_ascii=False)
         (FOLDER / f"{name}.json").write_text(text + "\n")
 

@@ -191,9 +191,7 @@ def main() -> None:
         specs = {name: save_source(TRIPS[name], Path(scratch, name, "source")) for name in args.names}
         for name, spec in specs.items():
             Path(scratch, name, "trip.json").write_text(json.dumps(spec))
-        command = (
-            "cargo test --package candle-fused-transformers --test models round_trip"
-        )
+        command = "cargo test --package candle-fused-transformers --test models round_trip"
         subprocess.run(
             command.split(), cwd=ROOT, env=os.environ | {"ROUND_TRIP_FOLDER": scratch}, check=False
         )

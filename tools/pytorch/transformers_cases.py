@@ -352,7 +352,9 @@ DECODER_CASES = {
     "decoders/qwen3-moe": Case(
         "qwen3_moe",
         "Qwen3MoeForCausalLM",
-        DECODER | EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 24, "head_dim": 8},
+        DECODER
+        | EXPERTS
+        | {"num_hidden_layers": 3, "mlp_only_layers": [1], "num_experts": 24, "head_dim": 8},
     ),
 }
 

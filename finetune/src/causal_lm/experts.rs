@@ -5,6 +5,7 @@ use candle_fused::{Linear, VarBuilder, linear_no_bias, ops};
 
 use super::config::{Config, ExpertsConfig};
 use super::mlp::Mlp;
+use super::wide;
 
 pub(super) struct Experts {
     config: ExpertsConfig,
@@ -25,8 +26,7 @@ impl Experts {
     /// The experts of each token in turn, and their weights as `[tokens, per_token]`.
     fn route(&self, tokens: &Tensor) -> Result<(Vec<u32>, Tensor)> {
         let ExpertsConfig { count, per_token, normalizes, .. } = self.config;
-        let wide = if tokens.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let logits = tokens.apply(&self.router)?.to_dtype(wide)?;
+        let logits = tokens.apply(&self.router)?.to_dtype(wide(tokens.dtype()))?;
         let mut choices = Vec::new();
         for row in logits.detach().to_dtype(DType::F32)?.to_vec2::<f32>()? {
             let mut ranked: Vec<u32> = (0..count as u32).collect();

@@ -4,6 +4,8 @@ use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_fused::loss::{CrossEntropy, Loss, Reduction};
 use candle_fused::{Linear, checkpoint};
 
+use super::wide;
+
 /// Capped logits are made for so many positions at a time.
 const CHUNK_ROWS: usize = 256;
 
@@ -17,8 +19,7 @@ pub(super) struct Head {
 impl Head {
     /// In f32 at least.
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
-        let wide = if hidden.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-        let logits = self.layer.forward(hidden)?.to_dtype(wide)?;
+        let logits = self.layer.forward(hidden)?.to_dtype(wide(hidden.dtype()))?;
         match self.cap {
             Some(cap) => (logits / cap)?.tanh()? * cap,
             None => Ok(logits),

@@ -14,7 +14,7 @@ mod rotary;
 
 use std::sync::Arc;
 
-use candle_core::{Device, Module, Result, Tensor, bail};
+use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_fused::pretrained::{Architecture, tied_weight};
 use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad};
 pub use config::Config;
@@ -188,6 +188,11 @@ impl CausalLm {
         let hidden = self.hidden_states(&ids, Pass { cache: Some(cache), ..Pass::default() })?;
         self.logits(&hidden.narrow(1, new.len() - 1, 1)?)?.flatten_all()?.argmax(0)?.to_scalar()
     }
+}
+
+/// The type that `dtype` is computed in.
+fn wide(dtype: DType) -> DType {
+    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 /// The model's class, the prefix of its body's keys, and the key of its head.

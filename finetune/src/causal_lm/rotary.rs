@@ -1,6 +1,6 @@
 //! Rotary embeddings: their speeds, and their angles at some positions.
 
-use candle_core::{D, DType, Error, Result, Tensor, bail};
+use candle_core::{D, Error, Result, Tensor, bail};
 use candle_fused::pretrained::RopeScaling;
 use candle_fused::rotary_emb;
 use serde::Deserialize;
@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::family::Family;
 use super::keys::{Keys, LENGTH};
+use super::wide;
 
 const CONTEXT: &str = "original_max_position_embeddings";
 
@@ -115,7 +116,7 @@ impl Rotary {
         let table = |wave: fn(f32) -> f32| {
             let values = angles.iter().map(|&angle| wave(angle) * self.gain as f32).collect();
             let table = Tensor::from_vec(values, [dims, &[speeds.len()]].concat(), like.device())?;
-            table.to_dtype(if like.dtype() == DType::F64 { DType::F64 } else { DType::F32 })
+            table.to_dtype(wide(like.dtype()))
         };
         Ok(Angles { cos: table(f32::cos)?, sin: table(f32::sin)? })
     }

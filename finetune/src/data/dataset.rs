@@ -13,6 +13,8 @@ use super::template::on_large_stack;
 
 /// The bit of a stored token that says it is to be learnt.
 const COUNTS: u32 = 1 << 31;
+/// The bit of a start token that comes in the middle of a text, before a later piece of it.
+const RESTARTS: u32 = 1 << 30;
 
 /// Examples of at most so many tokens. It takes four bytes for each token, and sixteen for each example.
 #[derive(Clone, Debug, Default)]
@@ -34,7 +36,7 @@ pub struct Example<'a>(&'a [u32]);
 impl Example<'_> {
     /// transformers' `input_ids`.
     pub fn tokens(self) -> Vec<u32> {
-        self.0.iter().map(|token| token & !COUNTS).collect()
+        self.0.iter().map(|token| token & !(COUNTS | RESTARTS)).collect()
     }
 
     /// transformers' `labels`: each token if it is to be learnt, and otherwise -100.
@@ -72,11 +74,15 @@ impl Dataset {
         ensure!(max_length >= 2, "the length of an example is {max_length}, expected 2 or more");
         let read = || {
             let (mut tokens, mut examples) = (Vec::new(), Vec::new());
-            let take = |example: &[(u32, bool)]| {
-                examples.push(tokens.len()..tokens.len() + example.len());
+            let take = |example: &[(u32, bool)], restarts: bool| {
+                let start = tokens.len();
+                examples.push(start..start + example.len());
                 tokens.extend(
                     example.iter().map(|&(id, counts)| if counts { id | COUNTS } else { id }),
                 );
+                if restarts {
+                    tokens[start] |= RESTARTS;
+                }
             };
             let findings = Findings::default();
             let mut reader = Reader {
@@ -138,7 +144,11 @@ impl Dataset {
 
     /// FNV-1a of the examples, to notice a resumed run on other data.
     pub fn fingerprint(&self) -> u64 {
-        let words = self.examples().flat_map(|example| example.0.iter().copied().chain([u32::MAX]));
+        // A later piece of a text is hashed with the token before it, which says more than its start token.
+        let word =
+            |at: usize| self.tokens[if self.tokens[at] & RESTARTS == 0 { at } else { at - 1 }];
+        let words =
+            self.examples.iter().flat_map(|example| example.clone().map(word).chain([u32::MAX]));
         words.fold(0xcbf2_9ce4_8422_2325, |hash, word| {
             (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3)
         })

@@ -16,6 +16,8 @@ use super::tokenizer;
 
 /// What is further into a record than this many bytes for each token of an example is not tokenized.
 const BYTES_PER_TOKEN: usize = 64;
+/// A character that joins no other in a token.
+const LEAD: &str = "\u{1}";
 
 /// Tokens, each with whether it is to be learnt.
 pub(super) type Marked = Vec<(u32, bool)>;
@@ -98,9 +100,7 @@ impl Encoder {
     /// The tokens of a greeting and its reply, up to the one that ends the turn. It is `None` if the template
     /// has no such token within `max_length`.
     pub fn simple_chat(&self, max_length: usize) -> Option<Vec<u32>> {
-        let turns = [("user", "Hello!"), ("assistant", "Hello! How can I help you today?")];
-        let messages = turns.map(|(role, content)| Message::said(role, content)).into();
-        let chat = Chat { messages, variables: Vec::new() };
+        let chat = Chat::of_turns(&["Hello!", "Hello! How can I help you today?"]);
         let tokens =
             on_large_stack(|| self.chat(&chat, max_length, &mut BTreeSet::new())).ok()?.pop()?;
         let end = tokens.iter().position(|(id, counts)| *counts && self.stops.contains(id))?;
@@ -133,10 +133,7 @@ impl Encoder {
     /// The special token with which the template ends a reply, if there is one.
     fn find_end_of_turn(&self) -> Option<u32> {
         let after_reply = |count: usize| {
-            let turns = [("user", "?"), ("assistant", "The reply"), ("user", "?")];
-            let messages =
-                turns[..count].iter().map(|(role, content)| Message::said(role, content)).collect();
-            let text = Chat { messages, variables: Vec::new() }
+            let text = Chat::of_turns(&["?", "The reply", "?"][..count])
                 .print(self.template.as_ref().ok()?)
                 .ok()?;
             Some(text.rsplit_once("The reply")?.1.trim_start().to_owned())
@@ -152,7 +149,23 @@ impl Encoder {
         known.or(if rest.trim().is_empty() { added.next_back() } else { added.next() })
     }
 
-    pub(super) fn tokenize(&self, text: &str) -> Result<Encoding> {
+    /// Whether the tokenizer puts a space before a text.
+    pub(super) fn adds_space(&self) -> Result<bool> {
+        Ok(self.tokenize(LEAD)?.len() > 1)
+    }
+
+    /// A later piece of a text must not get that space, so it is tokenized behind the lead.
+    pub(super) fn ids_of_piece(&self, piece: &str, is_first: bool) -> Result<Vec<u32>> {
+        if !is_first {
+            let (lead, both) = (self.tokenize(LEAD)?, self.tokenize(&[LEAD, piece].concat())?);
+            if let Some(ids) = both.get_ids().strip_prefix(lead.get_ids()) {
+                return Ok(ids.to_vec());
+            }
+        }
+        Ok(self.tokenize(piece)?.get_ids().to_vec())
+    }
+
+    fn tokenize(&self, text: &str) -> Result<Encoding> {
         self.tokenizer.encode(text, false).map_err(|error| anyhow!("cannot tokenize it: {error}"))
     }
 
@@ -207,11 +220,13 @@ impl Encoder {
             added.map(|&stop| self.tokenizer.id_to_token(stop).context("a stop has no text"));
         let teacher =
             Teacher { template, stops: &stops.collect::<Result<Vec<_>>>()?, reach: &reach };
-        teacher
-            .lessons(chat)?
-            .iter()
-            .map(|lesson| self.marked(&lesson.text, &lesson.learnt, max_length))
-            .collect()
+        let lessons = teacher.lessons(chat)?;
+        for (name, sample) in chat.samples_of_variables() {
+            if lessons.first().is_some_and(|lesson| !lesson.text.contains(&sample)) {
+                ignored.insert(name.to_owned());
+            }
+        }
+        lessons.iter().map(|lesson| self.marked(&lesson.text, &lesson.learnt, max_length)).collect()
     }
 
     /// A token counts if it has any of the bytes of one of `parts`, which are in order.

@@ -35,14 +35,14 @@ pub(super) struct Reader<'a, F> {
     pub encoder: &'a Encoder,
     pub max_length: usize,
     pub skips_refused: bool,
-    /// Takes each example.
+    /// Takes each example, and whether its start token stands in for the last token of the one before.
     pub take: F,
     pub findings: Findings,
     pub too_long: usize,
     pub left_out: usize,
 }
 
-impl<F: FnMut(&[(u32, bool)])> Reader<'_, F> {
+impl<F: FnMut(&[(u32, bool)], bool)> Reader<'_, F> {
     pub fn file(&mut self, path: &Path) -> Result<()> {
         self.findings.is_corrected = self.encoder.is_rebuilt;
         match Source::open(path)? {
@@ -73,7 +73,8 @@ impl<F: FnMut(&[(u32, bool)])> Reader<'_, F> {
 
     fn record(&mut self, object: &Value) -> Result<()> {
         let (encoder, findings) = (self.encoder, &mut self.findings);
-        let (record, format) = Record::new(object, &mut findings.ignored_keys)?;
+        let (record, format) = Record::new(object, &mut findings.ignored_keys)
+            .map_err(|error| Refusal(format!("{error:#}")))?;
         match record {
             Record::Text(text) => {
                 let examples = self.text(text.as_bytes(), str::to_owned)?;
@@ -106,7 +107,7 @@ impl<F: FnMut(&[(u32, bool)])> Reader<'_, F> {
         examples.iter_mut().for_each(|tokens| tokens.truncate(self.max_length));
         examples.retain(|tokens| tokens.iter().skip(1).any(|&(_, counts)| counts));
         self.left_out += usize::from(examples.is_empty());
-        examples.iter().for_each(|tokens| (self.take)(tokens));
+        examples.iter().for_each(|tokens| (self.take)(tokens, false));
     }
 
     /// Takes a text as examples, and returns how many. Each starts with the start token, or else with the last
@@ -114,14 +115,8 @@ impl<F: FnMut(&[(u32, bool)])> Reader<'_, F> {
     fn text(&mut self, text: impl Read, tidy: impl Fn(&str) -> String) -> Result<usize> {
         let (encoder, mut tokens, mut is_blank) = (self.encoder, Vec::new(), true);
         each_piece(text, |piece| {
-            // Some tokenizers put a space before a text, which a later piece must not get.
-            let lead = if !tokens.is_empty() && piece.starts_with(' ') { "." } else { "" };
-            let encoding = encoder.tokenize(&[lead, &tidy(piece)].concat())?;
-            let all = encoding.get_ids().iter().zip(encoding.get_offsets());
-            tokens.extend(
-                all.skip_while(|(_, (_, end))| !lead.is_empty() && *end <= lead.len())
-                    .map(|(&id, _)| id),
-            );
+            self.findings.is_corrected |= !tokens.is_empty() && encoder.adds_space()?;
+            tokens.extend(encoder.ids_of_piece(&tidy(piece), tokens.is_empty())?);
             is_blank &= piece.trim().is_empty();
             Ok(())
         })?;
@@ -136,14 +131,14 @@ impl<F: FnMut(&[(u32, bool)])> Reader<'_, F> {
         };
         let mut before = tokens.first().map(|&first| (first, true));
         let pieces = learnt.chunks(self.max_length - 1);
-        for piece in pieces.clone() {
+        for (number, piece) in pieces.clone().enumerate() {
             let first = encoder.start.map(|start| (start, false)).or(before);
             let example: Marked =
                 first.into_iter().chain(piece.iter().map(|&id| (id, true))).collect();
             before = example.last().copied();
-            (self.take)(&example);
+            (self.take)(&example, number > 0 && encoder.start.is_some());
         }
-        self.findings.is_corrected |= has_own_start || encoder.start.is_some() && pieces.len() > 1;
+        self.findings.is_corrected |= has_own_start;
         Ok(pieces.len())
     }
 }

@@ -11,7 +11,7 @@ use super::chat::{Chat, Message};
 use super::template::with_python_floats;
 
 /// Leaving these out would change what a record means.
-const NOT_FOLLOWED: [&str; 14] = [
+const REFUSED_IN_RECORDS: [&str; 14] = [
     "label",
     "weight",
     "train",
@@ -28,7 +28,7 @@ const NOT_FOLLOWED: [&str; 14] = [
     "assistant_masks",
 ];
 
-/// A record that is well formed, and cannot be learnt as it is meant.
+/// Why a record cannot be learnt as it is meant. Unlike other errors, it need not end the reading.
 #[derive(Debug)]
 pub(super) struct Refusal(pub String);
 
@@ -70,13 +70,15 @@ pub(super) fn structured(key: &str, value: Value, kind: ValueKind) -> Result<Val
     let value = match value.as_str().map(str::trim) {
         Some("") if kind == ValueKind::Seq => Vec::<Value>::new().into(),
         Some("") => Value::from_pairs(Vec::<(Value, Value)>::new()),
-        Some(json) => serde_json::from_str(json).map_err(|_| {
-            Refusal(format!("{key} is a string that is not valid JSON, expected {expected}"))
-        })?,
+        // It may have been encoded twice.
+        Some(json) => match serde_json::from_str(json) {
+            Ok(parsed) => return structured(key, parsed, kind),
+            Err(_) => bail!("{key} is a string that is not valid JSON, expected {expected}"),
+        },
         None => value,
     };
     ensure!(value.kind() == kind, "{key} is a {}, expected {expected}", value.kind());
-    Ok(with_python_floats(value))
+    with_python_floats(value)
 }
 
 /// Whether a value says nothing, as an exported table's empty cell does.
@@ -90,18 +92,16 @@ impl Record {
         let [messages, prompt, completion, text] =
             ["messages", "prompt", "completion", "text"].map(|key| field(object, key));
         let (record, format, used): (_, _, &[&str]) = match (messages, prompt, completion, text) {
-            (Some(messages), ..) => (
-                chat(object, messages_in("messages", messages)?)?,
-                "chats (messages)",
-                &["messages"],
-            ),
+            (Some(messages), ..) => {
+                (chat(object, messages_in("messages", messages)?)?, "chats", &["messages"])
+            }
             (_, Some(prompt), Some(completion), _) if prompt.kind() == ValueKind::Seq => {
                 let mut messages = messages_in("prompt", prompt)?;
                 messages.iter_mut().for_each(|message| message.is_learnt = false);
                 messages.extend(messages_in("completion", completion)?);
                 (
                     chat(object, messages)?,
-                    "chats (prompt and completion)",
+                    "chats as prompts and completions",
                     &["prompt", "completion"],
                 )
             }
@@ -136,10 +136,10 @@ impl Record {
         if is_neutral || is_of_chats && matches!(self, Self::Chat(_)) {
             return Ok(());
         }
-        if (is_of_chats || NOT_FOLLOWED.contains(&key)) && !is_blank(value) {
-            bail!(Refusal(format!(
+        if (is_of_chats || REFUSED_IN_RECORDS.contains(&key)) && !is_blank(value) {
+            bail!(
                 "it has the key {key:?}, which changes what it means, and cannot be followed for this kind of record; remove the key to learn the record without it"
-            )));
+            );
         }
         ignored.insert(key.to_owned());
         Ok(())
@@ -177,9 +177,7 @@ fn chat(object: &Value, mut messages: Vec<Message>) -> Result<Record> {
         let system = string("system", &system)?;
         match messages.first().filter(|first| first.role == "system") {
             Some(first) if first.content.as_ref() == Some(&system) => {}
-            Some(_) => bail!(Refusal(
-                "it has the key \"system\" and another system message; keep one".to_owned()
-            )),
+            Some(_) => bail!("it has the key \"system\" and another system message; keep one"),
             None => messages.insert(0, Message::said("system", &system)),
         }
     }

@@ -1,73 +1,80 @@
-//! Ctrl-C and its like. A process has one handler, so the trainers in it share this state.
+//! Ctrl-C, SIGTERM and hang-ups. A process has one handler for each, so the trainers in it share this state.
+#![expect(unsafe_code)]
 
-use std::io::Write;
-use std::sync::{Mutex, MutexGuard, Once, PoisonError};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
 
-/// What a shell gives a program that Ctrl-C has ended.
-const STATUS: i32 = 130;
+use libc::{SIGINT, SIGTERM, c_int, sighandler_t};
 
-struct State {
-    listeners: usize,
-    is_interrupted: bool,
-}
+static IS_INTERRUPTED: AtomicBool = AtomicBool::new(false);
+/// How many listeners there are, and the signals that they have taken over, each with what it did before.
+static LISTENERS: Mutex<(usize, Vec<(c_int, sighandler_t)>)> = Mutex::new((0, Vec::new()));
 
-fn state() -> MutexGuard<'static, State> {
-    static STATE: Mutex<State> = Mutex::new(State { listeners: 0, is_interrupted: false });
-    STATE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// While one lives, the first signal only asks for a stop. A second ends the process, as any does otherwise.
+/// While one lives, a signal only asks for a stop. Ctrl-C after that ends the process at once. The others do
+/// not, since a terminal that closes sends two hang-ups.
 pub(super) struct Listener(());
 
 impl Listener {
     pub fn new() -> Self {
-        static INSTALL: Once = Once::new();
-        state().listeners += 1;
-        // That fails if the program has a handler of its own, which then stays in charge.
-        INSTALL.call_once(|| keeping_nohup(|| drop(ctrlc::set_handler(on_signal))));
+        let (count, taken) = &mut *LISTENERS.lock().unwrap_or_else(PoisonError::into_inner);
+        if *count == 0 {
+            IS_INTERRUPTED.store(false, Ordering::Relaxed);
+            // SAFETY: the handler only does what a signal's handler may.
+            let take = |signal| {
+                (signal, unsafe { libc::signal(signal, on_signal as *const () as sighandler_t) })
+            };
+            *taken = free_signals().into_iter().map(take).collect();
+        }
+        *count += 1;
         Self(())
     }
 
     pub fn is_interrupted(&self) -> bool {
-        state().is_interrupted
+        IS_INTERRUPTED.load(Ordering::Relaxed)
     }
 }
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        let mut state = state();
-        state.listeners -= 1;
-        state.is_interrupted &= state.listeners > 0;
+        let (count, taken) = &mut *LISTENERS.lock().unwrap_or_else(PoisonError::into_inner);
+        *count -= 1;
+        if *count == 0 {
+            for (signal, before) in taken.drain(..) {
+                // SAFETY: it is the default action, or ignoring the signal.
+                unsafe { libc::signal(signal, before) };
+            }
+        }
     }
 }
 
-fn on_signal() {
-    let mut state = state();
-    if state.listeners == 0 || state.is_interrupted {
-        std::process::exit(STATUS);
+extern "C" fn on_signal(signal: c_int) {
+    const NOTE: &[u8] = b"saving after this step; press Ctrl-C again to stop at once\n";
+    // SAFETY: both calls are allowed in a signal's handler, and the note is static.
+    unsafe {
+        if !IS_INTERRUPTED.swap(true, Ordering::Relaxed) {
+            libc::write(2, NOTE.as_ptr().cast(), NOTE.len() as _);
+        } else if signal == SIGINT {
+            libc::_exit(super::INTERRUPTED.into());
+        }
     }
-    state.is_interrupted = true;
-    drop(writeln!(std::io::stderr(), "saving after this step; interrupt again to stop at once"));
 }
 
-/// `nohup` has a process ignore hang-ups, which the handler would take over.
+/// Those for which the program has no handler of its own. Hang-ups stay ignored, which is how `nohup` works.
 #[cfg(unix)]
-#[expect(unsafe_code)]
-fn keeping_nohup(install: impl FnOnce()) {
-    // SAFETY: the struct is plain data, and without a new action the call only reads the present one.
-    let is_ignored = unsafe {
-        let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0
-            && action.sa_sigaction == libc::SIG_IGN
+fn free_signals() -> Vec<c_int> {
+    let is_free = |&signal: &c_int| {
+        // SAFETY: the struct is plain data, and without a new action the call only reads the present one.
+        let handler = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action);
+            action.sa_sigaction
+        };
+        handler == libc::SIG_DFL || handler == libc::SIG_IGN && signal != libc::SIGHUP
     };
-    install();
-    if is_ignored {
-        // SAFETY: ignoring a signal runs no code.
-        unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
-    }
+    [SIGINT, SIGTERM, libc::SIGHUP].into_iter().filter(is_free).collect()
 }
 
 #[cfg(not(unix))]
-fn keeping_nohup(install: impl FnOnce()) {
-    install();
+fn free_signals() -> Vec<c_int> {
+    vec![SIGINT, SIGTERM]
 }

@@ -26,8 +26,8 @@ pub(super) struct Keeper<'a> {
     run: &'a Run,
     settings: Value,
     pub best: Option<Best>,
-    /// The steps of the checkpoints that this run is not to remove.
-    others: Vec<usize>,
+    /// The steps of the checkpoints that this run may remove.
+    own: Vec<usize>,
     /// How many checkpoints of its own the folder holds at most, while one is written.
     peak: usize,
     /// Only the first rank has it.
@@ -44,18 +44,21 @@ impl<'a> Keeper<'a> {
         evaluates: bool,
     ) -> Result<Self> {
         let (checkpoints, done) = (Checkpoints::new(&run.folder), run.steps_done());
-        let mut others = checkpoints.steps();
         let best = run.checkpoint().and_then(|checkpoint| {
             let saved = &checkpoint.settings["best"];
             let step = usize::try_from(saved["step"].as_u64()?)
                 .ok()
-                .filter(|step| others.contains(step))?;
+                .filter(|step| checkpoints.steps().contains(step))?;
             Some(Best { step, loss: saved["loss"].as_f64()?, path: checkpoints.path_of(step) })
         });
-        others.retain(|&step| step != done && best.as_ref().is_none_or(|best| best.step != step));
-        let saves = saves_after(done, &learner.recipe, evaluates);
-        let mut keeper = Self { run, settings, best, others, peak: 0, room: None };
-        keeper.peak = (keeper.own_count() + saves).min(2 + usize::from(evaluates));
+        let mut own = checkpoints.steps();
+        own.retain(|&step| match step == done {
+            true => !run.keeps_checkpoint,
+            false => best.as_ref().is_some_and(|best| best.step == step),
+        });
+        let peak = (own.len() + saves_after(done, &learner.recipe, evaluates))
+            .min(2 + usize::from(evaluates));
+        let mut keeper = Self { run, settings, best, own, peak, room: None };
 
         let prepare = || -> Result<()> {
             checkpoints.require_vacant(done + 1..=learner.recipe.steps)?;
@@ -66,6 +69,16 @@ impl<'a> Keeper<'a> {
         };
         agree(&run.group, (run.group.rank() == 0).then(prepare).transpose())?;
         Ok(keeper)
+    }
+
+    /// Counts the checkpoint that the run has gone on from, for settings that name no best.
+    pub fn start_from(&mut self, held_out_loss: Option<f64>) {
+        let known = self.run.checkpoint().zip(held_out_loss);
+        self.best = known.map(|(checkpoint, loss)| Best {
+            step: checkpoint.step,
+            loss,
+            path: checkpoint.path.clone(),
+        });
     }
 
     pub fn would_be_best(&self, held_out_loss: Option<f64>) -> bool {
@@ -88,9 +101,13 @@ impl<'a> Keeper<'a> {
         };
         self.settings["best"] =
             json!(best.as_ref().map(|best| json!({ "step": best.step, "loss": best.loss })));
-        let checkpoints = checkpoints
-            .keeping(self.others.iter().copied().chain(best.as_ref().map(|best| best.step)));
-        self.room.iter_mut().for_each(Room::release);
+        let is_replaced = |step: &usize| {
+            self.own.contains(step) && best.as_ref().is_none_or(|best| best.step != *step)
+        };
+        let (replaced, kept): (Vec<_>, Vec<_>) =
+            checkpoints.steps().into_iter().partition(is_replaced);
+        let checkpoints = checkpoints.replacing(replaced);
+        self.room.iter_mut().for_each(Room::release_one);
 
         // The other ranks send their parts of the optimizer's state, once the first has come that far.
         let (group, mut has_met) = (&self.run.group, false);
@@ -106,6 +123,8 @@ impl<'a> Keeper<'a> {
         let saved = group.agree(if has_met { saved } else { group.on_first(|| saved) });
         if saved.is_ok() {
             self.best = best;
+            self.own.retain(|own| kept.contains(own));
+            self.own.push(step);
         }
         if step < learner.recipe.steps {
             // If the disk has filled up, the next save will say so.
@@ -114,16 +133,8 @@ impl<'a> Keeper<'a> {
         Ok(saved.map(|()| path)?)
     }
 
-    fn own_count(&self) -> usize {
-        Checkpoints::new(&self.run.folder)
-            .steps()
-            .iter()
-            .filter(|step| !self.others.contains(step))
-            .count()
-    }
-
     fn hold_room(&mut self) -> Result<()> {
-        let lacking = self.peak.saturating_sub(self.own_count()).max(1);
+        let lacking = self.peak.saturating_sub(self.own.len()).max(1);
         self.room.iter_mut().try_for_each(|room| room.hold(lacking))
     }
 }

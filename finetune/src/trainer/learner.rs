@@ -1,5 +1,6 @@
 //! The variables and their optimizer: one step, and one evaluation.
 
+use std::fmt;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -126,15 +127,25 @@ impl<'a> Learner<'a> {
     }
 }
 
+/// The error after which the weights are not worth saving.
+#[derive(Debug)]
+pub(super) struct Diverged {
+    steps_done: usize,
+}
+
+impl fmt::Display for Diverged {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self.steps_done {
+            0 => formatter.write_str(
+                "the loss or its gradient is not finite before any training; the cause is in the weights, the data or the precision",
+            ),
+            step => write!(formatter, "the run has diverged after step {step}; try a lower learning rate"),
+        }
+    }
+}
+
 fn require_finite(number: f64, steps_done: usize) -> Result<()> {
-    ensure!(
-        number.is_finite() || steps_done > 0,
-        "the loss or its gradient is not finite before any training; the cause is in the weights, the data or the precision"
-    );
-    ensure!(
-        number.is_finite(),
-        "the run has diverged after step {steps_done}; try a lower learning rate"
-    );
+    ensure!(number.is_finite(), Diverged { steps_done });
     Ok(())
 }
 

@@ -53,7 +53,7 @@ impl Metrics {
         };
         let text = read(&path).with_context(|| format!("cannot read {}", path.display()))?;
         if done == 0 {
-            if text.contains("learning_rate") {
+            if text.lines().filter_map(own_entry).any(|entry| entry["step"] != 0) {
                 set_aside(folder)?;
             }
             replace(&path, "").with_context(|| format!("cannot write {}", path.display()))?;
@@ -102,6 +102,11 @@ impl Metrics {
         Ok(())
     }
 
+    /// The held-out loss before any training.
+    pub fn first_held_out_loss(&self) -> Option<f64> {
+        self.losses[1].first().filter(|[step, _]| *step == 0.0).map(|[_, loss]| *loss)
+    }
+
     pub fn draw(&self) -> io::Result<()> {
         if !is_own_chart(&self.folder) {
             return Err(io::Error::other(format!("{CHART_FILE} is not from a run, so it stays")));
@@ -118,7 +123,13 @@ impl Metrics {
 
 /// Empty if there is no such file.
 fn read(path: &Path) -> io::Result<String> {
+    if path.exists() && !path.is_file() {
+        return Err(io::Error::other("it is not a plain file"));
+    }
     match fs::read_to_string(path) {
+        Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+            Err(io::Error::other("it is not UTF-8 text; save it as UTF-8"))
+        }
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(String::new()),
         text => Ok(text?.trim_start_matches('\u{feff}').to_owned()),
     }
@@ -126,6 +137,8 @@ fn read(path: &Path) -> io::Result<String> {
 
 /// Whoever reads the file meanwhile, or after a kill, finds the old text or the new.
 fn replace(path: &Path, text: &str) -> io::Result<()> {
+    // A link stays one.
+    let path = &path.canonicalize().unwrap_or(path.to_owned());
     let partial =
         path.with_file_name(format!(".{}.partial", path.file_name().unwrap_or_default().display()));
     let write = || {

@@ -21,7 +21,7 @@ use candle_fused::distributed::Group;
 use interrupt::Listener;
 pub use keeper::Best;
 use keeper::Keeper;
-use learner::Learner;
+use learner::{Diverged, Learner};
 use progress::Progress;
 pub use recipe::{Decay, Recipe};
 pub use run::{OtherSetting, Run};
@@ -29,12 +29,14 @@ use serde_json::{Value, json};
 pub use task::{Loss, Task};
 pub use trained::Trained;
 
+/// The exit status that a shell gives a program which Ctrl-C has ended.
+pub const INTERRUPTED: u8 = 130;
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 
 /// Trains a model on a [`Task`], in one process or in each of a job's.
 ///
 /// It goes on from the run's checkpoint if there is one, with the same bits as if it had not stopped. On Ctrl-C
-/// it saves and returns. It keeps the last checkpoint, and the one with the lowest held-out loss.
+/// it saves and returns, unless the program has its own handler for that. It keeps the last checkpoint, and the one with the lowest held-out loss.
 pub struct Trainer<'a> {
     run: &'a Run,
     learner: Learner<'a>,
@@ -79,14 +81,18 @@ impl<'a> Trainer<'a> {
             _ => Value::Null,
         };
         let own = own.as_object().cloned().unwrap_or_default();
-        let mut own_keys = own.keys().map(String::as_str).chain(["version", "best"]);
+        let mut own_keys = own.keys().map(String::as_str).chain(run::OWN_KEYS);
         if let Some(key) = own_keys.find(|key| settings.get(key).is_some()) {
             bail!("the settings have {key:?}, which is the trainer's own key");
         }
         own.iter().for_each(|(key, value)| settings[key] = value.clone());
-        run.require_same(&settings)?;
+        run.require_all_same(&settings)?;
         settings["version"] = json!(run::VERSION);
         run.group.require_same("the recipe", (recipe.steps, recipe.settings().to_string()))?;
+        ensure!(
+            !run.is_taken.replace(true),
+            "the run has had a trainer already, expected it dropped and opened again"
+        );
         Ok(Self { run, learner: Learner::new(run, recipe, trained)?, settings })
     }
 
@@ -96,36 +102,45 @@ impl<'a> Trainer<'a> {
     }
 
     /// On every rank: takes the steps that are left, and prints its progress. An error leaves the earlier
-    /// checkpoints whole.
+    /// checkpoints whole. In a single process, the steps before an error of the task are saved too.
     pub fn fit(self, task: &mut impl Task) -> Result<Outcome> {
         let Self { run, mut learner, settings } = self;
-        let (recipe, mut step) = (learner.recipe.clone(), run.steps_done());
         let evaluates = task.held_out()?.iter().any(|batch| !batch.is_empty());
         let mut keeper = Keeper::new(run, settings, &learner, task, evaluates)?;
-        let mut progress = Progress::new(run, recipe.steps)?;
-        let evaluate =
-            |step, learner: &Learner, task: &mut _, progress: &mut Progress| -> Result<_> {
-                let loss = learner.held_out_loss(step, task)?;
-                loss.into_iter().for_each(|loss| progress.held_out(step, loss));
-                progress.draw();
-                Ok(loss)
-            };
+        let mut progress = Progress::new(run, learner.recipe.steps)?;
+        let (mut step, mut last_saved) = (run.steps_done(), run.steps_done());
         if step == 0 {
             evaluate(0, &learner, task, &mut progress)?;
+        } else if keeper.best.is_none() {
+            keeper.start_from(learner.held_out_loss(step, task)?);
         }
 
         let listener = Listener::new();
         loop {
             step += 1;
-            progress.step(step, learner.step(step, task)?);
-            let is_last = step == recipe.steps;
-            let is_evaluated = is_last || step.is_multiple_of(recipe.steps_per_evaluation());
-            let loss =
-                if is_evaluated { evaluate(step, &learner, task, &mut progress)? } else { None };
+            let loss = match advance(step, &mut learner, task, &mut progress) {
+                Ok(held_out_loss) => held_out_loss,
+                Err(error) => {
+                    // Several ranks would not all have the error at the same point.
+                    let done = learner.optimizer.steps();
+                    if done > last_saved && run.group.size() == 1 && !error.is::<Diverged>() {
+                        learner.optimizer.clear_accumulated();
+                        let saved = keeper.save(done, None, &learner, task);
+                        saved
+                            .iter()
+                            .for_each(|path| progress.say(&format!("saved {}", path.display())));
+                    }
+                    return Err(error);
+                }
+            };
+            let is_last = step == learner.recipe.steps;
             let is_interrupted =
                 run.group.sum([listener.is_interrupted().into()])? != [0.0] && !is_last;
             let stops = is_last || is_interrupted;
-            if !stops && !step.is_multiple_of(recipe.save_every) && !keeper.would_be_best(loss) {
+            if !stops
+                && !step.is_multiple_of(learner.recipe.save_every)
+                && !keeper.would_be_best(loss)
+            {
                 continue;
             }
             let saved = keeper.save(step, loss, &learner, task);
@@ -139,18 +154,39 @@ impl<'a> Trainer<'a> {
                 }
                 saved => saved?,
             };
+            last_saved = step;
             progress.say(&format!("saved {}", path.display()));
             if stops {
-                if let Some(Best { step, loss, path }) = &keeper.best {
-                    progress.say(&format!(
-                        "the best held-out loss, {loss:.4}, was at step {step}: {}",
-                        path.display()
-                    ));
-                }
+                keeper.best.iter().for_each(|best| progress.best(best));
                 return Ok(Outcome { step, path, best: keeper.best, is_interrupted });
             }
         }
     }
+}
+
+/// Takes a step, and returns the held-out loss if one is due.
+fn advance(
+    step: usize,
+    learner: &mut Learner,
+    task: &mut impl Task,
+    progress: &mut Progress,
+) -> Result<Option<f64>> {
+    progress.step(step, learner.step(step, task)?);
+    let is_due =
+        step == learner.recipe.steps || step.is_multiple_of(learner.recipe.steps_per_evaluation());
+    if is_due { evaluate(step, learner, task, progress) } else { Ok(None) }
+}
+
+fn evaluate(
+    step: usize,
+    learner: &Learner,
+    task: &mut impl Task,
+    progress: &mut Progress,
+) -> Result<Option<f64>> {
+    let loss = learner.held_out_loss(step, task)?;
+    loss.into_iter().for_each(|loss| progress.held_out(step, loss));
+    progress.draw();
+    Ok(loss)
 }
 
 /// [`Group::agree`] for this crate's errors.

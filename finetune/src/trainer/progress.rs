@@ -8,7 +8,7 @@ use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::metrics::Metrics;
-use super::{Run, agree};
+use super::{Best, Run, agree};
 
 pub(super) struct Step {
     pub loss: f64,
@@ -81,6 +81,19 @@ impl<'a> Progress<'a> {
     pub fn held_out(&mut self, step: usize, loss: f64) {
         self.write(|metrics| metrics.record(&json!({ "step": step, "held_out_loss": loss })));
         self.say(&format!("held-out loss at step {step}: {loss:.4}"));
+    }
+
+    pub fn best(&self, Best { step, loss, path }: &Best) {
+        self.say(&format!(
+            "the best held-out loss, {loss:.4}, was at step {step}: {}",
+            path.display()
+        ));
+        let first = self.metrics.as_ref().and_then(Metrics::first_held_out_loss);
+        if let Some(first) = first.filter(|first| first < loss) {
+            self.say(&format!(
+                "that is worse than the {first:.4} before any training; try a lower learning rate"
+            ));
+        }
     }
 
     /// Brings both files up to date.

@@ -13,7 +13,7 @@ pub(super) struct Room {
     /// The bytes of a checkpoint's model, and of its optimizer.
     sizes: [u64; 2],
     /// They have no names, so they vanish with the process.
-    files: Vec<File>,
+    files: Vec<[File; 2]>,
 }
 
 impl Room {
@@ -21,15 +21,16 @@ impl Room {
         Self { folder: folder.to_owned(), sizes, files: Vec::new() }
     }
 
-    /// Takes the space of so many checkpoints. After an error it holds what it could get.
+    /// Takes space until it has that of so many checkpoints. After an error it holds what it could get.
     pub fn hold(&mut self, checkpoints: usize) -> Result<()> {
-        self.release();
-        let (each, free) = (self.sizes.iter().sum::<u64>(), fs4::available_space(&self.folder)?);
-        let mut problem = (free < each * checkpoints as u64)
-            .then(|| format!("only {} are free", DecimalBytes(free)));
-        for size in self.sizes.repeat(checkpoints) {
-            let file = tempfile::tempfile_in(&self.folder)?;
-            match file.allocate(size) {
+        let (each, held) = (self.sizes.iter().sum::<u64>(), self.files.len());
+        let free = fs4::available_space(&self.folder)?;
+        let is_enough = free >= each * checkpoints.saturating_sub(held) as u64;
+        let mut problem = (!is_enough).then(|| format!("only {} are free", DecimalBytes(free)));
+        for _ in held..checkpoints {
+            let files =
+                [tempfile::tempfile_in(&self.folder)?, tempfile::tempfile_in(&self.folder)?];
+            match files.iter().zip(self.sizes).try_for_each(|(file, size)| file.allocate(size)) {
                 Err(error)
                     if matches!(error.kind(), StorageFull | QuotaExceeded | FileTooLarge) =>
                 {
@@ -37,18 +38,18 @@ impl Room {
                     break;
                 }
                 // Not every file system can set space aside.
-                _ => self.files.push(file),
+                _ => self.files.push(files),
             }
         }
         let Some(problem) = problem else { return Ok(()) };
         bail!(
-            "{} needs disk space for {checkpoints} checkpoints of {} at once (the last, the best and the next), but {problem}",
+            "{} needs disk space for {checkpoints} × {}, since a checkpoint is written before the last or the best is removed, but {problem}",
             self.folder.display(),
             DecimalBytes(each)
         )
     }
 
-    pub fn release(&mut self) {
-        self.files.clear();
+    pub fn release_one(&mut self) {
+        self.files.pop();
     }
 }

@@ -1,5 +1,6 @@
 //! The folder of a run, and what a resumed run must match.
 
+use std::cell::Cell;
 use std::fmt;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -14,6 +15,8 @@ use super::{agree, metrics};
 
 /// Of the settings in a checkpoint. Those of version 1 lack this key, and some others.
 pub(super) const VERSION: u64 = 2;
+/// The settings that say nothing about how to train.
+pub(super) const OWN_KEYS: [&str; 2] = ["version", "best"];
 
 /// The folder of a run, which no other run can open while this lives.
 pub struct Run {
@@ -22,6 +25,9 @@ pub struct Run {
     /// Whether this process prints.
     pub(super) speaks: bool,
     checkpoint: Option<Checkpoint>,
+    pub(super) keeps_checkpoint: bool,
+    /// Once a trainer has taken it, its checkpoint is no longer the latest.
+    pub(super) is_taken: Cell<bool>,
     /// Only the first rank has it, and writes.
     _lock: Option<Lock>,
 }
@@ -78,6 +84,8 @@ impl Run {
             group: group.clone(),
             speaks: is_first,
             checkpoint,
+            keeps_checkpoint: false,
+            is_taken: Cell::new(false),
             _lock: lock,
         })
     }
@@ -93,12 +101,18 @@ impl Run {
         self.checkpoint.as_ref()
     }
 
+    /// Has that checkpoint stay when later ones are saved.
+    pub fn keep_checkpoint(&mut self) {
+        self.keeps_checkpoint = true;
+    }
+
     /// An [`OtherSetting`] unless the checkpoint, if there is one, has each entry of this JSON object.
     /// The trainer checks that too, but only once the model has been loaded.
     pub fn require_same(&self, settings: &Value) -> Result<()> {
         let Some(Checkpoint { settings: saved, .. }) = &self.checkpoint else { return Ok(()) };
         for (key, given) in settings.as_object().into_iter().flatten() {
-            let is_recorded = !saved["version"].is_null() || saved.get(key).is_some();
+            let is_of_version_1 = saved["version"].is_null() && saved["command"].is_string();
+            let is_recorded = !is_of_version_1 || saved.get(key).is_some();
             if is_recorded && saved[key] != *given {
                 bail!(OtherSetting {
                     key: key.clone(),
@@ -115,6 +129,20 @@ impl Run {
         if self.speaks {
             drop(writeln!(std::io::stdout(), "{text}"));
         }
+    }
+
+    /// The same for all of a run's settings, so that none of the checkpoint's may be missing.
+    pub(super) fn require_all_same(&self, settings: &Value) -> Result<()> {
+        let mut all = settings.clone();
+        let saved = self.checkpoint.iter().map(|checkpoint| &checkpoint.settings);
+        for (key, _) in
+            saved.filter(|saved| saved["version"] == VERSION).filter_map(Value::as_object).flatten()
+        {
+            if !OWN_KEYS.contains(&key.as_str()) {
+                all[key] = settings[key].clone();
+            }
+        }
+        self.require_same(&all)
     }
 
     /// How many steps it has taken already.

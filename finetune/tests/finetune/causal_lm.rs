@@ -66,7 +66,9 @@ fn every_family_has_transformers_loss_and_gradients() -> Result<()> {
     let older = OLDER.into_iter().chain(["llama-3-padded", "phi3-long", "mixtral-window"]);
     let mut fixtures: Vec<_> = all_newer().into_iter().chain(older.map(Fixture::read)).collect();
     // The simulator is too slow for all.
-    fixtures.retain(|fixture| !cfg!(feature = "cuda") || ["gemma2", "mixtral", "phi4-mini"].contains(&&*fixture.name));
+    fixtures.retain(|fixture| {
+        !cfg!(feature = "cuda") || ["gemma2", "mixtral", "phi4-mini"].contains(&&*fixture.name)
+    });
     for fixture in fixtures {
         let check = |checkpoint_layers: bool| {
             let (vars, model) = built(&fixture, DType::F32)?;

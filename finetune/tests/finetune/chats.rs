@@ -126,10 +126,11 @@ fn a_random_chat_teaches_exactly_its_replies_or_is_refused() -> Result<()> {
                         .any(|part| stretch.contains(part))
                 );
             }
-            let has_moved_system = name == "moving" && messages[0]["role"] == "system";
+            let has_moved =
+                name == "moving" && (messages[0]["role"] == "system" || record["tools"].is_array());
             let has_other_form = record["tools"].is_array() && name == "dropping";
             if let ([only], Some(text), false) =
-                (&lessons[..], texts[number].as_str(), has_moved_system || has_other_form)
+                (&lessons[..], texts[number].as_str(), has_moved || has_other_form)
             {
                 assert_eq!(only.replace(['⟦', '⟧'], ""), text, "{name} {number}");
             }
@@ -153,12 +154,59 @@ fn a_template_that_moves_text_teaches_only_the_replies_after_the_system_text() -
     let record = with(
         chat(&[user("A?"), reply("Yes."), user("B?"), reply("No.")]),
         "tools",
-        json!([{ "name": "t" }]),
+        json!([{ "name": "tide" }]),
     );
     assert_eq!(
         lessons(&encoder_named("moving"), &record)?,
-        [r#"<s>[INST] A?[/INST]⟦ Yes.</s>⟧[TOOLS][{"name": "t"}][INST] B?[/INST]⟦ No.</s>⟧"#]
+        [
+            r#"<s>[TOOLS][{"name": "tide"}][INST] A?[/INST]⟦ Yes.</s>⟧"#,
+            r#"<s>[INST] A?[/INST] Yes.</s>[TOOLS][{"name": "tide"}][INST] B?[/INST]⟦ No.</s>⟧"#
+        ]
     );
+    let record = with(chat(&[user(""), reply("Yes."), user("B?")]), "system", "Be brief.");
+    assert_eq!(
+        lessons(&encoder_named("moving"), &record)?,
+        ["<s>[INST] Be brief.\n\n[/INST]⟦ Yes.</s>⟧"]
+    );
+    Ok(())
+}
+
+#[test]
+fn calls_and_results_in_other_formats_are_followed_or_refused() -> Result<()> {
+    let calling = |call: Value| json!({ "role": "assistant", "tool_calls": [call] });
+    let expected = learnt("reasoning", &chat(&[user("?"), call(json!({ "day": 2 }))]))?;
+    for key in ["parameters", "args"] {
+        let aliased = calling(json!({ "function": { "name": "tide", key: { "day": 2 } } }));
+        assert_eq!(learnt("reasoning", &chat(&[user("?"), aliased]))?, expected);
+    }
+    let twice = json!(r#"{"day": 2}"#).to_string();
+    assert_eq!(learnt("reasoning", &chat(&[user("?"), call(twice.into())]))?, expected);
+    let result = json!({ "role": "tool", "content": { "level": "low" } });
+    let record = chat(&[user("?"), call(json!({})), result, reply("Low.")]);
+    assert!(
+        lessons(&encoder_named("moving"), &record)?[0]
+            .ends_with(r#"[RESULT]{"level": "low"}[/RESULT]⟦ Low.</s>⟧"#)
+    );
+    let unlearnt_call = json!({ "prompt": record["messages"].as_array().unwrap()[..3], "completion": [reply("Low.")] });
+    for (record, cause) in [
+        (
+            chat(&[user("?"), calling(json!({ "name": "tide", "with": { "day": 2 } }))]),
+            "under \"arguments\"",
+        ),
+        (chat(&[user("?"), with(reply("A"), "tool_responses", json!([{}]))]), "\"tool_responses\""),
+        (
+            chat(&[user("?"), call(r#"{"id": 123456789012345678901234567890}"#.into())]),
+            "more digits",
+        ),
+        (unlearnt_call, "leaves out the tool calls of message 2"),
+    ] {
+        assert_error(learnt("smollm", &record), cause);
+    }
+    let beside_system =
+        "{% for m in messages %}{{ tools if m.role == 'system' }}{{ m.content }}</s>{% endfor %}";
+    let record = with(chat(&[user("?"), reply("A")]), "tools", json!([{ "name": "tide" }]));
+    let dataset = read_with(&encoder(Some(beside_system)), "data.jsonl", record.to_string(), 1000)?;
+    assert_eq!(Vec::from_iter(dataset.findings.ignored_keys), ["tools"]);
     Ok(())
 }
 

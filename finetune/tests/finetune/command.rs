@@ -105,7 +105,7 @@ fn it_names_the_format_and_the_ignored_keys_and_shows_an_example_as_text() -> Re
     fs::write(&data, format!("{record}\n{record}"))?;
     let printed = run(command_on(&data, &output, "--steps 1 --lora 1 --precision bf16"))?;
     for part in [
-        "has 2 prompts and completions\n",
+        "has prompts and completions: 2\n",
         "ignored: \"id\\u{1b}\"\n",
         "  │ <s>\\u{27e6}\\u{1b}[2J\n  │ step 9/⟦ A</s>⟧\n",
     ] {

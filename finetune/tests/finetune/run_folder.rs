@@ -111,6 +111,8 @@ fn a_hang_up_saves_and_stops_unless_nohup_has_it_ignored() -> Result<()> {
             after(setup, command(output.path(), "--steps 400 --batch-size 1 --held-out 0")),
             "step 1/",
         );
+        // A terminal that closes sends two.
+        signal(&child, "HUP");
         signal(&child, "HUP");
         assert_eq!(
             (child.wait()?.code(), output.path().join("step-400").is_dir()),
@@ -138,6 +140,10 @@ fn the_files_of_the_user_are_kept() -> Result<()> {
     let (folder, flags) = (output.path(), "--held-out 0 --lora 1");
     run(command(folder, &format!("--steps 2 {flags}")))?;
     fs::write(folder.join("step-2/notes.txt"), "mine")?;
+    fs::write(
+        folder.join("step-2/chat_template.jinja"),
+        text_of("model/chat_template.jinja").replace("small", "large"),
+    )?;
     for copy in ["step-1", "step-02"] {
         copy_folder(&folder.join("step-2"), &folder.join(copy))?;
     }
@@ -146,7 +152,7 @@ fn the_files_of_the_user_are_kept() -> Result<()> {
         names_in(folder),
         ["loss.svg", "metrics.jsonl", "step-02", "step-1", "step-2", "step-4"]
     );
-    assert_eq!(names_in(&folder.join("step-2")), ["notes.txt"]);
+    assert_eq!(names_in(&folder.join("step-2")), ["chat_template.jinja", "notes.txt"]);
     assert!(folder.join("step-1/adapter_model.safetensors").is_file());
 
     for step in ["step-1", "step-4"] {
@@ -243,6 +249,8 @@ fn resuming_refuses_another_run() -> Result<()> {
     bytes[last_value] ^= 1;
     fs::write(shard, bytes)?;
     assert_error(tuned("--resume --steps 3 --lora 2 --warm-up 1"), "other base weights");
+    edit_json(&model.join("config.json"), |config| config["hidden_act"] = "relu".into())?;
+    assert_error(tuned("--resume --steps 3 --lora 2 --warm-up 1"), "another config.json");
     Ok(())
 }
 
@@ -283,16 +291,26 @@ fn the_samples_of_both_versions_resume_as_the_released_command_did() -> Result<(
 }
 
 #[test]
+fn a_released_run_on_a_long_text_resumes_on_that_text_alone() -> Result<()> {
+    let (output, flags) =
+        (sample("runs/version-1-text")?, "--lora 1 --steps 2 --resume --max-length");
+    let resume = |length: usize| {
+        run(command_on(&fixture("runs/text.txt"), output.path(), &format!("{flags} {length}")))
+    };
+    assert_error(resume(17), "other examples");
+    assert!(!resume(16)?.contains("the examples differ"));
+    Ok(())
+}
+
+#[test]
 fn a_released_run_on_chats_that_are_now_refused_resumes_with_the_same_flags() -> Result<()> {
     let output = sample("runs/version-1-refused")?;
     for steps in [2, 3] {
         let flags = format!("--steps {steps} --lora 1 --lr 0.1 --schedule constant --resume");
         let printed = run(command_on(&fixture("chats.jsonl"), output.path(), &flags))?;
-        assert!(
-            printed.contains("1 records were refused and skipped; the first at line 9"),
-            "{printed}"
-        );
+        assert!(printed.contains("skipped: 1\nthe first refusal is at line 9"), "{printed}");
         assert_eq!(printed.contains("the examples differ"), steps == 2);
+        assert!(output.path().join("step-1/adapter_model.safetensors").is_file());
     }
     Ok(())
 }

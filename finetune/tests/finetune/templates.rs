@@ -54,6 +54,8 @@ fn a_template_that_never_ends_is_an_error_that_spares_plain_text() -> Result<()>
             ),
             "chat template",
         ),
+        ("{{ '{:9999999999}'.format(1) }}".to_owned(), "512 MB"),
+        ("{{ ('a,' * 45000000).split(',') | length }}".to_owned(), "512 MB"),
         (" ".repeat(300_000), "more than 256 KiB"),
     ] {
         let encoder = encoder(Some(&template));
@@ -91,11 +93,13 @@ fn tokenizers_give_the_ids_of_transformers() -> Result<()> {
             );
         }
         // It is tokenized in several pieces, which must not show.
-        let count = |repeats: usize| -> Result<usize> {
-            let dataset = read_with(&encoder, "story.txt", " tides".repeat(repeats), 1 << 20)?;
-            Ok(dataset.examples().map(|example| example.tokens().len()).sum())
-        };
-        assert_eq!(count(20_001)? - count(1)?, 20_000 * (count(2)? - count(1)?));
+        for word in [" tides", "🌊"] {
+            let count = |repeats: usize| -> Result<usize> {
+                let dataset = read_with(&encoder, "story.txt", word.repeat(repeats), 1 << 20)?;
+                Ok(dataset.examples().map(|example| example.tokens().len()).sum())
+            };
+            assert_eq!(count(20_001)? - count(1)?, 20_000 * (count(2)? - count(1)?));
+        }
     }
     Ok(())
 }

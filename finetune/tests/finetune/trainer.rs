@@ -95,7 +95,7 @@ fn it_keeps_the_best_checkpoint_beside_the_last_across_a_resume() -> Result<()> 
         fit(broken.path(), recipe(), |task| task.on_batch = failing_at(22)),
         "the data has gone",
     );
-    assert_eq!(names_in(broken.path()), ["loss.svg", "metrics.jsonl", "step-15", "step-20"]);
+    assert_eq!(names_in(broken.path()), ["loss.svg", "metrics.jsonl", "step-15", "step-22"]);
     let mut other = recipe();
     other.max_norm = 2.0;
     assert_error(
@@ -125,9 +125,28 @@ fn a_save_that_fails_midway_does_not_end_the_run() -> Result<()> {
     let outcome = fit(folder.path(), recipe(), |task| {
         task.on_batch = Box::new(move |_| Ok(std::fs::write(&in_the_way, "mine")?));
     })?;
+    assert!(folder.path().join("step-4.1/optimizer.safetensors").is_file());
     assert_eq!(
         (outcome.step, std::fs::read_to_string(folder.path().join("step-4"))?),
         (30, "mine".to_owned())
+    );
+    Ok(())
+}
+
+#[test]
+fn a_checkpoint_that_is_copied_back_during_the_run_stays() -> Result<()> {
+    let [folder, aside] = [tempfile::tempdir()?, tempfile::tempdir()?];
+    let (step, copy) = (folder.path().join("step-4"), aside.path().to_owned());
+    fit(folder.path(), recipe(), |task| {
+        task.on_batch = Box::new(move |number| match number {
+            4 => copy_folder(&step, &copy),
+            9 => copy_folder(&copy, &step),
+            _ => Ok(()),
+        });
+    })?;
+    assert_eq!(
+        names_in(&folder.path().join("step-4")),
+        ["model.safetensors", "optimizer.safetensors", "training.json"]
     );
     Ok(())
 }

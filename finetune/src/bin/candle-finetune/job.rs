@@ -30,6 +30,8 @@ pub struct Job<'a> {
     pub recipe: Recipe,
     /// The day on which the run began.
     date: String,
+    /// Without the keys that only say where it is from.
+    config_json: Value,
 }
 
 impl<'a> Job<'a> {
@@ -59,7 +61,16 @@ impl<'a> Job<'a> {
         let folder = find()?;
         let model = std::fs::canonicalize(&args.model)
             .map_or(args.model.clone(), |path| path.display().to_string());
+        ensure!(
+            folder.join("config.json").exists() || !folder.join("adapter_config.json").exists(),
+            "{} has an adapter, expected a whole model; to go on with its run, pass --resume",
+            folder.display()
+        );
         let config = Config::read(&folder)?;
+        let mut config_json = pretrained::read_json(folder.join("config.json"))?;
+        for key in ["_name_or_path", "transformers_version"] {
+            config_json.as_object_mut().map(|keys| keys.remove(key));
+        }
         let max_length = config.max_length().min(args.max_length as usize);
 
         // Some templates print the date, and a resumed run must see the same tokens.
@@ -103,6 +114,7 @@ impl<'a> Job<'a> {
             precision,
             recipe,
             date,
+            config_json,
         })
     }
 
@@ -110,7 +122,7 @@ impl<'a> Job<'a> {
     pub fn settings(&self) -> Value {
         let datasets = [&self.training, &self.held_out];
         json!({
-            "command": "candle-finetune", "date": self.date, "model": self.model,
+            "command": "candle-finetune", "date": self.date, "model": self.model, "config": self.config_json,
             "examples": datasets.map(Dataset::fingerprint),
             "skips": datasets.iter().any(|dataset| dataset.findings.skipped > 0),
             "lora": self.args.lora, "batch-size": self.args.batch_size, "precision": format!("{:?}", self.precision),

@@ -12,15 +12,12 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use args::Args;
 use candle_finetune::tasks::LanguageModelling;
-use candle_finetune::trainer::{Run, Trainer};
+use candle_finetune::trainer::{INTERRUPTED, Run, Trainer};
 use candle_fused::distributed::Group;
 use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
 use job::Job;
 use model::Model;
-
-/// What a shell gives a program that Ctrl-C has ended.
-const INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
     let args = Args::parse();
@@ -44,14 +41,15 @@ fn main() -> ExitCode {
 }
 
 fn train(args: &Args, group: &Group) -> Result<ExitCode> {
-    let (run, output) = (Run::open(&args.output, group)?, args.output.display());
-    let resumed = run.checkpoint();
+    let (mut run, output) = (Run::open(&args.output, group)?, args.output.display());
+    let resumed = run.checkpoint().cloned();
+    let resumed = resumed.as_ref();
     ensure!(
         args.resume || resumed.is_none(),
         "{output} has a checkpoint already; pass --resume, or another --output"
     );
     let job = Job::new(args, group, resumed)?;
-    resuming::require_same(&run, &job)?;
+    resuming::require_same(&mut run, &job)?;
     run.say(&showing::introduction(&job)?);
 
     let model = Model::load(&job, resumed)?;

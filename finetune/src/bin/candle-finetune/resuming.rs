@@ -15,10 +15,9 @@ pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
 }
 
 /// All that can be checked before the model loads.
-pub fn require_same(run: &Run, job: &Job) -> Result<()> {
-    let Some(checkpoint @ Checkpoint { step, settings: saved, .. }) = run.checkpoint() else {
-        return Ok(());
-    };
+pub fn require_same(run: &mut Run, job: &Job) -> Result<()> {
+    let Some(checkpoint) = &run.checkpoint().cloned() else { return Ok(()) };
+    let Checkpoint { step, settings: saved, .. } = checkpoint;
     ensure!(
         saved["command"] == job.settings()["command"],
         "the checkpoint is not one of candle-finetune"
@@ -28,8 +27,9 @@ pub fn require_same(run: &Run, job: &Job) -> Result<()> {
     if is_of_version_1(checkpoint) && saved["data"] != job.training.fingerprint() {
         // Its hash cannot tell other data from the same data with corrected labels.
         ensure!(job.training.findings.is_corrected, OTHER_EXAMPLES);
+        run.keep_checkpoint();
         run.say(
-            "the examples differ from those that the checkpoint was trained on, since this release corrects the tokens or labels of such data; the run goes on with the new ones, and cannot check that the file is the same",
+            "the examples differ from those that the checkpoint was trained on, which may be since this release corrects the tokens or labels of such data; the run goes on with the new ones, and keeps that checkpoint in case the data is another",
         );
     }
     ensure!(
@@ -47,6 +47,12 @@ pub fn in_terms_of_flags(error: anyhow::Error) -> anyhow::Error {
         "examples" | "skips" => anyhow!(OTHER_EXAMPLES),
         "base" => anyhow!(
             "the checkpoint was trained on other base weights; resume with the same --model"
+        ),
+        "config" => anyhow!(
+            "the checkpoint was trained on a model with another config.json; resume with the same model"
+        ),
+        "model" => anyhow!(
+            "the checkpoint has --model {saved}, and this run {given}; resume with the model in the same place"
         ),
         "matmuls" => anyhow!("the checkpoint has another --precision; resume with the same flags"),
         _ => anyhow!(

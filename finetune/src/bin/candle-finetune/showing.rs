@@ -80,10 +80,10 @@ fn findings(file: &str, dataset: &Dataset, max_length: usize) -> Vec<String> {
     let Dataset { findings, too_long, left_out, .. } = dataset;
     let format = |(&name, count): (&&str, &usize)| match name {
         "plain text" => name.to_owned(),
-        _ => format!("{count} {name}"),
+        _ => format!("{name}: {count}"),
     };
     let formats: Vec<_> = findings.formats.iter().map(format).collect();
-    let mut lines = vec![format!("{file} has {}", formats.join(", and "))];
+    let mut lines = vec![format!("{file} has {}", formats.join("; "))];
     if !findings.ignored_keys.is_empty() {
         let keys: Vec<_> = findings
             .ignored_keys
@@ -94,16 +94,34 @@ fn findings(file: &str, dataset: &Dataset, max_length: usize) -> Vec<String> {
         let more = if findings.ignored_keys.len() > MOST_KEYS { ", and more" } else { "" };
         lines.push(format!("these keys are ignored: {}{more}", keys.join(", ")));
     }
-    let refusal = findings.first_refusal.as_deref().unwrap_or_default();
     for (count, what) in [
-        (findings.skipped, format!("records were refused and skipped; the first at {refusal}")),
-        (*too_long, format!("records were longer than {max_length} tokens, and were cut; see --max-length")),
-        (*left_out, format!("records had nothing to learn within {max_length} tokens, and were left out")),
-        (findings.split_chats, "chats became several examples, since the template rewrites earlier turns".to_owned()),
-        (findings.endless_chats, "chats cannot teach the model to stop, since the template puts no end token after their replies".to_owned()),
+        (findings.skipped, "records that were refused and skipped".to_owned()),
+        (
+            *too_long,
+            format!("records that were longer than --max-length {max_length}, and were cut"),
+        ),
+        (
+            *left_out,
+            format!(
+                "records that were left out, with nothing to learn in their first {max_length} tokens"
+            ),
+        ),
+        (
+            findings.split_chats,
+            "chats that became several examples, since the template rewrites earlier turns"
+                .to_owned(),
+        ),
+        (
+            findings.endless_chats,
+            "chats that cannot teach the model to stop, since the template has no end token"
+                .to_owned(),
+        ),
     ] {
-        lines.extend((count > 0).then(|| format!("{count} {what}")));
+        lines.extend((count > 0).then(|| format!("{what}: {count}")));
     }
+    lines.extend(
+        findings.first_refusal.iter().map(|refusal| format!("the first refusal is at {refusal}")),
+    );
     lines
 }
 
@@ -120,6 +138,10 @@ fn marked(encoder: &Encoder, example: Example, is_shortened: bool) -> Result<Str
         let (from, end) = (usize::saturating_sub(start, 1), start + stretch.len());
         let (lead, text) =
             (encoder.decode(&tokens[from..start])?, encoder.decode(&tokens[from..end])?);
+        if !text.starts_with(&lead) {
+            // A character lies across the edge, and is shown after it.
+            shown.truncate(shown.trim_end_matches(char::REPLACEMENT_CHARACTER).len());
+        }
         let text = text.strip_prefix(&lead).unwrap_or(&text);
         let text = as_text(&if is_shortened { shortened(text) } else { text.to_owned() });
         let text = text.replace('⟦', "\\u{27e6}").replace('⟧', "\\u{27e7}");

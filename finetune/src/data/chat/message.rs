@@ -4,23 +4,26 @@ use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::data::records::{Refusal, field, is_blank, keys_of, string, structured};
-use crate::data::template::to_json_text;
+use crate::data::records::{field, is_blank, keys_of, string, structured};
+use crate::data::template::{to_json_text, with_python_floats};
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 /// transformers takes the first that is there, and gives it to the template under the first two.
 const REASONING_KEYS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 /// With 0 or false, a reply is only context.
-const WEIGHT_KEYS: [&str; 5] = ["weight", "train", "training", "loss", "loss_mask"];
-/// Leaving these out would change what a turn means.
-const NOT_FOLLOWED: [&str; 6] =
-    ["function_call", "refusal", "train_detail", "masked", "mask", "audio"];
+const WEIGHT_KEYS: [&str; 7] =
+    ["weight", "train", "training", "trainable", "label", "loss", "loss_mask"];
+/// Leaving these out, or learning them, would change what a turn means.
+const REFUSED_IN_TURNS: [&str; 7] =
+    ["function_call", "tool_responses", "refusal", "train_detail", "masked", "mask", "audio"];
+/// What Llama's, LangChain's and Anthropic's formats call a call's `arguments`.
+const ARGUMENTS_ALIASES: [&str; 3] = ["parameters", "args", "input"];
 
 /// How messages are handed to a template. The default is what transformers does with the usual data.
 #[derive(Clone, Copy, Default)]
 pub struct Form {
     pub no_content: NoContent,
-    pub has_arguments_as_text: bool,
+    pub has_json_as_text: bool,
     pub has_content_as_parts: bool,
 }
 
@@ -39,7 +42,7 @@ pub enum NoContent {
 pub enum Kind {
     Content,
     Reasoning,
-    /// A tool's name, or a string among its arguments. Templates may escape it.
+    /// A tool's name, or a string in its arguments or its result. Templates may escape it.
     Call,
 }
 
@@ -52,6 +55,8 @@ pub struct Message {
     reasoning: Option<String>,
     /// With their arguments parsed.
     calls: Vec<Value>,
+    /// The content of a tool's turn, if that is JSON.
+    result: Option<Value>,
     raw: Value,
 }
 
@@ -65,6 +70,7 @@ impl Message {
             had_arguments_as_text: false,
             reasoning: None,
             calls: Vec::new(),
+            result: None,
             raw: Value::from_pairs([("role", role), ("content", content)]),
         }
     }
@@ -76,34 +82,43 @@ impl Message {
             "role is {role:.50?}, expected one of {}",
             ROLES.join(", ")
         );
-        for key in NOT_FOLLOWED {
-            if field(&raw, key).is_some_and(|value| value.is_true()) {
-                bail!(Refusal(format!(
-                    "it has the key {key:?}, which cannot be followed; a turn has content, reasoning_content, tool_calls and a weight of 0 or 1"
-                )));
-            }
+        if let Some(key) = REFUSED_IN_TURNS
+            .iter()
+            .find(|key| field(&raw, key).is_some_and(|value| value.is_true()))
+        {
+            bail!(
+                "it has the key {key:?}, which cannot be followed; a reply has content, reasoning_content, tool_calls and a weight of 0 or 1, and a tool's result is a turn of its own"
+            );
         }
-        let content = field(&raw, "content");
-        let reasonings =
-            REASONING_KEYS.iter().filter_map(|key| Some(string(key, &field(&raw, key)?)));
-        let mut reasonings = reasonings.collect::<Result<Vec<_>>>()?;
-        reasonings.sort_by_key(|text| text.is_empty());
         let mut message = Self {
-            content: content.as_ref().map(text_of_content).transpose()?,
+            content: None,
             is_learnt: is_learnt(&raw, &role)?,
-            had_parts: content.is_some_and(|content| content.kind() == ValueKind::Seq),
+            had_parts: false,
             had_arguments_as_text: false,
-            reasoning: reasonings.into_iter().next(),
+            reasoning: reasoning_in(&raw)?,
             calls: Vec::new(),
+            result: None,
             role,
             raw,
         };
+        if let Some(content) = field(&message.raw, "content") {
+            match text_of_content(&content) {
+                Ok(text) => {
+                    (message.content, message.had_parts) =
+                        (Some(text), content.kind() == ValueKind::Seq)
+                }
+                Err(_) if ["tool", "ipython"].contains(&&*message.role) => {
+                    message.result = Some(with_python_floats(content)?)
+                }
+                Err(error) => return Err(error),
+            }
+        }
         if let Some(calls) = field(&message.raw, "tool_calls") {
             for call in structured("tool_calls", calls, ValueKind::Seq)?.try_iter()? {
                 message.add_call(structured("a tool call", call, ValueKind::Map)?)?;
             }
         }
-        ensure!(message.content.is_some() || message.has_calls(), "it has no content");
+        ensure!(message.content.is_some() || message.has_json(), "it has no content");
         Ok(message)
     }
 
@@ -113,13 +128,32 @@ impl Message {
             "a tool call's name",
             &field(&function, "name").context("a tool call has no name")?,
         )?;
-        self.had_arguments_as_text |=
-            field(&function, "arguments").is_some_and(|given| given.as_str().is_some());
-        self.calls.push(edited_function(&call, &mut |key, value| match key {
-            "arguments" if !value.is_none() => structured("arguments", value, ValueKind::Map),
-            _ => Ok(value),
-        })?);
+        let given_key = ["arguments"]
+            .into_iter()
+            .chain(ARGUMENTS_ALIASES)
+            .find(|key| field(&function, key).is_some());
+        let mut entries = Vec::new();
+        for key in keys_of(&function) {
+            let value = function.get_attr(&key)?;
+            if Some(key.as_str()) == given_key {
+                self.had_arguments_as_text |= value.as_str().is_some();
+                entries.push(("arguments".to_owned(), structured(&key, value, ValueKind::Map)?));
+                continue;
+            }
+            let is_structured = matches!(value.kind(), ValueKind::Map | ValueKind::Seq);
+            ensure!(
+                given_key.is_some() || !is_structured,
+                "a tool call has {key:.50?}, expected its arguments under \"arguments\""
+            );
+            entries.push((key, value));
+        }
+        self.calls.push(with_function(&call, Value::from_pairs(entries))?);
         Ok(())
+    }
+
+    /// Whether it has calls, or a tool's result that is not text.
+    pub fn has_json(&self) -> bool {
+        self.has_calls() || self.result.is_some()
     }
 
     pub fn has_calls(&self) -> bool {
@@ -140,7 +174,7 @@ impl Message {
 
     /// Whether it has nothing but a role and content.
     pub fn is_bare(&self) -> bool {
-        keys_of(&self.raw).len() == 2 && !self.has_calls()
+        keys_of(&self.raw).len() == 2 && !self.has_json()
     }
 
     /// The arguments of each call.
@@ -156,28 +190,18 @@ impl Message {
     ) -> Result<Value> {
         let reasoning =
             self.reasoning.as_ref().map(|text| Value::from(edit(Kind::Reasoning, text)));
-        let content = match (self.content.as_deref(), form.no_content) {
-            (None | Some(""), NoContent::Null) if self.has_calls() => Some(().into()),
-            (None, NoContent::AsGiven) => None,
-            (text, _) => {
-                let text = edit(Kind::Content, text.unwrap_or_default());
-                let part = || Value::from_pairs([("type", "text"), ("text", &text)]);
-                Some(if form.has_content_as_parts {
-                    vec![part()].into()
-                } else {
-                    text.as_str().into()
-                })
-            }
+        let content = match &self.result {
+            Some(result) => Some(json_in(form, result, edit)?),
+            None => self.content_in(form, edit),
         };
         let mut calls = Vec::new();
         for call in &self.calls {
-            calls.push(edited_function(call, &mut |key, value| match key {
-                "arguments" if form.has_arguments_as_text => {
-                    Ok(to_json_text(&edited_strings(&value, edit)?)?.into())
-                }
-                "name" | "arguments" => edited_strings(&value, edit),
+            let function = edited_map(&function_of(call), &mut |key, value| match key {
+                "name" => edited_strings(&value, edit),
+                "arguments" => json_in(form, &value, edit),
                 _ => Ok(value),
-            })?);
+            })?;
+            calls.push(with_function(call, function)?);
         }
 
         let mut pairs = Vec::new();
@@ -199,6 +223,18 @@ impl Message {
         }
         Ok(Value::from_pairs(pairs))
     }
+
+    fn content_in(&self, form: Form, edit: &mut impl FnMut(Kind, &str) -> String) -> Option<Value> {
+        let text = match (self.content.as_deref(), form.no_content) {
+            (None, NoContent::AsGiven) => return None,
+            (None | Some(""), NoContent::Null) if self.has_calls() => return Some(().into()),
+            (None, _) => String::new(),
+            (Some(text), _) if self.has_calls() && text.trim().is_empty() => text.to_owned(),
+            (Some(text), _) => edit(Kind::Content, text),
+        };
+        let part = || Value::from_pairs([("type", "text"), ("text", &text)]);
+        Some(if form.has_content_as_parts { vec![part()].into() } else { text.as_str().into() })
+    }
 }
 
 /// Most templates would print a list of parts as it stands.
@@ -207,13 +243,24 @@ fn text_of_content(content: &Value) -> Result<String> {
         return string("content", content);
     }
     let text = |part: Value| {
-        let is_text = field(&part, "type").is_none_or(|kind| kind.to_string().ends_with("text"));
-        match field(&part, "text").filter(|_| is_text) {
-            Some(text) => string("text", &text),
-            None => bail!(Refusal("a part of its content is not text".to_owned())),
-        }
+        let is_text =
+            |kind: Value| ["text", "input_text", "output_text"].contains(&&*kind.to_string());
+        let text = field(&part, "text").filter(|_| field(&part, "type").is_none_or(is_text));
+        string("text", &text.context("a part of its content is not text")?)
     };
     content.try_iter()?.map(text).collect()
+}
+
+fn reasoning_in(raw: &Value) -> Result<Option<String>> {
+    let given = REASONING_KEYS.iter().filter_map(|key| Some(string(key, &field(raw, key)?)));
+    let mut texts = given.collect::<Result<Vec<_>>>()?;
+    texts.sort_by_key(|text| text.is_empty());
+    ensure!(
+        texts.iter().all(|text| text.is_empty() || *text == texts[0]),
+        "it has two reasonings, expected one of {}",
+        REASONING_KEYS.join(", ")
+    );
+    Ok(texts.into_iter().next())
 }
 
 fn is_learnt(raw: &Value, role: &str) -> Result<bool> {
@@ -227,10 +274,10 @@ fn is_learnt(raw: &Value, role: &str) -> Result<bool> {
         if weight == Some(0.0) {
             is_learnt = false;
         } else if weight != Some(1.0) || role != "assistant" && key != "weight" {
-            bail!(Refusal(format!(
+            bail!(
                 "its {key} is {:.50}, expected 0 or false, or 1 or true for a turn of the assistant",
                 value.to_string()
-            )));
+            );
         }
     }
     Ok(is_learnt)
@@ -243,17 +290,21 @@ fn function_of(call: &Value) -> Value {
         .unwrap_or(call.clone())
 }
 
-/// The call with what `edit` makes of each entry of its function.
-fn edited_function(
-    call: &Value,
-    edit: &mut impl FnMut(&str, Value) -> Result<Value>,
-) -> Result<Value> {
+/// The call with another function in that place.
+fn with_function(call: &Value, function: Value) -> Result<Value> {
     if field(call, "function").is_none_or(|function| function.kind() != ValueKind::Map) {
-        return edited_map(call, edit);
+        return Ok(function);
     }
-    edited_map(call, &mut |key, value| {
-        if key == "function" { edited_map(&value, edit) } else { Ok(value) }
-    })
+    edited_map(call, &mut |key, value| Ok(if key == "function" { function.clone() } else { value }))
+}
+
+fn json_in(
+    form: Form,
+    value: &Value,
+    edit: &mut impl FnMut(Kind, &str) -> String,
+) -> Result<Value> {
+    let edited = edited_strings(value, edit)?;
+    Ok(if form.has_json_as_text { to_json_text(&edited)?.into() } else { edited })
 }
 
 fn edited_map(map: &Value, edit: &mut impl FnMut(&str, Value) -> Result<Value>) -> Result<Value> {

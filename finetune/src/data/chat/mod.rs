@@ -7,16 +7,20 @@ mod text;
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 pub(super) use message::Message;
 use message::{Form, NoContent};
 use minijinja::Value;
+use minijinja::value::ValueKind;
 use printer::{Printed, Printer};
 use reply::Reply;
 pub(super) use text::shared_start;
 
 use super::records::Refusal;
 use super::template::{Failure, Template};
+
+/// With more messages than this, it is the chat that takes a template past its limits.
+const LONG_CHAT: usize = 100;
 
 pub(super) struct Chat {
     pub messages: Vec<Message>,
@@ -40,6 +44,22 @@ pub(super) struct Teacher<'a> {
 }
 
 impl Chat {
+    /// The user and the assistant, who say these texts in turn.
+    pub fn of_turns(texts: &[&str]) -> Self {
+        let turns = ["user", "assistant"].into_iter().cycle().zip(texts);
+        Self {
+            messages: turns.map(|(role, text)| Message::said(role, text)).collect(),
+            variables: Vec::new(),
+        }
+    }
+
+    /// The tools and the documents, each with the longest plain words in it, which show where it was printed.
+    pub fn samples_of_variables(&self) -> impl Iterator<Item = (&str, String)> {
+        let lists =
+            self.variables.iter().filter(|(name, _)| name == "tools" || name == "documents");
+        lists.filter_map(|(name, list)| Some((name.as_str(), longest_words(list)?)))
+    }
+
     pub fn has_tools(&self) -> bool {
         self.variables.iter().any(|(name, _)| name == "tools")
     }
@@ -63,14 +83,14 @@ impl Chat {
     /// The forms that make a difference to this chat, with the usual one first.
     fn forms(&self) -> Vec<Form> {
         let any = |has: fn(&Message) -> bool| usize::from(self.messages.iter().any(has));
-        let (calls, parts) = (any(Message::has_calls), any(|message| message.had_parts));
+        let (calls, parts) = (any(Message::has_json), any(|message| message.had_parts));
         let mut forms = Vec::new();
         for &has_content_as_parts in &[false, true][..=parts] {
-            for &has_arguments_as_text in &[false, true][..=calls] {
+            for &has_json_as_text in &[false, true][..=calls] {
                 for &no_content in
                     &[NoContent::AsGiven, NoContent::Empty, NoContent::Null][..=2 * calls]
                 {
-                    forms.push(Form { no_content, has_arguments_as_text, has_content_as_parts });
+                    forms.push(Form { no_content, has_json_as_text, has_content_as_parts });
                 }
             }
         }
@@ -85,6 +105,10 @@ impl Teacher<'_> {
         for form in chat.forms() {
             match self.lessons_by(&Printer::new(chat, self.template, form)?) {
                 Err(error) if error.is::<Refusal>() || is_raised(&error) => refusals.push(error),
+                Err(error) if chat.messages.len() > LONG_CHAT && error.is::<Failure>() => {
+                    let count = chat.messages.len();
+                    bail!(Refusal(format!("for its {count} messages, {error}; split the chat")))
+                }
                 outcome => return outcome,
             }
         }
@@ -112,7 +136,9 @@ impl Teacher<'_> {
             let (mut learnt, mut left) = (Vec::new(), Vec::new());
             for (at, reply) in untaught {
                 match (reply.find_in(&printed), &reply.prompt) {
-                    (Ok(span), _) if reply.has_context_in(&printed) => learnt.push(span),
+                    (Ok(span), _) if reply.has_context_before(&printed, span.start) => {
+                        learnt.push(span)
+                    }
                     // Mistral's template prints the system's text only while it waits for a reply.
                     (Ok(span), Some(prompt)) if at + 1 == count => {
                         let text = [&prompt.text, &printed.text[span]].concat();
@@ -145,6 +171,27 @@ fn starts_after(printer: &Printer, printed: &Printed, at: usize, reach: usize) -
     let places =
         printer.parts_of(at.saturating_sub(1)..at + 1).filter_map(|part| printed.place(part));
     places.map(|place| place.start).min().is_some_and(|start| start >= reach)
+}
+
+fn longest_words(value: &Value) -> Option<String> {
+    let items = value.try_iter().into_iter().flatten();
+    let candidates: Vec<String> = match (value.kind(), value.as_str()) {
+        (_, Some(text)) => {
+            let runs = text
+                .split(|letter: char| !letter.is_ascii_alphanumeric() && !" _".contains(letter));
+            runs.map(|run| run.trim().to_owned()).collect()
+        }
+        (ValueKind::Seq, _) => items.filter_map(|item| longest_words(&item)).collect(),
+        (ValueKind::Map, _) => {
+            // Templates print these of every tool and document, and may leave out the rest.
+            let main = items.filter(|key| {
+                ["function", "name", "description", "title", "text"].contains(&&*key.to_string())
+            });
+            main.filter_map(|key| longest_words(&value.get_item(&key).ok()?)).collect()
+        }
+        _ => Vec::new(),
+    };
+    candidates.into_iter().filter(|words| !words.is_empty()).max_by_key(String::len)
 }
 
 fn is_raised(error: &anyhow::Error) -> bool {

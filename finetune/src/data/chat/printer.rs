@@ -16,7 +16,7 @@ use crate::data::template::{Failure, GENERATION_MARKS, Template};
 /// How many printings may go into finding the strings whose marks change the text.
 const MAX_TRIALS: usize = 48;
 
-/// One string of a message that is not blank.
+/// One string of a message.
 pub struct Part {
     pub message: usize,
     pub kind: Kind,
@@ -53,6 +53,11 @@ impl Printed {
     }
 }
 
+/// Even an empty turn has a place.
+fn is_part(kind: Kind, text: &str) -> bool {
+    kind == Kind::Content || !text.trim().is_empty()
+}
+
 pub struct Printer<'a> {
     pub chat: &'a Chat,
     pub parts: Vec<Part>,
@@ -68,7 +73,7 @@ impl<'a> Printer<'a> {
         let mut parts = Vec::new();
         for (message, turn) in chat.messages.iter().enumerate() {
             turn.to_value(form, &mut |kind, text| {
-                if !text.trim().is_empty() {
+                if is_part(kind, text) {
                     parts.push(Part { message, kind, text: text.to_owned(), core: core_of(text) });
                 }
                 String::new()
@@ -132,8 +137,8 @@ impl<'a> Printer<'a> {
             [2 * number, 2 * number + 1].map(|mark| format!("{}{mark}Z", self.prefix))
         };
         let mut number = 0;
-        let mut mark = |_, text: &str| {
-            if text.trim().is_empty() {
+        let mut mark = |kind, text: &str| {
+            if !is_part(kind, text) {
                 return text.to_owned();
             }
             let (core, [before, after]) = (self.parts[number].core.clone(), marks(number));

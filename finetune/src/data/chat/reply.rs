@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::message::{Kind, Message};
+use super::message::Kind;
 use super::printer::{Part, Place, Printed, Printer};
 use super::text::{THINK_TAGS, first_tag, has_letters_of, last_tag, shared_start};
 use super::{Chat, unless_raised};
@@ -37,41 +37,48 @@ impl<'a> Reply<'a> {
         Ok(reply)
     }
 
-    /// The messages since the last reply must be in the prompt, or this one would answer nothing.
+    /// The messages since the last learnt reply must be in the prompt, or this one would answer nothing.
     fn require_question(&self) -> Result<()> {
         let (messages, Some(prompt)) = (&self.printer.chat.messages, &self.prompt) else {
             return Ok(());
         };
         let first = messages[..self.at]
             .iter()
-            .rposition(|message| message.role == "assistant")
+            .rposition(|message| message.is_learnt)
             .map_or(0, |at| at + 1);
-        match self
+        for part in self
             .printer
             .parts_of(first..self.at)
-            .find(|&part| prompt.places[part] == Place::LeftOut)
+            .filter(|&part| prompt.places[part] == Place::LeftOut)
         {
-            Some(part) => {
-                let at = self.printer.parts[part].message;
+            let Part { message, kind, text, .. } = &self.printer.parts[part];
+            let role = &messages[*message].role;
+            // Templates shorten earlier replies on purpose.
+            if !text.trim().is_empty() && (role != "assistant" || *kind == Kind::Call) {
                 bail!(Refusal(format!(
-                    "the chat template leaves out message {}, whose role is {}; pass a --chat-template that prints it, or move its text into a turn of the user",
-                    at + 1,
-                    messages[at].role
+                    "the chat template leaves out {}message {}, whose role is {role}; pass a --chat-template that prints it, or move it into the text of another turn",
+                    if role == "assistant" { "the tool calls of " } else { "" },
+                    message + 1,
                 )))
             }
-            None => Ok(()),
         }
+        Ok(())
     }
 
-    /// Whether `printed` has all that the prompt has from the system, the user and the tools.
-    pub fn has_context_in(&self, printed: &Printed) -> bool {
-        let Some(prompt) = &self.prompt else { return true };
-        let is_of_reply = |part: usize| {
-            self.printer.chat.messages[self.printer.parts[part].message].role == "assistant"
+    /// Whether `printed` has, before `start`, all that the prompt has from the system, the user and the tools.
+    pub fn has_context_before(&self, printed: &Printed, start: usize) -> bool {
+        let (chat, Some(prompt)) = (self.printer.chat, &self.prompt) else { return true };
+        let is_lost = |part: usize| {
+            let is_later = printed.place(part).is_some_and(|place| place.start > start);
+            (is_later || printed.places[part] == Place::LeftOut) && prompt.place(part).is_some()
         };
-        let is_lost =
-            |part: usize| printed.places[part] == Place::LeftOut && prompt.place(part).is_some();
+        let is_of_reply =
+            |part: usize| chat.messages[self.printer.parts[part].message].role == "assistant";
+        let is_kept = |sample: &str| {
+            printed.text[..start].matches(sample).count() >= prompt.text.matches(sample).count()
+        };
         self.printer.parts_of(0..self.at).all(|part| is_of_reply(part) || !is_lost(part))
+            && chat.samples_of_variables().all(|(_, sample)| is_kept(&sample))
     }
 
     /// The bytes to learn. It is a `Refusal` unless they have all of the reply, and no other message.
@@ -135,10 +142,8 @@ impl<'a> Reply<'a> {
 
     /// The end of the last thing in `gap` that is like the header of a reply in the simplest chat.
     fn after_header(&self, gap: &str) -> Result<usize> {
-        let simplest = Chat {
-            messages: vec![Message::said("user", "?")],
-            variables: self.printer.chat.variables.clone(),
-        };
+        let simplest =
+            Chat { variables: self.printer.chat.variables.clone(), ..Chat::of_turns(&["?"]) };
         let printer = Printer::new(&simplest, self.template, self.printer.form)?;
         let [asked, prompted] = [false, true].map(|prompts| printer.print(1, prompts));
         let (asked, prompted) = (asked?.text, prompted?.text);
@@ -193,16 +198,16 @@ impl<'a> Reply<'a> {
         places.min_by_key(|place| place.start)
     }
 
-    /// Numbers and keys cannot be marked.
+    /// Keys, numbers and booleans cannot be marked.
     fn require_arguments(&self, printed: &str) -> Result<()> {
         let message = &self.printer.chat.messages[self.at];
         for arguments in message.arguments() {
             // A template that expects JSON in a string would print an object as Python does.
             let is_python = |key: Value| printed.contains(&format!("{{'{key}': "));
             let is_misread = message.had_arguments_as_text
-                && !self.printer.form.has_arguments_as_text
+                && !self.printer.form.has_json_as_text
                 && arguments.try_iter()?.take(1).any(is_python);
-            if is_misread || !has_keys_and_integers(printed, &arguments) {
+            if is_misread || !has_keys_and_numbers(printed, &arguments) {
                 return Err(self.not_whole(Kind::Call));
             }
         }
@@ -293,10 +298,10 @@ fn extent_of(part: &Part, text: &str, core: Range<usize>) -> Option<Range<usize>
     Some(extent)
 }
 
-fn has_keys_and_integers(printed: &str, value: &Value) -> bool {
+fn has_keys_and_numbers(printed: &str, value: &Value) -> bool {
     let mut items = value.try_iter().into_iter().flatten();
     match value.kind() {
-        ValueKind::Seq => items.all(|item| has_keys_and_integers(printed, &item)),
+        ValueKind::Seq => items.all(|item| has_keys_and_numbers(printed, &item)),
         ValueKind::Map => items.all(|key| {
             let item = value.get_item(&key).unwrap_or_default();
             let name = key.as_str().unwrap_or_default();
@@ -304,8 +309,10 @@ fn has_keys_and_integers(printed: &str, value: &Value) -> bool {
             let is_plain =
                 name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
             item.is_none()
-                || (!is_plain || printed.contains(name)) && has_keys_and_integers(printed, &item)
+                || (!is_plain || printed.contains(name)) && has_keys_and_numbers(printed, &item)
         }),
-        _ => !value.is_integer() || printed.contains(&value.to_string()),
+        ValueKind::Number | ValueKind::Plain => printed.contains(&value.to_string()),
+        ValueKind::Bool => printed.to_lowercase().contains(&value.to_string().to_lowercase()),
+        _ => true,
     }
 }

@@ -1,5 +1,6 @@
 //! A chat template, in the Jinja environment that transformers gives it.
 
+mod methods;
 mod python;
 mod rewriting;
 

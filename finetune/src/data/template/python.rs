@@ -3,15 +3,20 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use minijinja::value::{Kwargs, Object, ObjectRepr, ValueKind};
+use minijinja::value::{Kwargs, Object, ObjectRepr, Rest, ValueKind};
 use minijinja::{Environment, Error, State, Value};
 
 use super::invalid;
 
 pub(super) fn imitate_in(environment: &mut Environment) {
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
-    environment.add_test("sequence", |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    environment.set_unknown_method_callback(super::methods::call);
+    for name in ["iterable", "sequence"] {
+        environment.add_test(name, |value: &Value| !value.is_none() && value.try_iter().is_ok());
+    }
+    environment.add_filter("trim", |state: &mut State, value: &Value, letters: Rest<Value>| {
+        let text = as_text(state, value)?;
+        super::methods::call(state, &text, "strip", &letters)
+    });
     let is_scientific = |value: &Value| value.downcast_object_ref::<Scientific>().is_some();
     environment.add_test("number", move |value: &Value| {
         matches!(value.kind(), ValueKind::Number | ValueKind::Bool) || is_scientific(value)
@@ -216,21 +221,27 @@ impl Object for Scientific {
 }
 
 /// A record's value, whose floats print as they do in Python.
-pub fn with_python_floats(value: Value) -> Value {
+pub fn with_python_floats(value: Value) -> anyhow::Result<Value> {
     let items = value.try_iter().into_iter().flatten();
-    match value.kind() {
-        ValueKind::Seq => items.map(with_python_floats).collect::<Vec<_>>().into(),
-        ValueKind::Map => Value::from_pairs(items.map(|key| {
-            (key.clone(), with_python_floats(value.get_item(&key).unwrap_or_default()))
-        })),
+    Ok(match value.kind() {
+        ValueKind::Seq => items.map(with_python_floats).collect::<anyhow::Result<Vec<_>>>()?.into(),
+        ValueKind::Map => {
+            let pair = |key: Value| Ok((key.clone(), with_python_floats(value.get_item(&key)?)?));
+            Value::from_pairs(items.map(pair).collect::<anyhow::Result<Vec<_>>>()?)
+        }
         ValueKind::Number if !value.is_integer() => {
-            match f64::try_from(value.clone()).map(float_text) {
-                Ok(text) if text.contains('e') => Value::from_object(Scientific(text)),
-                _ => value,
-            }
+            let number = f64::try_from(value.clone())?;
+            let text = float_text(number);
+            // JSON's reader has made a float of any integer past 64 bits.
+            let has_lost_digits = number.abs() >= i64::MAX as f64 && text.len() > 18;
+            anyhow::ensure!(
+                !has_lost_digits,
+                "the number {text} has more digits than can be kept; write it as a string"
+            );
+            if text.contains('e') { Value::from_object(Scientific(text)) } else { value }
         }
         _ => value,
-    }
+    })
 }
 
 /// Rust turns to an exponent where Python does, but gives it no sign and only one digit.
