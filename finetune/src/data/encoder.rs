@@ -44,11 +44,18 @@ impl Encoder {
     /// Some templates print the date, which is `today`, as in `2026-01-31`.
     pub fn read(folder: &Path, chat_template: Option<&str>, today: &str) -> Result<Self> {
         let (files, today) = (ModelFiles::read(folder)?, today.parse()?);
-        on_large_stack(|| Self::new(&files, chat_template, today))
+        // On this thread, whose allocator will reuse what the reading has freed.
+        let tokenizer = tokenizer::read(&files)?;
+        on_large_stack(|| Self::new(&files, tokenizer, chat_template, today))
     }
 
-    fn new(files: &ModelFiles, given_template: Option<&str>, today: Date) -> Result<Self> {
-        let ((tokenizer, is_rebuilt), tokens) = (tokenizer::read(files)?, files.named_tokens());
+    fn new(
+        files: &ModelFiles,
+        (tokenizer, is_rebuilt): (Tokenizer, bool),
+        given_template: Option<&str>,
+        today: Date,
+    ) -> Result<Self> {
+        let tokens = files.named_tokens();
         let (source, tool_source) = match given_template {
             Some(source) => (Some(source.to_owned()), None),
             None => (files.chat_template("default")?, files.chat_template("tool_use")?),
@@ -177,7 +184,8 @@ impl Encoder {
         max_length: usize,
     ) -> Result<Marked> {
         let text = [prompt, completion].concat();
-        let mut tokens = self.marked(&text, &Vec::from([prompt.len()..text.len()]), max_length)?;
+        let learnt = prompt.len()..text.len();
+        let mut tokens = self.marked(&text, &[learnt], max_length)?;
         let is_last = |token: &u32| {
             !completion.is_empty() && tokens.last().is_some_and(|(last, _)| last == token)
         };

@@ -3,9 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokenizers::{
-    AddedToken, DecoderWrapper, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer,
-};
+use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use super::model_files::{ModelFiles, text_of, token_text};
 
@@ -58,10 +56,9 @@ fn follow_class(tokenizer: &mut Tokenizer, files: &ModelFiles) -> tokenizers::Re
     let adds_space = settings["add_prefix_space"].as_bool().unwrap_or(class == "Llama");
     let bytes = |use_regex: bool| json!({ "type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": true, "use_regex": use_regex });
     let split = |pattern: Value, behavior: &str| json!({ "type": "Split", "pattern": pattern, "behavior": behavior, "invert": false });
-    let is_of_bytes =
-        json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder().map(DecoderWrapper::clone)])
-            .to_string()
-            .contains("ByteLevel");
+    let is_of_bytes = json!([tokenizer.get_pre_tokenizer(), tokenizer.get_decoder()])
+        .to_string()
+        .contains("ByteLevel");
     let (normalizer, pre_tokenizer) = match class {
         "Llama" if !is_of_bytes => {
             let scheme = match (adds_space, settings["legacy"] == true) {
@@ -85,10 +82,12 @@ fn follow_class(tokenizer: &mut Tokenizer, files: &ModelFiles) -> tokenizers::Re
         "GPT2" => (Value::Null, bytes(true)),
         _ => return Ok(()),
     };
-    let mut model = model.clone();
-    (model.dropout, model.ignore_merges) = (None, false);
-    model.byte_fallback = class == "Llama" || class == "Gemma";
-    tokenizer.with_model(model);
+    let options = (None, false, class == "Llama" || class == "Gemma");
+    if (model.dropout, model.ignore_merges, model.byte_fallback) != options {
+        let mut model = model.clone();
+        (model.dropout, model.ignore_merges, model.byte_fallback) = options;
+        tokenizer.with_model(model);
+    }
     tokenizer.with_normalizer(Option::<NormalizerWrapper>::deserialize(normalizer)?)?;
     tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(pre_tokenizer)?));
     Ok(())

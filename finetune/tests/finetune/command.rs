@@ -137,7 +137,8 @@ fn a_mistake_or_a_divergence_is_an_error_that_names_its_cause() -> Result<()> {
     let [output, broken, small] = ["run", "broken", "small"].map(|name| folder.path().join(name));
     write_model(&broken, |tensors| {
         let nans = (&tensors["model.norm.weight"] * f64::NAN)?;
-        Ok(drop(tensors.insert("model.norm.weight".to_owned(), nans)))
+        tensors.insert("model.norm.weight".to_owned(), nans);
+        Ok(())
     })?;
     copy_folder(&fixture("model"), &small)?;
     fs::write(small.join("config.json"), text_of("model/config.json").replace("320", "300"))?;

@@ -66,7 +66,7 @@ fn a_run_that_is_killed_again_and_again_and_then_interrupted_ends_with_the_same_
                 "saved",
             );
             std::thread::sleep(std::time::Duration::from_micros(2300 * kill));
-            child.kill()?;
+            signal(&child, "KILL");
             child.wait()?;
         }
         let mut child = started(resumed(), "step ");
@@ -217,8 +217,10 @@ fn a_run_outlives_the_folder_of_its_model() -> Result<()> {
         command(&output, &format!("--steps 200 --batch-size 1 --model {}", model.display())),
         "step 1/",
     );
-    fs::remove_dir_all(model)?;
-    assert!(child.wait()?.success() && output.join("step-200/tokenizer.json").is_file());
+    let (removed, status) = (fs::remove_dir_all(model), child.wait()?);
+    assert!(
+        removed.is_ok() && status.success() && output.join("step-200/tokenizer.json").is_file()
+    );
     Ok(())
 }
 

@@ -13,7 +13,7 @@ use candle_fused_transformers::training;
 use candle_nn::gradcheck::GradCheck;
 use candle_nn::{VarBuilder, VarMap, backward};
 
-use crate::fixture::{Formula, noise, weight};
+use crate::fixture::{Formula, noise};
 use crate::modes::assert_error;
 
 fn seeded(dtype: DType, is_trained: fn(&str) -> bool) -> (VarMap, VarBuilder<'static>) {

@@ -142,10 +142,8 @@ impl Teacher<'_> {
                     // Mistral's template prints the system's text only while it waits for a reply.
                     (Ok(span), Some(prompt)) if at + 1 == count => {
                         let text = [&prompt.text, &printed.text[span]].concat();
-                        lessons.push(Lesson {
-                            learnt: Vec::from([prompt.text.len()..text.len()]),
-                            text,
-                        });
+                        let reply = prompt.text.len()..text.len();
+                        lessons.push(Lesson { text, learnt: vec![reply] });
                     }
                     (Err(error), _) if at + 1 == count || !error.is::<Refusal>() => {
                         return Err(error);
