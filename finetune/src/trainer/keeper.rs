@@ -54,7 +54,7 @@ impl<'a> Keeper<'a> {
         let mut own = checkpoints.steps();
         own.retain(|&step| match step == done {
             true => !run.keeps_checkpoint,
-            false => best.as_ref().is_some_and(|best| best.step == step),
+            false => best.as_ref().is_some_and(|best| best.step == step) || is_left_over(run, step),
         });
         let peak = (own.len() + saves_after(done, &learner.recipe, evaluates))
             .min(2 + usize::from(evaluates));
@@ -106,6 +106,7 @@ impl<'a> Keeper<'a> {
         };
         let (replaced, kept): (Vec<_>, Vec<_>) =
             checkpoints.steps().into_iter().partition(is_replaced);
+        self.settings["replaces"] = json!(replaced);
         let checkpoints = checkpoints.replacing(replaced);
         self.room.iter_mut().for_each(Room::release_one);
 
@@ -137,6 +138,17 @@ impl<'a> Keeper<'a> {
         let lacking = self.peak.saturating_sub(self.own.len()).max(1);
         self.room.iter_mut().try_for_each(|room| room.hold(lacking))
     }
+}
+
+/// Whether a kill came between the last save and the removal of this checkpoint. A copy that the user has put
+/// back is younger than that save.
+fn is_left_over(run: &Run, step: usize) -> bool {
+    let Some(latest) = run.checkpoint() else { return false };
+    let was_replaced =
+        latest.settings["replaces"].as_array().is_some_and(|steps| steps.contains(&step.into()));
+    let paths = [&Checkpoints::new(&run.folder).path_of(step), &latest.path];
+    let [own, last] = paths.map(|path| path.metadata().and_then(|folder| folder.created()).ok());
+    was_replaced && own.zip(last).is_some_and(|(own, last)| own <= last)
 }
 
 fn write_model(learner: &Learner, task: &impl Task, folder: &Path) -> candle_core::Result<()> {

@@ -16,7 +16,7 @@ use super::{agree, metrics};
 /// Of the settings in a checkpoint. Those of version 1 lack this key, and some others.
 pub(super) const VERSION: u64 = 2;
 /// The settings that say nothing about how to train.
-pub(super) const OWN_KEYS: [&str; 2] = ["version", "best"];
+pub(super) const OWN_KEYS: [&str; 3] = ["version", "best", "replaces"];
 
 /// The folder of a run, which no other run can open while this lives.
 pub struct Run {

@@ -167,6 +167,24 @@ fn the_files_of_the_user_are_kept() -> Result<()> {
     Ok(())
 }
 
+#[cfg(unix)]
+#[test]
+fn a_resumed_run_removes_the_checkpoint_that_the_last_save_could_not() -> Result<()> {
+    use std::os::unix::fs::PermissionsExt;
+
+    let output = tempfile::tempdir()?;
+    let first = output.path().join("step-1");
+    run(command(output.path(), "--held-out 0 --steps 1"))?;
+    // It can be told from a user's copy only where folders have a time of birth.
+    let has_birth = first.metadata()?.created().is_ok();
+    for (steps, mode, stays) in [(2, 0o555, true), (3, 0o755, !has_birth)] {
+        fs::set_permissions(&first, fs::Permissions::from_mode(mode))?;
+        run(command(output.path(), &format!("--held-out 0 --steps {steps} --resume")))?;
+        assert_eq!(first.exists(), stays);
+    }
+    Ok(())
+}
+
 #[test]
 fn metrics_that_an_editor_has_saved_keep_their_history() -> Result<()> {
     let edits: [fn(&str) -> String; 4] = [

@@ -56,6 +56,7 @@ fn a_template_that_never_ends_is_an_error_that_spares_plain_text() -> Result<()>
         ),
         ("{{ '{:9999999999}'.format(1) }}".to_owned(), "512 MB"),
         ("{{ ('a,' * 45000000).split(',') | length }}".to_owned(), "512 MB"),
+        (format!("{{{{ a{} }}}}", "+a".repeat(120_000)), "more than 1,000 names"),
         (" ".repeat(300_000), "more than 256 KiB"),
     ] {
         let encoder = encoder(Some(&template));

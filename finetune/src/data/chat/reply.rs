@@ -120,12 +120,8 @@ impl<'a> Reply<'a> {
     fn start_in(&self, printed: &Printed, limit: usize, is_reply_at_limit: bool) -> Result<usize> {
         // The two texts are compared from the last string that both have, since the template may have moved
         // or rewritten what comes before it.
-        let ends = |part: usize| {
-            let in_prompt = self.prompt.as_ref().map_or(Some(0..0), |prompt| prompt.place(part));
-            Some((printed.place(part).filter(|place| place.end <= limit)?.end, in_prompt?.end))
-        };
         let (from, from_in_prompt) =
-            self.printer.parts_of(0..self.at).filter_map(ends).max().unwrap_or((0, 0));
+            self.last_shared(printed, self.prompt.as_ref().unwrap_or(printed), self.at, limit);
         let gap = &printed.text[from..limit];
         if let Some(prompt) = &self.prompt {
             let rest_of_prompt = &prompt.text[from_in_prompt..];
@@ -166,30 +162,34 @@ impl<'a> Reply<'a> {
         }
         // What belongs to the turn is also printed when the chat ends with it.
         let alone = self.printer.print(self.at + 1, false)?;
-        let ends = |part: usize| {
-            Some((
-                printed.place(part).filter(|place| place.end <= from)?.end,
-                alone.place(part)?.end,
-            ))
-        };
-        let (anchor, anchor_alone) =
-            self.printer.parts_of(0..self.at + 1).filter_map(ends).max().unwrap_or((0, 0));
+        let (anchor, anchor_alone) = self.last_shared(printed, &alone, self.at + 1, from);
         let shared =
             shared_start(&printed.text[anchor..from + after.len()], &alone.text[anchor_alone..]);
         let closing = &after[..(anchor + shared).saturating_sub(from)];
         if let Some(stop) = stop.filter(|stop| is_at(stop, closing.len())) {
             return Ok(from + stop.end);
         }
+        if last_tag(closing.trim_end()).is_some() {
+            return Ok(from + closing.trim_end().len());
+        }
         // The last turn may end with another token than the rest do.
         let ends_otherwise = self.first_stop(&alone.text[anchor_alone + shared..]).is_some();
-        Ok(from
-            + match first_tag(&after[closing.len()..])
-                .filter(|_| ends_otherwise && last_tag(closing.trim_end()).is_none())
-            {
-                Some(tag) => closing.len() + tag.len(),
-                None if last_tag(closing.trim_end()).is_some() => closing.trim_end().len(),
-                None => closing.len(),
-            })
+        let own_end = first_tag(&after[closing.len()..]).filter(|_| ends_otherwise);
+        Ok(from + closing.len() + own_end.map_or(0, str::len))
+    }
+
+    /// Where, in each of two texts, the last string of the first `count` messages ends that both have. In
+    /// `printed` that is not after `limit`.
+    fn last_shared(
+        &self,
+        printed: &Printed,
+        other: &Printed,
+        count: usize,
+        limit: usize,
+    ) -> (usize, usize) {
+        let ends = |part: usize| Some((printed.place(part)?.end, other.place(part)?.end));
+        let all = self.printer.parts_of(0..count).filter_map(ends);
+        all.filter(|&(end, _)| end <= limit).max().unwrap_or((0, 0))
     }
 
     fn first_stop(&self, text: &str) -> Option<Range<usize>> {

@@ -77,7 +77,7 @@ impl Template {
             environment.add_global(name.clone(), token.clone());
         }
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        environment.add_template_owned(NAME, rewriting::rewritten(&source, syntax))?;
+        environment.add_template_owned(NAME, rewriting::rewritten(&source, syntax)?)?;
         Ok(Self { environment, source })
     }
 

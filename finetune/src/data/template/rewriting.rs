@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use anyhow::{Result, ensure};
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
 
@@ -10,25 +11,33 @@ pub(super) const GENERATION_FILTER: &str = "_generation";
 /// Gets each value that is assigned to a namespace.
 pub(super) const STORING_FILTER: &str = "_stored";
 
+/// In one tag. The compiler's time grows with their square.
+const MAX_TOKENS: usize = 1000;
+
 type Placed<'a> = (Token<'a>, Range<usize>);
 
-pub(super) fn rewritten(source: &str, syntax: SyntaxConfig) -> String {
+pub(super) fn rewritten(source: &str, syntax: SyntaxConfig) -> Result<String> {
     let (mut edits, mut statement) = (Vec::new(), Vec::new());
     for token in tokenize(source, false, syntax) {
         // The compiler will report it, under the template's name.
         let Ok((token, span)) = token else { break };
         match token {
-            Token::BlockStart => statement.clear(),
+            Token::BlockStart | Token::VariableStart => statement.clear(),
             Token::BlockEnd => edits.extend(edits_of(&statement)),
             token => statement.push((token, span.start_offset as usize..span.end_offset as usize)),
         }
+        ensure!(
+            statement.len() <= MAX_TOKENS,
+            "the chat template has an expression of more than 1,000 names, values and signs in line {}, expected shorter ones",
+            span.start_line
+        );
     }
     let (mut edited, mut done) = (String::new(), 0);
     for (place, text) in edits {
         edited.extend([&source[done..place.start], &text]);
         done = place.end;
     }
-    edited + &source[done..]
+    Ok(edited + &source[done..])
 }
 
 /// The places to change in one `{% statement %}`, each with its new text.
