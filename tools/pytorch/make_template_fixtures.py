@@ -62,7 +62,7 @@ def tokenizer_files() -> dict[str, Any]:
 
 def tokenized() -> dict[str, Any]:
     files, cases = tokenizer_files(), []
-    for file, model_type, settings in [
+    kinds: list[tuple[str, str, dict[str, Any]]] = [
         ("old", "llama", {"tokenizer_class": "LlamaTokenizer", "legacy": False}),
         ("old", "llama", {"tokenizer_class": "LlamaTokenizerFast", "legacy": True}),
         ("old", "llama", {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": False}),
@@ -75,7 +75,8 @@ def tokenized() -> dict[str, Any]:
         ("bytes", "olmo2", {"tokenizer_class": "GPT2Tokenizer"}),
         ("bytes", "qwen2", {"tokenizer_class": "LlamaTokenizerFast"}),
         ("bytes", "qwen3", {"tokenizer_class": "Qwen2Tokenizer"}),
-    ]:
+    ]
+    for file, model_type, settings in kinds:
         added = ["<unk>", "<s>", "</s>", "<|new|>"]
         ids = [0, 1, 2, len(files[file]["model"]["vocab"])]
         decoder = {

@@ -3,16 +3,14 @@
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
 use candle_finetune::causal_lm::{Cache, CausalLm, Config, Pass};
-use candle_fused::{VarBuilder, VarMap, backward, evaluating, manual_seed, no_grad, training};
-use reference_fixtures::{
-    Fixture, Formula, Group, SEED, Variant, check_variants, device, gap, number,
-};
+use candle_fused::{VarMap, backward, evaluating, manual_seed, no_grad, training};
+use reference_fixtures::{Fixture, Formula, SEED, device, gap, number};
 use serde_json::json;
 
 use crate::support::{assert_error, fixture, names_in};
 
 /// Those of the companion, which has these families too.
-const OLDER: [&str; 13] = [
+pub const OLDER: [&str; 13] = [
     "llama",
     "qwen2",
     "qwen2-window",
@@ -36,7 +34,7 @@ fn all_newer() -> Vec<Fixture> {
     names_in(&fixture("decoders")).iter().map(|name| newer(name)).collect()
 }
 
-fn config_of(fixture: &Fixture) -> candle_core::Result<Config> {
+pub fn config_of(fixture: &Fixture) -> candle_core::Result<Config> {
     let mut json = fixture.config.clone();
     if json["model_type"].is_null() {
         json["model_type"] = fixture.family.replace("gemma3", "gemma3_text").into();
@@ -54,7 +52,7 @@ fn ids_of(fixture: &Fixture) -> Result<Tensor> {
 }
 
 /// By the log-probabilities, with the fixture's mask.
-fn loss_of(model: &CausalLm, fixture: &Fixture, checkpoint_layers: bool) -> Result<Tensor> {
+pub fn loss_of(model: &CausalLm, fixture: &Fixture, checkpoint_layers: bool) -> Result<Tensor> {
     let (inputs, targets) = (fixture.inputs(DType::F32)?, fixture.targets()?);
     let pass = Pass { mask: Some(&inputs.mask), checkpoint_layers, ..Pass::default() };
     let log_probs = model.log_probs(&model.hidden_states(&inputs.ids, pass)?, &targets)?;
@@ -83,44 +81,6 @@ fn every_family_has_transformers_loss_and_gradients() -> Result<()> {
             fixture.check_gradients(&vars, &backward(&loss)?)
         };
         check(false).and_then(|()| check(true)).context(fixture.name.clone())?;
-    }
-    Ok(())
-}
-
-#[cfg(not(feature = "cuda"))]
-#[test]
-fn each_key_of_a_config_is_followed_or_named_in_an_error() -> Result<()> {
-    let followed = check_variants(
-        &OLDER,
-        |_| DType::F64,
-        |fixture, vb| {
-            let (model, fixture) = (CausalLm::new(&config_of(fixture)?, vb)?, fixture.clone());
-            Ok(move || loss_of(&model, &fixture, false))
-        },
-    )?;
-    assert!(followed >= 1250, "fewer variants are followed than were: {followed}");
-    Ok(())
-}
-
-#[cfg(not(feature = "cuda"))]
-#[test]
-fn no_number_in_a_config_is_a_panic_or_an_abort() -> Result<()> {
-    for name in OLDER {
-        let mut fixture = Fixture::read(name);
-        let vb = VarBuilder::from_tensors(fixture.tensors(DType::F32)?, DType::F32, &device());
-        let group = Group::all_of(name)?.remove(0);
-        for Variant { path, .. } in
-            group.variants.into_iter().filter(|variant| variant.value.is_number())
-        {
-            for value in [json!(0), json!(1), json!(-3), json!(1u64 << 40), json!(u64::MAX)] {
-                fixture.config = Variant { path: path.clone(), value, ..Variant::default() }
-                    .apply(group.config.clone());
-                // Some of these values are valid.
-                let model =
-                    config_of(&fixture).and_then(|config| CausalLm::new(&config, vb.clone()));
-                drop(model.map(|model| model.generate(&[3, 4], 2, &[])));
-            }
-        }
     }
     Ok(())
 }

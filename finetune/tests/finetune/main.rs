@@ -3,6 +3,7 @@
 mod causal_lm;
 mod chats;
 mod command;
+mod config_keys;
 mod data;
 #[cfg(feature = "mpi")]
 #[path = "../../../tests/distributed/mpiexec.rs"]
