@@ -105,12 +105,20 @@ fn a_second_run_is_refused_while_the_first_still_reads_its_data() -> Result<()> 
 #[cfg(unix)]
 #[test]
 fn a_hang_up_saves_and_stops_unless_nohup_has_it_ignored() -> Result<()> {
-    for (setup, status) in [("trap '' HUP", 0), ("true", 130)] {
+    use std::os::unix::process::CommandExt;
+
+    // Both are set, since the tests themselves may run under `nohup`.
+    for (action, status) in [(libc::SIG_IGN, 0), (libc::SIG_DFL, 130)] {
         let output = tempfile::tempdir()?;
-        let mut child = started(
-            after(setup, command(output.path(), "--steps 400 --batch-size 1 --held-out 0")),
-            "step 1/",
-        );
+        let mut command = command(output.path(), "--steps 400 --batch-size 1 --held-out 0");
+        let set_action = move || {
+            // SAFETY: neither action runs any code.
+            unsafe { libc::signal(libc::SIGHUP, action) };
+            Ok(())
+        };
+        // SAFETY: `signal` may be called between fork and exec.
+        unsafe { command.pre_exec(set_action) };
+        let mut child = started(command, "step 1/");
         // A terminal that closes sends two.
         signal(&child, "HUP");
         signal(&child, "HUP");
