@@ -9,7 +9,7 @@ use candle_nn::pretrained::{Lora, LoraConfig, Weights, read_json};
 use candle_nn::{AdamW, Optimizer, VarBuilder, VarMap, backward, gradcheck};
 use serde_json::json;
 
-use crate::fixture::{Fixture, WithOptions, device, folder, for_each, number};
+use crate::fixture::{Fixture, Group, WithOptions, device, folder, for_each, number};
 use crate::modes::assert_error;
 use crate::ours;
 
@@ -106,14 +106,18 @@ fn a_saved_adapter_has_the_keys_and_settings_that_peft_writes() -> Result<()> {
 fn a_config_that_was_changed_in_code_is_saved_with_the_change_or_refused() -> Result<()> {
     for (name, key, value, is_saved) in [
         ("bert", "num_hidden_layers", json!(1), true),
-        ("configs/qwen2", "tie_word_embeddings", json!(true), true),
-        ("configs/llama", "hidden_act", json!("silu"), true),
+        ("qwen2", "tie_word_embeddings", json!(true), true),
+        ("llama", "hidden_act", json!("gelu"), true),
         ("modernbert-classes", "classifier_pooling", json!("cls"), true),
         ("dinov2", "layer_norm_eps", json!(0.5), true),
         ("whisper", "encoder_layers", json!(1), true),
-        ("configs/mistral", "rope_parameters", json!({ "rope_theta": 7.0 }), false),
+        ("mistral", "rope_parameters", json!({ "rope_theta": 7.0 }), false),
     ] {
         let (mut fixture, scratch) = (Fixture::read(name), tempfile::tempdir()?);
+        if fixture.generates() {
+            // As today's transformers writes it.
+            fixture.config = Group::all_of(name)?.remove(0).config;
+        }
         let (config, inputs) = (scratch.path().join("config.json"), fixture.inputs(DType::F32)?);
         let mut tensors = fixture.tensors(DType::F32)?;
         tensors.retain(|stored, _| key != "tie_word_embeddings" || stored != "lm_head.weight");
