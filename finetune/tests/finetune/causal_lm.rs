@@ -62,12 +62,7 @@ pub fn loss_of(model: &CausalLm, fixture: &Fixture, checkpoint_layers: bool) -> 
 #[test]
 fn every_family_has_transformers_loss_and_gradients() -> Result<()> {
     let older = OLDER.into_iter().chain(["llama-3-padded", "phi3-long", "mixtral-window"]);
-    let mut fixtures: Vec<_> = all_newer().into_iter().chain(older.map(Fixture::read)).collect();
-    // The simulator is too slow for all.
-    fixtures.retain(|fixture| {
-        !cfg!(feature = "cuda") || ["gemma2", "mixtral", "phi4-mini"].contains(&&*fixture.name)
-    });
-    for fixture in fixtures {
+    for fixture in all_newer().into_iter().chain(older.map(Fixture::read)) {
         let check = |checkpoint_layers: bool| {
             let (vars, model) = built(&fixture, DType::F32)?;
             let loss_of = || match checkpoint_layers || fixture.padded {

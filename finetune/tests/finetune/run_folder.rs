@@ -108,7 +108,7 @@ fn a_hang_up_saves_and_stops_unless_nohup_has_it_ignored() -> Result<()> {
     use std::os::unix::process::CommandExt;
 
     // Both are set, since the tests themselves may run under `nohup`.
-    for (action, status) in [(libc::SIG_IGN, 0), (libc::SIG_DFL, 130)] {
+    for (action, goes_on) in [(libc::SIG_IGN, true), (libc::SIG_DFL, false)] {
         let output = tempfile::tempdir()?;
         let mut command = command(output.path(), "--steps 400 --batch-size 1 --held-out 0");
         let set_action = move || {
@@ -122,10 +122,9 @@ fn a_hang_up_saves_and_stops_unless_nohup_has_it_ignored() -> Result<()> {
         // A terminal that closes sends two.
         signal(&child, "HUP");
         signal(&child, "HUP");
-        assert_eq!(
-            (child.wait()?.code(), output.path().join("step-400").is_dir()),
-            (Some(status), status == 0)
-        );
+        assert_eq!(child.wait()?.success(), goes_on);
+        let steps = metric(output.path(), "loss").len();
+        assert!(output.path().join(format!("step-{steps}")).is_dir() && (steps == 400) == goes_on);
     }
     Ok(())
 }
