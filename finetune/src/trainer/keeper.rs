@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use candle_core::{DType, Error};
+use candle_core::DType;
 use candle_fused::pretrained::Checkpoints;
 use serde_json::{Value, json};
 
 use super::room::Room;
-use super::{Learner, OPTIMIZER_FILE, Recipe, Run, Task, agree};
+use super::{Learner, OPTIMIZER_FILE, Recipe, Run, Task, agree, as_candle_error};
 
 /// The checkpoint with the lowest held-out loss.
 #[derive(Clone, Debug, PartialEq)]
@@ -44,14 +44,13 @@ impl<'a> Keeper<'a> {
         evaluates: bool,
     ) -> Result<Self> {
         let (checkpoints, done) = (Checkpoints::new(&run.folder), run.steps_done());
+        let mut own = checkpoints.steps();
         let best = run.checkpoint().and_then(|checkpoint| {
             let saved = &checkpoint.settings["best"];
-            let step = usize::try_from(saved["step"].as_u64()?)
-                .ok()
-                .filter(|step| checkpoints.steps().contains(step))?;
+            let step =
+                usize::try_from(saved["step"].as_u64()?).ok().filter(|step| own.contains(step))?;
             Some(Best { step, loss: saved["loss"].as_f64()?, path: checkpoints.path_of(step) })
         });
-        let mut own = checkpoints.steps();
         own.retain(|&step| match step == done {
             true => !run.keeps_checkpoint,
             false => best.as_ref().is_some_and(|best| best.step == step) || is_left_over(run, step),
@@ -153,7 +152,7 @@ fn is_left_over(run: &Run, step: usize) -> bool {
 
 fn write_model(learner: &Learner, task: &impl Task, folder: &Path) -> candle_core::Result<()> {
     learner.trained.save(folder)?;
-    task.save(folder).map_err(|error| Error::msg(format!("{error:#}")))
+    task.save(folder).map_err(|error| as_candle_error(&error))
 }
 
 /// A bound on how many steps after `done` are saved.

@@ -4,13 +4,13 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Error};
+use candle_core::DType;
 use candle_fused::distributed::Group;
 use candle_fused::{AdamW, Optimizer, ParamsAdamW, RngState, VarMap};
 use candle_fused::{evaluating, gather_checks, no_grad, training, with_precision};
 
 use super::progress::Step;
-use super::{Loss, OPTIMIZER_FILE, OtherSetting, Recipe, Run, Task, Trained};
+use super::{Loss, OPTIMIZER_FILE, OtherSetting, Recipe, Run, Task, Trained, as_candle_error};
 
 pub(super) struct Learner<'a> {
     pub recipe: Recipe,
@@ -80,7 +80,7 @@ impl<'a> Learner<'a> {
             let loss = gather_checks(|| {
                 let loss =
                     training(|| with_precision(self.recipe.precision, || task.loss(examples)));
-                let loss = loss.map_err(|error| Error::msg(format!("{error:#}")))?;
+                let loss = loss.map_err(|error| as_candle_error(&error))?;
                 match (passes.len(), self.group.size()) {
                     (1, 1) if loss.count > 0 => self.optimizer.backward_step(&loss.mean)?,
                     _ => self.optimizer.accumulate(&loss.mean, loss.count)?,

@@ -189,9 +189,14 @@ fn evaluate(
     Ok(loss)
 }
 
+/// For the calls of candle-fused that take a closure or an outcome. It keeps the causes in the message.
+fn as_candle_error(error: &anyhow::Error) -> candle_core::Error {
+    candle_core::Error::msg(format!("{error:#}"))
+}
+
 /// [`Group::agree`] for this crate's errors.
 fn agree<T>(group: &Group, outcome: Result<T>) -> Result<T> {
-    let failure = outcome.as_ref().err().map(|error| candle_core::Error::msg(format!("{error:#}")));
+    let failure = outcome.as_ref().err().map(as_candle_error);
     let agreed = group.agree(failure.map_or(Ok(()), Err));
     let value = outcome?;
     Ok(agreed.map(|()| value)?)

@@ -110,8 +110,8 @@ impl Run {
     /// The trainer checks that too, but only once the model has been loaded.
     pub fn require_same(&self, settings: &Value) -> Result<()> {
         let Some(Checkpoint { settings: saved, .. }) = &self.checkpoint else { return Ok(()) };
+        let is_of_version_1 = saved["version"].is_null() && saved["command"].is_string();
         for (key, given) in settings.as_object().into_iter().flatten() {
-            let is_of_version_1 = saved["version"].is_null() && saved["command"].is_string();
             let is_recorded = !is_of_version_1 || saved.get(key).is_some();
             if is_recorded && saved[key] != *given {
                 bail!(OtherSetting {

@@ -24,6 +24,8 @@ pub struct Job<'a> {
     pub encoder: Encoder,
     pub training: Dataset,
     pub held_out: Dataset,
+    /// Of those two.
+    pub fingerprints: [u64; 2],
     pub max_length: usize,
     pub device: Device,
     pub precision: Precision,
@@ -96,7 +98,8 @@ impl<'a> Job<'a> {
             None => training
                 .split_off(args.held_out.map_or(share_of(0.05).min(200), share_of), args.seed),
         };
-        group.require_same("the data", [&training, &held_out].map(Dataset::fingerprint))?;
+        let fingerprints = [&training, &held_out].map(Dataset::fingerprint);
+        group.require_same("the data", fingerprints)?;
 
         let recipe = args.recipe(training.len(), precision);
         recipe.check()?;
@@ -109,6 +112,7 @@ impl<'a> Job<'a> {
             encoder,
             training,
             held_out,
+            fingerprints,
             max_length,
             device,
             precision,
@@ -123,7 +127,7 @@ impl<'a> Job<'a> {
         let datasets = [&self.training, &self.held_out];
         json!({
             "command": "candle-finetune", "date": self.date, "model": self.model, "config": self.config_json,
-            "examples": datasets.map(Dataset::fingerprint),
+            "examples": self.fingerprints,
             "skips": datasets.iter().any(|dataset| dataset.findings.skipped > 0),
             "lora": self.args.lora, "batch-size": self.args.batch_size, "precision": format!("{:?}", self.precision),
         })

@@ -18,13 +18,14 @@ pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
 pub fn require_same(run: &mut Run, job: &Job) -> Result<()> {
     let Some(checkpoint) = &run.checkpoint().cloned() else { return Ok(()) };
     let Checkpoint { step, settings: saved, .. } = checkpoint;
+    let settings = job.settings();
     ensure!(
-        saved["command"] == job.settings()["command"],
+        saved["command"] == settings["command"],
         "the checkpoint is not one of candle-finetune"
     );
     run.require_same(&job.recipe.settings())?;
-    run.require_same(&job.settings())?;
-    if is_of_version_1(checkpoint) && saved["data"] != job.training.fingerprint() {
+    run.require_same(&settings)?;
+    if is_of_version_1(checkpoint) && saved["data"] != job.fingerprints[0] {
         // Its hash cannot tell other data from the same data with corrected labels.
         ensure!(job.training.findings.is_corrected, OTHER_EXAMPLES);
         run.keep_checkpoint();
