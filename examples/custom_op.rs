@@ -4,7 +4,7 @@
 use anyhow::ensure;
 use candle_core::{CpuStorage, CustomOp1, D, DType, Device, Layout, Result, Shape, Tensor, bail};
 use candle_fused::gradcheck::{GradCheck, Report};
-use candle_fused::{Context, Function, fuse, manual_seed, ops, randn};
+use candle_fused::{Function, FunctionContext, fuse, manual_seed, ops, randn};
 
 const EPS: f64 = 1e-5;
 
@@ -21,7 +21,7 @@ impl Function for LayerNorm {
     type Input = [Tensor; 3];
     type Output = Tensor;
 
-    fn forward(&mut self, context: &mut Context, [x, w, b]: [Tensor; 3]) -> Result<Tensor> {
+    fn forward(&mut self, context: &mut FunctionContext, [x, w, b]: [Tensor; 3]) -> Result<Tensor> {
         let centred = x.broadcast_sub(&x.mean_keepdim(D::Minus1)?)?;
         let r = (centred.sqr()?.mean_keepdim(D::Minus1)? + EPS)?.sqrt()?.recip()?;
         let n = centred.broadcast_mul(&r)?;
@@ -29,7 +29,7 @@ impl Function for LayerNorm {
         n.broadcast_mul(&w)?.broadcast_add(&b)
     }
 
-    fn backward(&self, context: &Context, dy: Tensor) -> Result<Vec<Option<Tensor>>> {
+    fn backward(&self, context: &FunctionContext, dy: Tensor) -> Result<Vec<Option<Tensor>>> {
         let [n, r, w] = context.saved()?;
         let g = dy.broadcast_mul(&w)?;
         let dx = match self {

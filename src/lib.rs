@@ -71,7 +71,7 @@ pub use layers::{
     activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, rnn, rotary_emb,
 };
 
-pub use autograd::{Context, Function, Tensors, backward, checkpoint, no_grad};
+pub use autograd::{Function, FunctionContext, Tensors, backward, checkpoint, no_grad};
 pub use base::Window;
 pub use base::modes::{
     Mode, Precision, evaluating, is_grad_enabled, mode, training, with_precision,

@@ -48,17 +48,19 @@ pub(super) fn attach_all(
     if inputs.iter().all(Option::is_none) {
         return Ok(outputs);
     }
-    let backward = Box::new(move |gradient| match gradient {
-        Gradient::Several(gradients) => backward(gradients),
-        _ => unreachable!("only the nodes of its outputs lead here"),
+    let backward = Box::new(move |gradient| {
+        let Gradient::Several(arrived) = gradient else {
+            unreachable!("only the nodes of its outputs lead here")
+        };
+        // Each output is visited once.
+        let mut gradients: Gradients = (0..count).map(|_| None).collect();
+        arrived.into_iter().for_each(|(position, gradient)| gradients[position] = Some(gradient));
+        backward(gradients)
     });
     let op = bridge::node(CandleGraph::checked()?, inputs, backward, 0, |_| Moment::now());
     let attach_output = |(position, output): (usize, Tensor)| {
-        let in_its_place = Box::new(move |gradient| {
-            let mut gradients: Gradients = (0..count).map(|_| None).collect();
-            gradients[position] = Some(gradient);
-            Ok(vec![Some(Gradient::Several(gradients))])
-        });
+        let in_its_place =
+            Box::new(move |gradient| Ok(vec![Some(Gradient::Several(vec![(position, gradient)]))]));
         attach_one(name, vec![Some(Arc::clone(&op))], output, in_its_place)
     };
     outputs.into_iter().enumerate().map(attach_output).collect()

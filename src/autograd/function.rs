@@ -12,14 +12,15 @@ use crate::primitives::{converted, zeros};
 /// An op whose backward you write yourself, as with `torch.autograd.Function`.
 ///
 /// Both methods get untracked tensors, so nothing that they compute is recorded. They may use `Tensor`'s
-/// methods, the crate's ops, [`fuse`](crate::fuse) or kernels of your own. The outputs are not copied.
+/// methods, the crate's ops, [`fuse`](crate::fuse) or kernels of your own. They must not change in place what they are given.
+/// The outputs are not copied.
 /// The op obeys [`no_grad`](crate::no_grad), works inside a [`checkpoint`](crate::checkpoint), and its
 /// backward is an error if a saved tensor has changed since forward. It has no second derivative:
 /// asking for one is an error.
 ///
 /// ```
 /// use candle_core::{Device, Result, Tensor};
-/// use candle_fused::{Context, Function, gradcheck::gradient_check};
+/// use candle_fused::{FunctionContext, Function, gradcheck::gradient_check};
 ///
 /// struct Cube;
 ///
@@ -27,12 +28,12 @@ use crate::primitives::{converted, zeros};
 ///     type Input = Tensor;
 ///     type Output = Tensor;
 ///
-///     fn forward(&mut self, context: &mut Context, x: Tensor) -> Result<Tensor> {
+///     fn forward(&mut self, context: &mut FunctionContext, x: Tensor) -> Result<Tensor> {
 ///         context.save(&[&x]);
 ///         x.sqr()? * x
 ///     }
 ///
-///     fn backward(&self, context: &Context, dy: Tensor) -> Result<Vec<Option<Tensor>>> {
+///     fn backward(&self, context: &FunctionContext, dy: Tensor) -> Result<Vec<Option<Tensor>>> {
 ///         let [x] = context.saved()?;
 ///         Ok(vec![Some((dy * (x.sqr()? * 3.0)?)?)])
 ///     }
@@ -50,12 +51,20 @@ pub trait Function: Sized + Send + Sync + 'static {
 
     /// Computes the outputs. Give `context` the tensors that backward needs, and keep anything else, such
     /// as a shape, in `self`. Every tensor that needs a gradient must be an input.
-    fn forward(&mut self, context: &mut Context, input: Self::Input) -> Result<Self::Output>;
+    fn forward(
+        &mut self,
+        context: &mut FunctionContext,
+        input: Self::Input,
+    ) -> Result<Self::Output>;
 
     /// Turns the gradient of each output into a gradient for each input, in that input's shape. An output
     /// that the loss does not depend on has zeros. Return `None` for an input only if it is not
-    /// [wanted](Context::is_wanted).
-    fn backward(&self, context: &Context, gradient: Self::Output) -> Result<Vec<Option<Tensor>>>;
+    /// [wanted](FunctionContext::is_wanted).
+    fn backward(
+        &self,
+        context: &FunctionContext,
+        gradient: Self::Output,
+    ) -> Result<Vec<Option<Tensor>>>;
 
     /// What errors and profiles call the op.
     fn name(&self) -> &'static str {
@@ -65,25 +74,27 @@ pub trait Function: Sized + Send + Sync + 'static {
     /// Runs forward, and records backward.
     fn apply(mut self, inputs: &[&Tensor]) -> Result<Self::Output> {
         let name = self.name();
-        let recording = Recording::begin(name, inputs);
-        let mut context = Context { name, saved: Vec::new(), wanted: recording.wanted.clone() };
+        let recording = Recording::begin(name, inputs)?;
+        let mut context =
+            FunctionContext { name, saved: Vec::new(), wanted: recording.wanted.clone() };
         let input = rebuilt(name, inputs.iter().map(|input| input.detach()).collect())?;
         let outputs = recording.forward(|| self.forward(&mut context, input))?.into_tensors();
-        let backward =
-            move |context: &Context, gradients| self.backward(context, rebuilt(name, gradients)?);
+        let backward = move |context: &FunctionContext, gradients| {
+            self.backward(context, rebuilt(name, gradients)?)
+        };
         rebuilt(name, record(recording, context, inputs, outputs, Box::new(backward))?)
     }
 }
 
 /// What the forward of a [`Function`] leaves for its backward.
 #[derive(Debug)]
-pub struct Context {
+pub struct FunctionContext {
     name: &'static str,
     saved: Vec<Tensor>,
     wanted: Vec<bool>,
 }
 
-impl Context {
+impl FunctionContext {
     /// Keeps `tensors` for backward, after any that were saved before.
     pub fn save(&mut self, tensors: &[&Tensor]) {
         self.saved.extend(tensors.iter().map(|tensor| tensor.detach()));
@@ -101,7 +112,7 @@ impl Context {
 }
 
 type UsersBackward =
-    Box<dyn Fn(&Context, Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
+    Box<dyn Fn(&FunctionContext, Vec<Tensor>) -> Result<Vec<Option<Tensor>>> + Send + Sync>;
 
 /// What is known of a tensor that is not kept.
 struct Kind(Shape, DType, Device);
@@ -114,7 +125,7 @@ impl Kind {
 
 fn record(
     recording: Recording,
-    context: Context,
+    context: FunctionContext,
     inputs: &[&Tensor],
     outputs: Vec<Tensor>,
     backward: UsersBackward,
@@ -151,7 +162,7 @@ fn record(
 
 /// The gradients that are wanted, each in its input's dtype.
 fn checked(
-    context: &Context,
+    context: &FunctionContext,
     gradients: Vec<Option<Tensor>>,
     inputs: &[Kind],
 ) -> Result<Vec<Option<Tensor>>> {
@@ -202,5 +213,5 @@ fn without_a_derivative(check: Check, gradient: Tensor, sources: &[&Tensor]) -> 
             check.0
         )
     };
-    Ok(Recording::begin(check.0, sources).finish(vec![gradient], Vec::new(), refuse)?.remove(0))
+    Ok(Recording::begin(check.0, sources)?.finish(vec![gradient], Vec::new(), refuse)?.remove(0))
 }

@@ -18,8 +18,8 @@ pub(crate) enum Gradient {
     Slice(Slice),
     Sparse(Box<dyn Sparse>),
     Factors(Factors),
-    /// For the node of an op with several outputs: what has come from each of them.
-    Several(Gradients),
+    /// For the node of an op with several outputs: the gradients of some of them, each with its position.
+    Several(Vec<(usize, Gradient)>),
 }
 
 /// A gradient that is mostly zeros, and is not written out if there is another to add it to.
@@ -85,9 +85,9 @@ impl Gradient {
 
     pub(super) fn plus(self, other: Self) -> Result<Self> {
         match (self, other) {
-            // Each output is visited once, so no two of these are in the same place.
-            (Self::Several(some), Self::Several(others)) => {
-                Ok(Self::Several(some.into_iter().zip(others).map(|(a, b)| a.or(b)).collect()))
+            (Self::Several(mut some), Self::Several(others)) => {
+                some.extend(others);
+                Ok(Self::Several(some))
             }
             (one, other) => one.sum_with(other),
         }

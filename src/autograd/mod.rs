@@ -37,7 +37,7 @@ pub(crate) use apply::apply;
 pub(crate) use attach::attach;
 pub use checkpoint::checkpoint;
 pub(crate) use factors::Factors;
-pub use function::{Context, Function};
+pub use function::{Function, FunctionContext};
 pub(crate) use gradient::{Gradient, Gradients, Sparse, keeps_gradient_graphs};
 pub(crate) use kernel::{CpuKernel, Kernels, Phase, SavedBy, Storages, run_kernel};
 #[cfg(feature = "cuda")]

@@ -5,28 +5,29 @@ use candle_core::{Result, Tensor};
 use super::adoption::nodes_of;
 use super::attach::attach_all;
 use super::gradient::Gradients;
+use super::node::Inputs;
 use super::seal::Seal;
-use crate::base::{Moment, Operand, modes};
+use crate::base::Moment;
+use crate::base::modes::{self, Modes};
 
 /// One call of such an op, from before its forward on.
 pub(crate) struct Recording {
     name: &'static str,
-    inputs: Vec<Tensor>,
+    inputs: Inputs,
     began: Moment,
     /// For each input, whether its gradient is wanted.
     pub wanted: Vec<bool>,
 }
 
 impl Recording {
-    pub fn begin(name: &'static str, inputs: &[&Tensor]) -> Self {
-        let is_wanted =
-            |input: &&Tensor| input.dtype().is_float() && Operand::new(input).is_wanted();
-        Self {
-            name,
-            inputs: inputs.iter().copied().cloned().collect(),
-            began: Moment::now(),
-            wanted: inputs.iter().map(is_wanted).collect(),
-        }
+    pub fn begin(name: &'static str, inputs: &[&Tensor]) -> Result<Self> {
+        // Candle also tracks some constants, such as a comparison of a variable. Those have no node.
+        let inputs = match modes::is_grad_enabled() && inputs.iter().any(|input| input.track_op()) {
+            true => nodes_of(&Vec::from_iter(inputs.iter().copied().cloned()))?,
+            false => vec![None; inputs.len()],
+        };
+        let wanted = inputs.iter().map(Option::is_some).collect();
+        Ok(Self { name, inputs, began: Moment::now(), wanted })
     }
 
     /// Whether a backward may follow.
@@ -60,13 +61,15 @@ impl Recording {
         backward: Box<Backward>,
     ) -> Result<Vec<Tensor>> {
         let Self { name, inputs, began, .. } = self;
-        let (seal, precision) = (Seal::new(began, &saved), modes::current().precision);
+        let (seal, Modes { purpose, precision, .. }) = (Seal::new(began, &saved), modes::current());
         let checked = Box::new(move |gradients| {
             seal.require_intact(name, &saved)?;
             let _span = tracing::trace_span!("backward", op = name).entered();
-            modes::with_precision(precision, || backward(&saved, gradients))
+            modes::scoped(Modes { purpose, precision, ..modes::current() }, || {
+                backward(&saved, gradients)
+            })
         });
-        attach_all(name, nodes_of(&inputs)?, outputs, checked)
+        attach_all(name, inputs, outputs, checked)
     }
 }
 

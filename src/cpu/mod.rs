@@ -24,7 +24,9 @@ pub(crate) use matmul::{
     Factor, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches, Product, RUN, Rows, Sheets,
 };
 pub(crate) use simd::intrinsics::prefetch;
-pub(crate) use simd::{Abreast, Mask, Real, Simd, Stored, Vector, vectorized, with_stored};
+pub(crate) use simd::{
+    Abreast, Mask, Real, Simd, Stored, Vector, converts_in_registers, vectorized, with_stored,
+};
 pub(crate) use walk::sweep::{self, finish, map, stage, sum, update};
 pub(crate) use walk::{Strip, Walk, add_partials};
 

@@ -77,7 +77,8 @@ fn monomials(graph: &Graph) -> Vec<Monomial> {
     const HIGHEST_DEGREE: usize = 4;
     let mut all: Vec<Monomial> = Vec::new();
     for (id, step) in graph.steps.iter().enumerate() {
-        let mut monomial = Monomial { base: id, degree: 1, factor: 1.0 };
+        let itself = Monomial { base: id, degree: 1, factor: 1.0 };
+        let mut monomial = itself;
         if let (Op::Mul, &[a, b]) = (step.op, step.operands()) {
             let (left, right) = (all[a], all[b]);
             let degree = left.degree + right.degree;
@@ -91,7 +92,9 @@ fn monomials(graph: &Graph) -> Vec<Monomial> {
                 _ => {}
             }
         }
-        all.push(monomial);
+        // The factor and the power are computed apart, so neither may be far from the size of their product.
+        let is_moderate = (1e-3..=1e3).contains(&monomial.factor.abs());
+        all.push(if is_moderate { monomial } else { itself });
     }
     all
 }
@@ -244,7 +247,25 @@ impl Algebra<'_> {
     }
 
     fn times(&mut self, term: Term, factor: Id) -> Term {
+        // (a b) f as (f a) b, where a and b lie in memory: f has just been computed, and nothing need be stored.
+        let step = self.graph.steps[term.wide];
+        if let (Op::Mul, &[a, b]) = (step.op, step.operands())
+            && self.graph.is_wide(factor)
+            && [a, b, factor].map(|id| self.is_in_memory(id)) == [true, true, false]
+        {
+            let product = self.step(Op::Mul, [factor, a]);
+            return Term { wide: self.step(Op::Mul, [product, b]), ..term };
+        }
         self.combined(Op::Mul, term, factor)
+    }
+
+    /// Whether a step is an input, or one times a constant.
+    fn is_in_memory(&self, id: Id) -> bool {
+        let step = self.graph.steps[id];
+        let is_scaled = step.op == Op::Mul
+            && step.operands().iter().all(|&id| self.graph.steps[id].op.is_leaf())
+            && step.operands().iter().any(|&id| self.graph.value_of(id).is_some());
+        step.op.is_leaf() || is_scaled
     }
 
     fn over(&mut self, term: Term, divisor: Id) -> Term {

@@ -5,8 +5,8 @@ use super::trace::{Traced, record};
 
 /// A value in a formula for [`fuse`](crate::fuse). It stands for a tensor of any shape.
 ///
-/// It has `+`, `-`, `*` and `/` with an `Expr` or an `f64` on either side, and negation. Values and gradients
-/// are those of PyTorch's function of the same name, also at ties and kinks. An `Expr` has a meaning only in the
+/// It has `+`, `-`, `*` and `/` with an `Expr` or an `f64` on either side, and negation. For finite values, each method
+/// has the result and the gradient of PyTorch's function of the same name, also at ties and kinks. An `Expr` has a meaning only in the
 /// closure that made it, and in the functions which that calls.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -71,7 +71,7 @@ impl Expr {
     }
 
     elementary! {
-        /// eˣ
+        /// eˣ. It is 0 where it would be subnormal or nearly so, which is from x = −87 down in f32.
         exp: Exp,
         /// eˣ − 1, which is accurate near 0.
         expm1: ExpM1,

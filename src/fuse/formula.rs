@@ -1,24 +1,22 @@
 //! A traced formula as an op: the checks, the shapes, and the record of its backward.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::graph::{Graph, Id, Op};
 use super::kernel::Kernel;
 use super::plan::{Plan, Signature};
+use super::recent::Recent;
 use super::space::{broadcast, size_from_end};
-use crate::base::{Check, lock, require};
-
-/// The plans of more kinds of call than this are made again when they are needed.
-const MOST_PLANS: usize = 64;
+use crate::base::{Check, require};
 
 pub(super) struct Formula {
     pub graph: Graph,
     pub outputs: Vec<Id>,
     pub input_count: usize,
     pub has_reductions: bool,
-    plans: Mutex<Vec<(Signature, Arc<Plan>)>>,
+    plans: Recent<Signature, Plan>,
 }
 
 /// The arguments of one call.
@@ -75,20 +73,13 @@ impl Formula {
                 op => graph.apply(op, operands),
             });
         let has_reductions = graph.steps.iter().any(|step| step.op.is_reduction());
-        Self { graph, outputs, input_count, has_reductions, plans: Mutex::default() }
+        Self { graph, outputs, input_count, has_reductions, plans: Recent::default() }
     }
 
     pub fn plan(&self, signature: Signature) -> Arc<Plan> {
-        let mut plans = lock(&self.plans);
-        if let Some((_, plan)) = plans.iter().find(|(known, _)| *known == signature) {
-            return Arc::clone(plan);
-        }
-        if plans.len() == MOST_PLANS {
-            plans.remove(0);
-        }
-        let plan = Arc::new(Plan::new(&self.graph, &self.outputs, signature.clone()));
-        plans.push((signature, Arc::clone(&plan)));
-        plan
+        self.plans.get_or_make(signature, |signature| {
+            Plan::new(&self.graph, &self.outputs, signature.clone())
+        })
     }
 
     pub fn apply(&self, call: &Call) -> Result<Vec<Tensor>> {
@@ -96,7 +87,7 @@ impl Formula {
         let shapes = self.output_shapes(call)?;
         let mut results = vec![None; shapes.len()];
         for (position, outputs) in self.sharing_a_kernel(&shapes).into_iter().enumerate() {
-            let kernel = Kernel::new(self, call, (&outputs, &shapes), position == 0);
+            let kernel = Kernel::new(self, call, (&outputs, &shapes), position == 0)?;
             for (&output, tensor) in outputs.iter().zip(kernel.run(call.inputs)?) {
                 results[output] = Some(tensor);
             }

@@ -52,7 +52,7 @@ impl Kernel {
         call: &Call,
         (outputs, shapes): (&[usize], &[Vec<usize>]),
         is_first: bool,
-    ) -> Self {
+    ) -> Result<Self> {
         let is_read = formula.inputs_of(outputs);
         let is_used = formula.inputs_of(&Vec::from_iter(0..shapes.len()));
         // An input that only another kernel reads is a constant here.
@@ -61,7 +61,7 @@ impl Kernel {
             false => input.detach(),
         };
         let inputs: Vec<Tensor> = call.inputs.iter().enumerate().map(own).collect();
-        let recording = Recording::begin(call.check.0, &Vec::from_iter(&inputs));
+        let recording = Recording::begin(call.check.0, &Vec::from_iter(&inputs))?;
 
         let read = inputs.iter().zip(&is_read).filter(|(_, is_read)| **is_read);
         let read_shapes: Vec<&[usize]> =
@@ -89,7 +89,7 @@ impl Kernel {
             wide_outputs: results.iter().map(|result| is_wide(&result.view)).collect(),
             reuse: match () {
                 _ if keeps_gradient_graphs() => Reuse::Nothing,
-                _ if dtype == call.dtype() && !sums => Reuse::ReductionsAndOutputs,
+                _ if dtype == call.dtype() && !sums => Reuse::ReductionsAndOutput,
                 _ => Reuse::Reductions,
             },
         });
@@ -108,7 +108,7 @@ impl Kernel {
             dtype,
             device: call.device().clone(),
         };
-        Self { recording, setup }
+        Ok(Self { recording, setup })
     }
 
     pub fn run(self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
@@ -123,17 +123,15 @@ impl Kernel {
             return Ok(outputs);
         }
 
-        let (first_gradient, first_result) = setup.bounds();
-        let mut positions = setup.plan.backward(&vec![true; setup.output_count]).sources.clone();
-        positions.retain(|at| !(first_gradient..first_result).contains(at));
+        let (_, first_result) = setup.bounds();
         let saved = |&at: &usize| match at.checked_sub(first_result) {
             Some(result) => results[result].clone(),
             None if keeps_gradient_graphs() => inputs[at].clone(),
             None => inputs[at].detach(),
         };
-        let saved = positions.iter().map(saved).collect();
+        let saved = setup.plan.saved.iter().map(saved).collect();
         recording.finish(outputs, saved, move |saved, gradients| {
-            setup.backward(positions.iter().copied().zip(saved).collect(), gradients)
+            setup.backward(setup.plan.saved.iter().copied().zip(saved).collect(), gradients)
         })
     }
 }
@@ -156,7 +154,7 @@ impl Setup {
 
     fn backward(&self, saved: Vec<(usize, &Tensor)>, upstream: Gradients) -> Result<Gradients> {
         let reached: Vec<bool> = upstream.iter().map(Option::is_some).collect();
-        let program = self.plan.backward(&reached);
+        let program = self.plan.backward(reached);
         let mut given = Vec::new();
         for gradient in upstream {
             let is_own = !matches!(gradient, Some(Gradient::Shared(_)));
@@ -202,7 +200,7 @@ impl Setup {
         results: Vec<Target>,
     ) -> Result<Vec<Tensor>> {
         let tensors: Vec<&Tensor> = sources.iter().map(|source| &source.tensor).collect();
-        let recording = Recording::begin(self.name, &tensors);
+        let recording = Recording::begin(self.name, &tensors)?;
         let signature = Signature {
             outputs: (0..results.len()).collect(),
             wide: sources.iter().map(|source| is_wide(&source.view)).collect(),

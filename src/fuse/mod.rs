@@ -14,6 +14,7 @@ mod launch;
 mod plan;
 mod print;
 mod program;
+mod recent;
 mod shifts;
 mod space;
 mod trace;
@@ -51,7 +52,8 @@ use crate::base::Check;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 ///
-/// A formula may have 32 inputs, 32 outputs, 32 row reductions, and 1,024 different steps with its constants.
+/// A formula may have 32 inputs, 32 outputs, 32 row reductions, and 1,024 different steps. Inputs, constants and unused
+/// steps count too.
 /// A larger one is an error.
 pub fn fuse<const N: usize, Out: Outputs>(
     formula: impl FnOnce([Expr; N]) -> Out,

@@ -1,12 +1,12 @@
 //! A formula's forward and backward for one kind of call.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::derivative::gradients;
 use super::graph::{Graph, Id, Op};
-use super::program::Program;
+use super::program::{Given, Program, Share};
+use super::recent::Recent;
 use super::shifts::cancels_out;
-use crate::base::lock;
 
 /// All that the programs depend on. Lengths, strides and dtypes do not matter to them.
 #[derive(Clone, Debug, PartialEq)]
@@ -30,8 +30,8 @@ pub(super) enum Reuse {
     /// For second derivatives, which need everything as a function of the inputs.
     Nothing,
     Reductions,
-    /// For outputs that have not been rounded to a half type.
-    ReductionsAndOutputs,
+    /// For an output that has not been summed, or rounded to a half type.
+    ReductionsAndOutput,
 }
 
 /// The programs read tensors by their position in one list: the inputs, the gradients of the outputs, and the
@@ -40,17 +40,16 @@ pub(super) enum Reuse {
 pub(super) struct Plan {
     signature: Signature,
     graph: Graph,
-    /// The outputs, and then the reductions that backward reads.
-    results: Vec<Id>,
-    /// The results that backward may read, in their places.
-    reusable: Vec<Id>,
+    outputs: Vec<Id>,
+    /// The results of forward that backward reads.
+    given: Given,
+    /// Its results are the outputs, and then the reductions that backward reads.
     pub forward: Program,
+    /// The positions of the tensors to keep for backward, whichever outputs then have a gradient.
+    pub saved: Vec<usize>,
     /// By which outputs have a gradient.
-    backwards: Mutex<Vec<(Vec<bool>, Arc<Program>)>>,
+    backwards: Recent<Vec<bool>, Program>,
 }
-
-/// Stands for a result that backward does not read.
-const UNREAD: Id = Id::MAX;
 
 impl Plan {
     pub fn new(traced: &Graph, outputs: &[Id], signature: Signature) -> Self {
@@ -60,26 +59,28 @@ impl Plan {
 
     /// For a graph whose steps have their widths already.
     pub fn of_specialised(graph: Graph, outputs: Vec<Id>, signature: Signature) -> Self {
-        let (reused_outputs, reductions) = reused(&graph, &outputs, &signature);
-        let results = [outputs, reductions.clone()].concat();
-        let forward = Program::new(&graph, &results, (&[], 0), false);
-        let reusable = [reused_outputs, reductions].concat();
-        Self { signature, graph, results, reusable, forward, backwards: Mutex::default() }
+        let first_result = signature.wide.len() + outputs.len();
+        let (mut given, mut saved) = reused(&graph, &outputs, &signature);
+        // The reductions that are read follow the outputs, with no gaps.
+        let mut results = outputs.clone();
+        for (id, position) in
+            given.steps.iter_mut().filter(|(_, position)| *position >= first_result + outputs.len())
+        {
+            *position = first_result + results.len();
+            results.push(*id);
+        }
+        saved.extend(given.steps.iter().map(|&(_, position)| position));
+        let forward = Program::new(&graph, &results, &Given::default(), false);
+        Self { signature, graph, outputs, given, forward, saved, backwards: Recent::default() }
     }
 
     /// The program whose results are the wanted gradients, when these outputs have one.
-    pub fn backward(&self, reached: &[bool]) -> Arc<Program> {
-        let mut backwards = lock(&self.backwards);
-        if let Some((_, program)) = backwards.iter().find(|(known, _)| known == reached) {
-            return Arc::clone(program);
-        }
-        let outputs = &self.results[..reached.len()];
-        let (graph, results) = differentiated(&self.graph, outputs, reached, &self.signature);
-        let first_result = self.signature.wide.len() + outputs.len();
-        let keeps_detach = self.signature.reuse == Reuse::Nothing;
-        let program = Program::new(&graph, &results, (&self.reusable, first_result), keeps_detach);
-        backwards.push((reached.to_vec(), Arc::new(program)));
-        Arc::clone(&backwards[backwards.len() - 1].1)
+    pub fn backward(&self, reached: Vec<bool>) -> Arc<Program> {
+        self.backwards.get_or_make(reached, |reached| {
+            let (graph, results) =
+                differentiated(&self.graph, &self.outputs, reached, &self.signature);
+            Program::new(&graph, &results, &self.given, self.signature.reuse == Reuse::Nothing)
+        })
     }
 }
 
@@ -129,34 +130,38 @@ fn differentiated(
     (graph, results)
 }
 
-/// The outputs that backward may read, in their places, and the reductions that it does read. It takes the
-/// outputs unless it would then hold more wide tensors.
-fn reused(graph: &Graph, outputs: &[Id], signature: &Signature) -> (Vec<Id>, Vec<Id>) {
-    let mut reused_outputs = vec![UNREAD; outputs.len()];
-    if signature.reuse == Reuse::Nothing || !signature.wanted.contains(&true) {
-        return (reused_outputs, Vec::new());
+/// The results of forward that backward reads, and the positions of the inputs that it reads.
+fn reused(graph: &Graph, outputs: &[Id], signature: &Signature) -> (Given, Vec<usize>) {
+    if !signature.wanted.contains(&true) {
+        return (Given::default(), Vec::new());
     }
     let (whole, results) = differentiated(graph, outputs, &vec![true; outputs.len()], signature);
-    let is_reduction = |&id: &Id| graph.steps[id].op.is_reduction();
-    let mut reductions: Vec<Id> = (0..graph.steps.len()).filter(is_reduction).collect();
-    let first_result = signature.wide.len() + outputs.len();
-    let backward = |outputs: &[Id]| {
-        Program::new(&whole, &results, (&[outputs, &reductions].concat(), first_result), false)
-    };
-    let wide_reads = |program: &Program| {
-        program.graph.steps.iter().filter(|step| step.is_wide && step.op.is_leaf()).count()
-    };
-    let mut chosen = backward(&reused_outputs);
-    if signature.reuse == Reuse::ReductionsAndOutputs {
-        let unless_leaf = |&id: &Id| if graph.steps[id].op.is_leaf() { UNREAD } else { id };
-        let candidates: Vec<Id> = outputs.iter().map(unless_leaf).collect();
-        let with_outputs = backward(&candidates);
-        if wide_reads(&with_outputs) <= wide_reads(&chosen) {
-            (reused_outputs, chosen) = (candidates, with_outputs);
+    let backward = |given: &Given| Program::new(&whole, &results, given, false);
+    let (input_count, mut given) = (signature.wide.len(), Given::default());
+    let first_result = input_count + outputs.len();
+    if signature.reuse != Reuse::Nothing {
+        let reductions = (0..graph.steps.len()).filter(|&id| graph.steps[id].op.is_reduction());
+        given.steps = reductions.zip(first_result + outputs.len()..).collect();
+    }
+    let mut program = backward(&given);
+    // A lone output is read too, unless backward would then hold more wide tensors.
+    if let (&[output], Reuse::ReductionsAndOutput) = (outputs, signature.reuse)
+        && !graph.steps[output].op.is_leaf()
+    {
+        let steps = [&[(output, first_result)], &given.steps[..]].concat();
+        let with_output = Given { steps, share: Share::recoverable(graph, output) };
+        let wide_reads = |program: &Program| {
+            program.graph.steps.iter().filter(|step| step.is_wide && step.op.is_leaf()).count()
+        };
+        let other = backward(&with_output);
+        if wide_reads(&other) <= wide_reads(&program) {
+            (given, program) = (with_output, other);
         }
     }
-    let mut positions = first_result + outputs.len()..;
-    reductions
-        .retain(|_| positions.next().is_some_and(|position| chosen.sources.contains(&position)));
-    (reused_outputs, reductions)
+    given.steps.retain(|(_, position)| program.sources.contains(position));
+    // The backward of only some outputs has other steps, so it may need an input where this one has found a result.
+    let mut inputs =
+        if outputs.len() > 1 { backward(&Given::default()).sources } else { program.sources };
+    inputs.retain(|&position| position < input_count);
+    (given, inputs)
 }

@@ -17,7 +17,7 @@ pub(super) fn print(formula: &Formula, f: &mut Formatter) -> Result {
         wanted: vec![true; inputs],
         reduces: true,
         wide_outputs: formula.outputs.iter().map(|&id| formula.graph.is_wide(id)).collect(),
-        reuse: Reuse::ReductionsAndOutputs,
+        reuse: Reuse::ReductionsAndOutput,
     });
     let numbered =
         |prefix: &str, count: usize| Vec::from_iter((0..count).map(|at| format!("{prefix}{at}")));
@@ -26,7 +26,7 @@ pub(super) fn print(formula: &Formula, f: &mut Formatter) -> Result {
     let tensors = [numbered("x", inputs), numbered("dy", outputs), results.clone()].concat();
     listing("forward", &plan.forward, &tensors, &results, f)?;
     writeln!(f)?;
-    listing("backward", &plan.backward(&vec![true; outputs]), &tensors, &numbered("dx", inputs), f)
+    listing("backward", &plan.backward(vec![true; outputs]), &tensors, &numbered("dx", inputs), f)
 }
 
 fn listing(

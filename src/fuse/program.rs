@@ -15,14 +15,15 @@ pub(super) struct Program {
     pub sources: Vec<usize>,
     /// For each step, the first stage in which it can be computed.
     stages: Vec<usize>,
-    /// The CPU's instructions, for long rows and for flat blocks.
-    pub for_cpu: [OnceLock<Code>; 2],
+    /// The CPU's instructions, for each kind of row.
+    pub for_cpu: [OnceLock<Code>; 3],
     #[cfg(feature = "cuda")]
     pub for_cuda: super::cuda::Modules,
 }
 
 /// `part / part.row_sum()` for a computed part, as in softmax.
-struct Share {
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Share {
     quotient: Id,
     part: Id,
     sum: Id,
@@ -30,35 +31,48 @@ struct Share {
 
 impl Share {
     fn of(graph: &Graph, quotient: Id) -> Option<Self> {
-        let step = graph.steps.get(quotient)?;
+        let step = graph.steps[quotient];
         let (Op::Div, &[part, sum]) = (step.op, step.operands()) else { return None };
         let is_its_sum = graph.steps[sum].op == Op::RowSum && graph.steps[sum].operands() == [part];
         (is_its_sum && !graph.steps[part].op.is_leaf()).then_some(Self { quotient, part, sum })
     }
+
+    /// The share that a forward graph's only output is, if nothing else reads its part. Backward may then get that back
+    /// as the output times the sum, which is cheaper than computing it again and needs none of its inputs. The product
+    /// is a rounding off, so it would not do for another reader, such as a comparison.
+    pub fn recoverable(graph: &Graph, output: Id) -> Option<Self> {
+        let share = Self::of(graph, output)?;
+        let readers = graph.steps.iter().filter(|step| step.operands().contains(&share.part));
+        (readers.count() == 2).then_some(share)
+    }
+}
+
+/// Steps that a program reads from tensors, in place of computing them.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Given {
+    /// Each with the position of its tensor.
+    pub steps: Vec<(Id, usize)>,
+    /// If its quotient and its sum are among those, so is its part.
+    pub share: Option<Share>,
 }
 
 const EXP: Op = Op::Call(Elementary::Exp);
 
 impl Program {
-    /// The part of `graph` that `results` need. A step in `given` is read from a tensor, whose position is
-    /// `first_given` plus the step's place in that list.
-    pub fn new(
-        graph: &Graph,
-        results: &[Id],
-        (given, first_given): (&[Id], usize),
-        keeps_detach: bool,
-    ) -> Self {
-        let shares = given.iter().filter_map(|&id| Share::of(graph, id));
-        let shares: Vec<Share> = shares.filter(|share| given.contains(&share.sum)).collect();
-        let ends: Vec<Id> =
-            given.iter().copied().chain(shares.iter().map(|share| share.part)).collect();
+    /// The part of `graph` that `results` need.
+    pub fn new(graph: &Graph, results: &[Id], given: &Given, keeps_detach: bool) -> Self {
+        let mut ends: Vec<Id> = given.steps.iter().map(|&(id, _)| id).collect();
+        let share =
+            given.share.filter(|share| ends.contains(&share.quotient) && ends.contains(&share.sum));
+        ends.extend(share.map(|share| share.part));
         let mut sources = Vec::new();
         let mut read = |copy: &mut Graph, id: Id| {
-            let position = match (given.iter().position(|&other| other == id), graph.steps[id].op) {
-                (Some(place), _) => first_given + place,
-                (None, Op::Input(position)) => position,
-                (None, _) => return None,
-            };
+            let position =
+                match (given.steps.iter().find(|(other, _)| *other == id), graph.steps[id].op) {
+                    (Some(&(_, position)), _) => position,
+                    (None, Op::Input(position)) => position,
+                    (None, _) => return None,
+                };
             if !sources.contains(&position) {
                 sources.push(position);
             }
@@ -70,15 +84,14 @@ impl Program {
             if let Some(input) = read(copy, id) {
                 return input;
             }
-            // Multiplying back is cheaper than computing the part again, and needs none of its inputs.
-            if let Some(share) = shares.iter().find(|share| share.part == id) {
+            if let Some(share) = share.filter(|share| share.part == id) {
                 let factors = [share.quotient, share.sum]
                     .map(|id| read(copy, id).expect("a share is given with its sum"));
                 return copy.apply(Op::Mul, &factors);
             }
             match graph.steps[id].op {
                 Op::Detach if !keeps_detach => operands[0],
-                // A sum of exponentials is never subnormal on the CPU, so its reciprocal is finite.
+                // A sum of exponentials is never subnormal, so its reciprocal is finite.
                 Op::Div
                     if Share::of(graph, id)
                         .is_some_and(|share| graph.steps[share.part].op == EXP) =>

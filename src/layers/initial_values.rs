@@ -2,16 +2,19 @@
 
 use std::f64::consts::TAU;
 
-use candle_core::{DType, Device, Result, Shape, Tensor, Var};
+use candle_core::{DType, Device, Error, Result, Shape, Tensor, Var};
 use candle_nn::init::NormalOrUniform::{self, Normal, Uniform};
 use candle_nn::var_builder::SimpleBackend;
-use candle_nn::{Init, VarBuilder};
+use candle_nn::{Init, VarBuilder, VarMap};
 
 use crate::base::{Check, is_real, random, require};
 use crate::cpu::{JOB, allocate, pool};
 use crate::primitives::{converted, to_host};
 
-/// The same builder, except that the variables which it creates take their initial values from the stream that
+/// A key that no file has. The crate's own backends answer it with themselves, and note nothing.
+pub(crate) const SOURCE_QUESTION: &str = "\0source";
+
+/// The same builder, except that the variables which it creates in a `VarMap` take their initial values from the stream that
 /// [`manual_seed`](crate::manual_seed) seeds.
 ///
 /// The crate's layers do this by themselves. Use it for the parameters that you make with `get_with_hints`. Until
@@ -48,16 +51,17 @@ impl SimpleBackend for Seeding<'_> {
         dtype: DType,
         device: &Device,
     ) -> Result<Tensor> {
-        let (stream, existed) = (random::started_stream(), self.0.contains_tensor(name));
+        let may_be_drawn = random::started_stream().is_some() && !self.0.contains_tensor(name);
         let tensor = self
             .0
             .clone()
             .set_device(device.clone())
             .get_with_hints_dtype(&shape, name, init, dtype)?;
-        // `Weights` draws from the stream itself.
-        let is_unseeded = stream.is_some() && stream == random::started_stream();
-        let is_new = !existed && tensor.is_variable() && is_real(tensor.dtype());
-        if is_unseeded && is_new && Distribution::of(init, &shape).may_have_given(&tensor)? {
+        if may_be_drawn
+            && tensor.is_variable()
+            && Distribution::of(init, &shape).may_have_given(&tensor)?
+            && is_over_a_var_map(&self.0)
+        {
             Var::from_tensor(&tensor)?.set(&drawn(
                 init,
                 None,
@@ -76,6 +80,18 @@ impl SimpleBackend for Seeding<'_> {
     fn contains_tensor(&self, name: &str) -> bool {
         self.0.contains_tensor(name)
     }
+}
+
+/// Candle hides a builder's backend, but a `VarMap` has an answer of its own to a request without a shape. Any other
+/// backend has chosen its values: it has loaded them, or it is `Weights`, which draws from the stream itself.
+fn is_over_a_var_map(vb: &VarBuilder) -> bool {
+    fn refusal(vb: &VarBuilder) -> Option<String> {
+        match vb.get_unchecked(SOURCE_QUESTION).err()? {
+            Error::WithBacktrace { inner, .. } => Some(inner.to_string()),
+            error => Some(error.to_string()),
+        }
+    }
+    refusal(vb) == refusal(&VarBuilder::from_varmap(&VarMap::new(), vb.dtype(), vb.device()))
 }
 
 /// `offset + scale · x`, where x is standard normal, or uniform between 0 and 1.
@@ -104,8 +120,8 @@ impl Distribution {
         Self { kind, offset, scale }
     }
 
-    /// Whether this is random, and `tensor` may well be a sample of it. A backend of the user's own may have
-    /// initialised it in another way, and that must stand. The chance of a wrong no is below 1e-12.
+    /// Whether this is random, and `tensor` may well be a sample of it. A backend that wraps a `VarMap` may have
+    /// changed the `Init`, and that must stand. The chance of a wrong no is below 1e-7.
     fn may_have_given(self, tensor: &Tensor) -> Result<bool> {
         const MOST_SAMPLES: usize = 1 << 14;
         let (mean, deviation) = match self.kind {
@@ -113,16 +129,19 @@ impl Distribution {
             Uniform => (self.offset + self.scale / 2.0, self.scale.abs() / 12f64.sqrt()),
         };
         let count = tensor.elem_count().min(MOST_SAMPLES);
-        if deviation == 0.0 || count == 0 {
+        if deviation == 0.0 || count == 0 || !is_real(tensor.dtype()) {
             return Ok(false);
         }
         let samples = to_host(&tensor.detach().flatten_all()?.narrow(0, 0, count)?)?;
         let spread =
             (samples.iter().map(|x| (x - mean).powi(2)).sum::<f64>() / count as f64).sqrt();
-        let rounding = if tensor.dtype().size_in_bytes() == 2 { 0.01 } else { 1e-6 };
-        let allowed = deviation * 6.5 / (count as f64).sqrt() + rounding * (mean.abs() + deviation);
-        let are_all_zero = count >= 8 && mean == 0.0 && spread == 0.0;
-        Ok((spread - deviation).abs() <= allowed && !are_all_zero)
+        let rounding = match tensor.dtype() {
+            DType::F16 | DType::BF16 => 0.01 * (mean.abs() + deviation) + 1e-7,
+            _ => 1e-6 * (mean.abs() + deviation),
+        };
+        let is_constant = samples.iter().all(|&x| x == samples[0]) && count >= 4;
+        let allowed = deviation * 6.5 / (count as f64).sqrt() + rounding;
+        Ok((spread - deviation).abs() <= allowed && !(is_constant && deviation > 10.0 * rounding))
     }
 }
 

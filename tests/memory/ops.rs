@@ -145,6 +145,13 @@ fn formula() -> Result<()> {
     assert!(forward < size * 11 / 10 && both < size * 22 / 10, "{forward} and {both} bytes");
     let (_, held) = bytes(|| ops::broadcast_add(&ops::tanh(&ops::broadcast_add(&x, &w)?)?, &w))?;
     assert!(held < size * 21 / 10, "{held} bytes");
+    // A long row is not kept for each of many steps.
+    let deep = fuse(|[x]| {
+        let h = (0..40).fold(x, |h, _| h.tanh() + x);
+        h / h.sqr().row_sum().sqrt()
+    })?;
+    let (peak, _) = bytes(|| backward(&deep.apply([&x.flatten_all()?])?))?;
+    assert!(peak < 4 * size, "{peak} bytes");
     Ok(())
 }
 

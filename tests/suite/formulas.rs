@@ -103,6 +103,35 @@ fn each_output_has_its_own_shape_and_each_tracked_input_a_gradient() -> Result<(
 }
 
 #[test]
+fn what_backward_reuses_changes_no_gradient() -> Result<()> {
+    // Each row's maximum must be found again, though the shares give back their parts only to a rounding.
+    let x = tracked(random(0, &[500, 8], F32));
+    let [_, largest] =
+        fuse(|[x]| [x.sigmoid() / x.sigmoid().row_sum(), x.sigmoid().row_max()])?.apply([&x])?;
+    assert!(
+        gradient(&largest, &x).chunks(8).all(|row| row
+            .iter()
+            .filter(|slope| (0.1..0.3).contains(*slope))
+            .count()
+            == 1)
+    );
+    // The gradient of the sum alone has a step that is the other output.
+    let (x, w) = (tracked(filled(0.0, 2, F32)), filled(3.0, 2, F32));
+    let [sum, _] = fuse(|[x, w]| [(x.exp() * w).row_sum(), x.exp() * w])?.apply([&x, &w])?;
+    assert_eq!(gradient(&sum, &x), [3.0; 2]);
+    Ok(())
+}
+
+#[test]
+fn extreme_values_have_finite_gradients() -> Result<()> {
+    assert_close(&at(&[1e-10], |x| (x * 1e10).powf(4.0))[1], &[4e10], 1e-5);
+    assert_close(&at(&[1e12], |x| (x * 1e-12).powf(4.0))[1], &[4e-12], 1e-5);
+    let x = tracked(tensor(&[f32::MIN.into(), 1e30], 2, F32));
+    assert_eq!(gradient(&(ops::mish(&x)? * 1024.0)?, &x), [0.0, 1024.0]);
+    Ok(())
+}
+
+#[test]
 fn empty_rows_and_scalars_reduce_as_in_pytorch() -> Result<()> {
     let (x, s) =
         (tracked(Tensor::zeros((2, 0), F32, &device())?), tracked(filled(3.0, (2, 1), F32)));
@@ -110,6 +139,7 @@ fn empty_rows_and_scalars_reduce_as_in_pytorch() -> Result<()> {
         fuse(|[x, s]| [x.row_sum() + s, x.row_mean(), x * s])?.apply([&x, &s])?;
     assert_eq!((values(&sum), gradient(&sum, &s)), (vec![3.0; 2], vec![1.0; 2]));
     assert!(values(&mean).iter().all(|mean| mean.is_nan()) && scaled.dims() == [2, 0]);
+    assert_eq!(backward(&ops::normalize(&x, 1)?)?.get(&x).unwrap().dims(), [2, 0]);
     assert_error(fuse(|[x]| x.row_max())?.apply([&x]), "expected rows that are not empty");
     let scalar = fuse(|[x]| x.row_mean() * x)?.apply([&filled(3.0, (), F64)])?;
     assert_eq!(scalar.to_scalar::<f64>()?, 9.0);

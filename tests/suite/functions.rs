@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use candle_core::DType::{BF16, F32, F64, U32};
 use candle_core::{Result, Tensor, Var};
 use candle_fused::gradcheck::GradCheck;
-use candle_fused::{Context, Function, Optimizer, SGD, backward, checkpoint, no_grad, ops};
+use candle_fused::{Function, FunctionContext, Optimizer, SGD, backward, checkpoint, no_grad, ops};
 
 use crate::support::{
     assert_error, filled, gradient, random, runs_with_gradient_graphs, tensor, tracked, values,
@@ -22,7 +22,11 @@ impl Function for Mix {
     type Input = [Tensor; 2];
     type Output = (Tensor, Tensor, Tensor);
 
-    fn forward(&mut self, context: &mut Context, [a, b]: [Tensor; 2]) -> Result<Self::Output> {
+    fn forward(
+        &mut self,
+        context: &mut FunctionContext,
+        [a, b]: [Tensor; 2],
+    ) -> Result<Self::Output> {
         assert!(!a.track_op() && !b.track_op());
         context.save(&[&a, &b]);
         Ok(((&a * &b)?, (&a + &b)?, a.argmax(0)?))
@@ -30,7 +34,7 @@ impl Function for Mix {
 
     fn backward(
         &self,
-        context: &Context,
+        context: &FunctionContext,
         (product, sum, _): Self::Output,
     ) -> Result<Vec<Option<Tensor>>> {
         self.backwards.fetch_add(1, Ordering::Relaxed);
@@ -51,11 +55,11 @@ impl<F: Fn(Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync + 'static> Funct
     type Input = Tensor;
     type Output = Tensor;
 
-    fn forward(&mut self, _: &mut Context, x: Tensor) -> Result<Tensor> {
+    fn forward(&mut self, _: &mut FunctionContext, x: Tensor) -> Result<Tensor> {
         Ok(x)
     }
 
-    fn backward(&self, _: &Context, gradient: Tensor) -> Result<Vec<Option<Tensor>>> {
+    fn backward(&self, _: &FunctionContext, gradient: Tensor) -> Result<Vec<Option<Tensor>>> {
         self.0(gradient)
     }
 
@@ -129,11 +133,11 @@ fn what_would_lose_a_gradient_is_an_error() -> Result<()> {
         type Input = Tensor;
         type Output = Tensor;
 
-        fn forward(&mut self, _: &mut Context, x: Tensor) -> Result<Tensor> {
+        fn forward(&mut self, _: &mut FunctionContext, x: Tensor) -> Result<Tensor> {
             ops::broadcast_mul(&x, &self.0)
         }
 
-        fn backward(&self, _: &Context, gradient: Tensor) -> Result<Vec<Option<Tensor>>> {
+        fn backward(&self, _: &FunctionContext, gradient: Tensor) -> Result<Vec<Option<Tensor>>> {
             Ok(vec![Some((gradient * &self.0)?)])
         }
     }
@@ -144,6 +148,9 @@ fn what_would_lose_a_gradient_is_an_error() -> Result<()> {
         "Scaled: forward used a tracked tensor that is not among its inputs",
     );
     assert_eq!(gradient(&Scaled(w.detach()).apply(&[&x])?, &x), [3.0, 5.0]);
+    // Candle tracks a comparison, but it is a constant.
+    let mask = x.gt(0.0)?.to_dtype(F32)?;
+    assert!(!Rerouted(|_| Ok(vec![None])).apply(&[&mask])?.track_op());
     assert_error(
         Mix::default().apply(&[&x]),
         "got 1 tensors, expected as many as make a [Tensor; 2]",

@@ -111,6 +111,33 @@ fn values_that_exist_or_that_a_backend_chose_stay() -> Result<()> {
 }
 
 #[test]
+fn a_loaded_table_that_a_head_is_tied_to_stays_and_a_loras_new_base_is_seeded() -> Result<()> {
+    use candle_fused::pretrained::{Lora, LoraConfig, Weights, tied_weight};
+
+    manual_seed(1);
+    // It has the very spread that the head asks for.
+    let (table, folder) = ((randn((50, 200), F32, &Device::Cpu)? * 0.1)?, tempfile::tempdir()?);
+    let path = folder.path().join("model.safetensors");
+    table.save_safetensors("table.weight", &path)?;
+    let vb = Weights::open(&path, F32, &device())?.var_builder();
+    let loaded = candle_fused::embedding(50, 200, vb.pp("table"))?;
+    tied_weight(loaded.embeddings(), &vb, "head.weight")?;
+    let head = candle_fused::linear_no_bias(200, 50, vb.pp("head"))?;
+    assert!(head.weight().is_variable() && values(head.weight()) == values(&table));
+
+    let base = || {
+        manual_seed(2);
+        let lora = Lora::new(
+            VarBuilder::from_varmap(&VarMap::new(), F32, &device()),
+            LoraConfig::new(&["q"]),
+        )?;
+        linear(4, 4, lora.var_builder().pp("q")).map(|layer| values(layer.weight()))
+    };
+    assert_eq!(base()?, base()?);
+    Ok(())
+}
+
+#[test]
 fn random_tensors_have_their_distributions_and_are_the_same_on_every_device() -> Result<()> {
     let draws = |dtype, device: &Device| -> Result<[Vec<f64>; 2]> {
         manual_seed(3);
@@ -127,9 +154,11 @@ fn random_tensors_have_their_distributions_and_are_the_same_on_every_device() ->
         // 4.55% lie past two deviations.
         assert!(normal.iter().filter(|value| value.abs() > 2.0).count().abs_diff(4550) < 250);
     }
-    // The first word of Philox for a key and a counter of 0. A saved stream must go on alike in every release.
+    // The first words of Philox for a key and a counter of 0. A saved stream must go on alike in every release.
     manual_seed(0);
-    assert_eq!(values(&rand(1, F64, &device())?), [f64::from(0x6627e8d5u32) / 2f64.powi(32)]);
+    let expected =
+        f64::from(0x6627e8d5u32) / 2f64.powi(32) + f64::from(0xe169c58du32 >> 11) / 2f64.powi(53);
+    assert_eq!(values(&rand(1, F64, &device())?), [expected]);
     assert_eq!(randn((0, 3), F16, &device())?.dims(), [0, 3]);
     Ok(())
 }

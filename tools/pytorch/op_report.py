@@ -67,8 +67,12 @@ def _formula_table(results: list[Result]) -> str:
         ratios = [ratio(result, "eager"), ratio(result, "compiled"), 1 / ratio(result, "by_hand")]
         cells = ["" if math.isnan(value) else f"{value:.2f}" for value in ratios]
         lines.append(f"| {' | '.join([result['op'], _milliseconds(result, 'backward'), *cells])} |")
-    eager, compiled = (statistics.geometric_mean(ratio(row, theirs) for row in results) for theirs in ("eager", "compiled"))
-    lines.append(f"| geometric mean | | {eager:.2f} | {'' if math.isnan(compiled) else f'{compiled:.2f}'} | |")
+    eager, compiled = (
+        statistics.geometric_mean(ratio(row, theirs) for row in results) for theirs in ("eager", "compiled")
+    )
+    lines.append(
+        f"| geometric mean | | {eager:.2f} | {'' if math.isnan(compiled) else f'{compiled:.2f}'} | |"
+    )
     return "\n".join(lines)
 
 

@@ -174,15 +174,22 @@ def _recurrent_layer(is_gru: bool, features: int, hidden: int, is_bidirectional:
     return kind(features, hidden, batch_first=True, bidirectional=is_bidirectional)
 
 
-def rnn(x: Tensor, weights: list[Tensor], state: list[Tensor], has_lengths: bool, is_bidirectional: bool) -> Tensor:
+def rnn(
+    x: Tensor, weights: list[Tensor], state: list[Tensor], has_lengths: bool, is_bidirectional: bool
+) -> Tensor:
     """The outputs of PyTorch's layer, and given a state, its last states as further steps."""
     (batch, time, features), (width, hidden) = x.shape, weights[1].shape
-    layer, sides = _recurrent_layer(width == 3 * hidden, features, hidden, is_bidirectional), 1 + is_bidirectional
+    layer, sides = (
+        _recurrent_layer(width == 3 * hidden, features, hidden, is_bidirectional),
+        1 + is_bidirectional,
+    )
     named = dict(zip((name for name, _ in layer.named_parameters()), weights * sides))
     initial = tuple(part.expand(sides, -1, -1).contiguous() for part in state)
     lengths = torch.tensor([(3 * at + 2) % time + 1 for at in range(batch)])
     given = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False) if has_lengths else x
-    y, last = torch.func.functional_call(layer, named, (given, initial[0] if len(initial) == 1 else initial or None), tie_weights=False)
+    y, last = torch.func.functional_call(
+        layer, named, (given, initial[0] if len(initial) == 1 else initial or None), tie_weights=False
+    )
     if has_lengths:
         y = pad_packed_sequence(y, batch_first=True, total_length=time)[0]
     parts = last if isinstance(last, tuple) else (last,)

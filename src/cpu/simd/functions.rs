@@ -103,6 +103,8 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// xʸ, within (3 + |y|) ε.
         pub fn pow(self, y: Self) -> Self {
+            // Every exponent past this is even, and gives 0, 1 or infinity.
+            let y = y.at_least(-1e30).at_most(1e30);
             // y ln |x| in two parts, since its rounding would be a large share of the result's.
             let [high, low] = self.abs().log_parts(self.abs() - 1.0);
             let product = high.weigh(y);
@@ -214,7 +216,7 @@ mod tests {
                 assert_same(a.smaller(b), if x > 1.0 { 1.0 } else { x }, format!("smaller {x}"));
             }
             // A negative base has a power only for a whole exponent, even where C gives it one.
-            let exponents = [-3.0, -2.0, -0.25, 0.0, 0.25, 3.0, 1e30, f64::NAN];
+            let exponents = [-3.0, -2.0, -0.25, 0.0, 0.25, 3.0, 1e30, f64::INFINITY, f64::NAN];
             for y in
                 exponents.into_iter().filter(|y: &f64| x > f64::NEG_INFINITY || y.fract() == 0.0)
             {

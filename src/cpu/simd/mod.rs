@@ -12,7 +12,7 @@ mod vector;
 pub(crate) use abreast::Abreast;
 pub(crate) use fearless_simd::Simd;
 pub(super) use stored::Half;
-pub(crate) use stored::{Stored, with_stored};
+pub(crate) use stored::{Stored, converts_in_registers, with_stored};
 pub(super) use vector::inlined;
 pub(crate) use vector::{Mask, Real, Vector};
 

@@ -6,7 +6,8 @@
     FUNCTION float fused_##name##_f32(float x) { using A = float; return A(value); } \
     FUNCTION double fused_##name##_f64(double x) { using A = double; return A(value); }
 
-FOR_BOTH_TYPES(exp, exp(x))
+// As on the CPU, it is never subnormal.
+FOR_BOTH_TYPES(exp, x < A(sizeof(A) == 4 ? -87.0 : -708.0) ? A(0) : exp(x))
 FOR_BOTH_TYPES(expm1, expm1(x))
 FOR_BOTH_TYPES(log, log(x))
 FOR_BOTH_TYPES(log1p, log1p(x))

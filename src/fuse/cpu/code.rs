@@ -58,6 +58,14 @@ pub(super) struct Reduction {
     pub is_max: bool,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum RowKind {
+    Flat,
+    Usual,
+    /// Each stage computes again what it needs of the earlier ones.
+    TooLongToKeep,
+}
+
 #[derive(Debug)]
 pub(in crate::fuse) struct Code {
     pub(super) roles: Vec<Role>,
@@ -85,7 +93,8 @@ struct Translation<'a> {
 
 impl Code {
     /// `wide_results` says for each result whether its tensor is wide. The step may be narrow all the same.
-    pub(super) fn new(program: &Program, wide_results: &[bool], is_flat: bool) -> Self {
+    pub(super) fn new(program: &Program, wide_results: &[bool], kind: RowKind) -> Self {
+        let is_flat = kind == RowKind::Flat;
         let steps = program.graph.steps.len();
         let mut translation = Translation {
             program,
@@ -109,6 +118,9 @@ impl Code {
             }
 
             translation.begin_pass(true);
+            if kind == RowKind::TooLongToKeep {
+                computed.fill(false);
+            }
             let mut writes = Vec::new();
             for id in program.reductions(stage) {
                 let (step, into) = (program.graph.steps[id], translation.home(id));

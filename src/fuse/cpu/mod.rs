@@ -10,13 +10,14 @@ mod worker;
 
 use candle_core::{Result, Storage, Tensor};
 pub(super) use code::Code;
-use code::{Pass, Role};
+use code::{Pass, Role, RowKind};
 use machine::Opcode;
 use rows::{Offsets, Rows};
 use streams::{Reading, Values, Writing};
 use worker::Work;
 
 use super::launch::{Launch, Source};
+use super::program::Program;
 use super::space::{Destination, is_wide};
 use crate::cpu::{Output, Real, Strided, filled, fits_cache, pool, require_room};
 use crate::primitives::{output_over, untracked};
@@ -33,9 +34,8 @@ struct Route {
 pub(super) fn run<A: Real>(launch: &Launch) -> Result<Vec<Tensor>> {
     let views = launch.views();
     let wide_results: Vec<bool> = views.iter().map(|view| is_wide(view)).collect();
-    let (program, rows) = (launch.program, Rows::new::<A>(launch.space, &views));
-    let code = program.for_cpu[usize::from(rows.is_flat)]
-        .get_or_init(|| Code::new(program, &wide_results, rows.is_flat));
+    let rows = Rows::new::<A>(launch.space, &views);
+    let code = code_for(launch.program, &wide_results, &rows);
     let routes = routes::<A>(launch, code, &rows);
     let mut outputs = Vec::new();
     for (route, target) in routes.iter().zip(&launch.targets) {
@@ -104,6 +104,23 @@ pub(super) fn run<A: Real>(launch: &Launch) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
+fn code_for<'a>(program: &'a Program, wide_results: &[bool], rows: &Rows) -> &'a Code {
+    /// The values that a thread may keep from stage to stage.
+    const MOST_KEPT: usize = 1 << 19;
+    let of = |kind: RowKind| {
+        program.for_cpu[kind as usize].get_or_init(|| Code::new(program, wide_results, kind))
+    };
+    if rows.is_flat {
+        return of(RowKind::Flat);
+    }
+    let kept = of(RowKind::Usual).roles.iter().filter(|&&role| role == Role::Kept).count();
+    of(if kept * rows.per_block * rows.tiling.width > MOST_KEPT {
+        RowKind::TooLongToKeep
+    } else {
+        RowKind::Usual
+    })
+}
+
 /// Whether the interpreter can go along a wide tensor's own memory.
 fn is_reachable(rows: &Rows, offsets: &Offsets) -> bool {
     !rows.is_flat || offsets.are_dense(rows.tiling.width)
@@ -126,6 +143,7 @@ fn routes<A: Real>(launch: &Launch, code: &Code, rows: &Rows) -> Vec<Route> {
         let can_give_way = |&at: &usize| {
             let Source { tensor, view, is_own } = &launch.sources[at];
             *is_own
+                && tensor.elem_count() > 0
                 && (view, view, tensor.dtype()) == (&launch.space.dims, &target.view, A::DTYPE)
                 && routes.iter().all(|route| route.replaces != Some(at))
                 && code.may_overwrite(at, position)

@@ -5,7 +5,6 @@ mod kernel;
 mod ptx;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::sync::{Arc, Mutex};
 
 use candle_core::{DType, Result, Storage, Tensor};
 use form::Form;
@@ -14,8 +13,8 @@ use ptx::Parameter;
 use super::compose;
 use super::launch::Launch;
 use super::program::Program;
+use super::recent::Recent;
 use super::space::Destination;
-use crate::base::lock;
 use crate::cuda::{Args, Gpu, Grid};
 use crate::primitives::untracked;
 
@@ -26,29 +25,22 @@ const MOST_PARAMETERS: usize = 512;
 
 /// The kernels that have been written for one program.
 #[derive(Debug, Default)]
-pub(super) struct Modules(Mutex<Vec<Arc<Module>>>);
+pub(super) struct Modules(Recent<Form, Module>);
 
 #[derive(Debug)]
 struct Module {
-    form: Form,
     /// Candle keeps one module of each name, so this is a hash of the text.
     name: String,
     text: String,
     parameters: Vec<Parameter>,
 }
 
-fn module_for(program: &Program, form: Form) -> Arc<Module> {
-    let mut modules = lock(&program.for_cuda.0);
-    if let Some(module) = modules.iter().find(|module| module.form == form) {
-        return Arc::clone(module);
+impl Module {
+    fn new(program: &Program, form: &Form) -> Self {
+        let (text, parameters) = kernel::write(program, form);
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&text);
+        Self { name: format!("candle-fused/{hash:016x}"), text, parameters }
     }
-    let (text, parameters) = kernel::write(program, &form);
-    let name = format!(
-        "candle-fused/{:016x}",
-        BuildHasherDefault::<DefaultHasher>::default().hash_one(&text)
-    );
-    modules.push(Arc::new(Module { form, name, text, parameters }));
-    Arc::clone(&modules[modules.len() - 1])
 }
 
 pub(super) fn run(gpu: &Gpu, launch: &Launch) -> Result<Vec<Tensor>> {
@@ -56,8 +48,11 @@ pub(super) fn run(gpu: &Gpu, launch: &Launch) -> Result<Vec<Tensor>> {
     let sources = sources.collect::<Result<Vec<_>>>()?;
     let offsets: Vec<usize> = sources.iter().map(|source| source.data().1).collect();
     let (form, tiling) = Form::new(launch, &offsets, gpu.multiprocessors());
-    let module = module_for(launch.program, form);
-    let form = &module.form;
+    let module = launch
+        .program
+        .for_cuda
+        .0
+        .get_or_make(form.clone(), |form| Module::new(launch.program, form));
     if tiling.piece_count().max(tiling.width) > MOST_COUNTED
         || module.parameters.len() > MOST_PARAMETERS
     {

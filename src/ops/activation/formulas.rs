@@ -37,9 +37,9 @@ curve!(SELU, "selu", elu, "alpha", "gamma");
 curve!(TANH, "tanh", Expr::tanh);
 curve!(SOFTPLUS, "softplus", Expr::softplus);
 
-/// tanh(ln(1 + eˣ)) = n / (n + 2), with n = eˣ (eˣ + 2). From 20 on, that is 1 in every dtype.
+/// tanh(ln(1 + eˣ)) = n / (n + 2), with n = eˣ (eˣ + 2). Past the bounds, that is 0 or 1 in every dtype.
 fn mish(x: Expr) -> Expr {
-    let power = x.gt(20.0).select(20.0, x).exp();
+    let power = x.clamp(-750.0, 20.0).exp();
     let n = power * (power + 2.0);
     x * x.gt(0.0).select(1.0 - 2.0 / (n + 2.0), n / (n + 2.0))
 }

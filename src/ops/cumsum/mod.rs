@@ -19,7 +19,7 @@ struct Cumsum {
     dim: usize,
 }
 
-/// The running sums along `dim`, added in f64 and rounded once. `Tensor::cumsum` multiplies by a triangular
+/// The running sums of a float tensor along `dim`, which are added in f64. `Tensor::cumsum` multiplies by a triangular
 /// matrix, whose time and memory grow with the square of the length.
 pub fn cumsum<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
     CHECK.float("input", xs)?;

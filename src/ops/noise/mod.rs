@@ -19,7 +19,19 @@ use crate::primitives::converted;
 pub fn rand(shape: impl Into<Shape>, dtype: DType, device: &Device) -> Result<Tensor> {
     let shape = shape.into();
     require_sound(Check("rand"), &shape, dtype)?;
-    with_next_draw(device, |draw| uniform(draw, shape.elem_count(), dtype, device)?.reshape(shape))
+    // A word has 32 bits, and an f64 takes 21 more from a second one.
+    static FINER: Builtin<2> =
+        Builtin::new(|[coarse, fine]| coarse + (fine * 2f64.powi(21)).floor() * 0.5f64.powi(53));
+    let len = shape.elem_count();
+    with_next_draw(device, |draw| match dtype {
+        DType::F64 if len > 0 => {
+            let both = uniform(draw, 2 * len, dtype, device)?;
+            FINER
+                .apply(Check("rand"), [&both.narrow(0, 0, len)?, &both.narrow(0, len, len)?], &[])?
+                .reshape(shape)
+        }
+        _ => uniform(draw, len, dtype, device)?.reshape(shape),
+    })
 }
 
 /// Standard normal values, as `torch.randn`, from the stream that [`manual_seed`](crate::manual_seed) seeds.

@@ -13,7 +13,7 @@ mod packing;
 mod sequence;
 
 use candle_core::{DType, Result, Tensor};
-use packing::{Packing, Steps};
+use packing::{Packing, Steps, split_by_step};
 
 use super::add::add;
 use super::formulas::{cast, cast_up};
@@ -152,9 +152,7 @@ impl Recurrence {
             weights: [cast_up(&self.weights[0])?, cast_up(&self.weights[1])?],
             biases: [first?, second?],
         };
-        let states = match packing.steps.count() > 0
-            && (!has_kernels(x.device()) || keeps_gradient_graphs())
-        {
+        let states = match !has_kernels(x.device()) || keeps_gradient_graphs() {
             true => wide.step_by_step(&packing.steps, &x, initial)?,
             false => sequence::run(wide, &packing.steps, &x, &initial)?,
         };
@@ -195,11 +193,11 @@ impl Trajectory {
 
     /// The state after each of `time` steps, if all sequences are whole and go forwards.
     pub fn each_step(&self, time: usize) -> Result<Vec<Vec<Tensor>>> {
-        let lists =
-            self.states.iter().map(|list| cast(list, self.dtype)).collect::<Result<Vec<_>>>()?;
-        let batch = self.packing.steps.batch;
-        let after =
-            |steps: usize| lists.iter().map(|list| list.narrow(0, steps * batch, batch)).collect();
-        (1..=time).map(after).collect()
+        let mut states = vec![Vec::new(); time];
+        for list in &self.states {
+            let parts = split_by_step(&cast(list, self.dtype)?, self.packing.steps.batch, time)?;
+            states.iter_mut().zip(parts).for_each(|(state, part)| state.push(part));
+        }
+        Ok(states)
     }
 }

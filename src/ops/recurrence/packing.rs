@@ -7,10 +7,10 @@ use std::ops::Range;
 
 use candle_core::{DType, Result, Tensor};
 
-use crate::autograd::{Gradient, Recording};
+use crate::autograd::{Gradient, Gradients, Recording, keeps_gradient_graphs};
 use crate::base::has_kernels;
 use crate::cpu::{Input, JOB, Output, Real, pool};
-use crate::primitives::{untracked, zeros};
+use crate::primitives::{copy_of, untracked, zeros};
 
 /// The index of a row of zeros.
 const BLANK: u32 = u32::MAX;
@@ -119,14 +119,40 @@ impl Packing {
     }
 }
 
+/// The states after each of `time` steps, from the list of a batch of whole sequences.
+///
+/// Each has a storage and a node of its own. A view would keep the whole list alive, and Candle's own backward would pad
+/// its gradient to that size.
+pub(super) fn split_by_step(list: &Tensor, batch: usize, time: usize) -> Result<Vec<Tensor>> {
+    let views = |list: &Tensor| {
+        (1..=time).map(|steps| list.narrow(0, steps * batch, batch)).collect::<Result<Vec<_>>>()
+    };
+    if batch == 0 || keeps_gradient_graphs() {
+        return views(list);
+    }
+    let recording = Recording::begin("split_by_step", &[list])?;
+    let copy = |view: &Tensor| Ok(untracked(copy_of(view)?, view.shape()));
+    let states = views(&list.detach())?.iter().map(copy).collect::<Result<_>>()?;
+    let (dims, dtype, device) = (list.dims().to_vec(), list.dtype(), list.device().clone());
+    recording.finish(states, Vec::new(), move |_, gradients| {
+        let whole = zeros(&dims, dtype, &device)?;
+        for (steps, gradient) in (1..).zip(gradients) {
+            if let Some(gradient) = gradient {
+                whole.slice_set(&gradient.into_tensor()?.contiguous()?, 0, steps * batch)?;
+            }
+        }
+        Ok(vec![Some(Gradient::fresh(whole))])
+    })
+}
+
 /// Some rows of `x`, each at most once, with these `leading` dimensions. The gradient is then a copy of the same kind.
 fn take_rows(x: &Tensor, rows: Vec<u32>, leading: &[usize]) -> Result<Tensor> {
-    let recording = Recording::begin("take_rows", &[x]);
+    let recording = Recording::begin("take_rows", &[x])?;
     let (&width, own_leading) = x.dims().split_last().expect("the op has checked its shapes");
     let taken = recording
         .forward(|| gathered(&x.detach(), &rows)?.reshape([leading, &[width]].concat()))?;
     let own_leading = own_leading.to_vec();
-    let backward = move |_: &[Tensor], mut gradients: Vec<Option<Gradient>>| {
+    let backward = move |_: &[Tensor], mut gradients: Gradients| {
         let mut inverse = vec![BLANK; own_leading.iter().product()];
         for (place, &row) in rows.iter().enumerate().filter(|(_, row)| **row != BLANK) {
             inverse[row as usize] = place as u32;

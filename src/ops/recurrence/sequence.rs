@@ -59,7 +59,7 @@ pub(super) fn run(
     let biases = [or_zeros(&layer.biases[0])?, or_zeros(&layer.biases[1])?];
     let inputs: Vec<&Tensor> =
         [x].into_iter().chain(&layer.weights).chain(&biases).chain(initial).collect();
-    let recording = Recording::begin(cell.check().0, &inputs);
+    let recording = Recording::begin(cell.check().0, &inputs)?;
 
     let (x, [w_ih, w_hh]) = (x.detach(), layer.weights.each_ref().map(Tensor::detach));
     let rows = x.dims()[0];
