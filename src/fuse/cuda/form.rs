@@ -13,6 +13,8 @@ const MOST_THREADS: usize = 512;
 const THREADS_PER_MULTIPROCESSOR: usize = 1024;
 /// So many waves of blocks leave no SM idle for long. A kernel that adds up its rows has one, for fewer partial sums.
 const WAVES: usize = 16;
+/// Each team writes its partial sums to memory. With fewer rows, those would add over a tenth to the traffic.
+const FEWEST_SUMMED_ROWS: usize = 32;
 
 /// A *team* of threads takes the rows of one piece in turn. Each thread reads a *pack* of neighbouring values at once.
 #[derive(Clone, Debug, PartialEq)]
@@ -83,8 +85,8 @@ impl Form {
         let rows =
             space.outer_dims().iter().product::<usize>() * space.row_len().div_ceil(width.max(1));
         let teams = multiprocessors * THREADS_PER_MULTIPROCESSOR / lanes;
-        let tiling =
-            Tiling::new(space, &launch.views(), width, [rows / (WAVES * teams), rows / teams]);
+        let piece_lens = [rows / (WAVES * teams), (rows / teams).max(FEWEST_SUMMED_ROWS)];
+        let tiling = Tiling::new(space, &launch.views(), width, piece_lens);
         let sources = launch.sources.iter().map(|source| {
             Stream::new(source.tensor.dtype(), &source.view, &tiling.strides(&source.view), false)
         });

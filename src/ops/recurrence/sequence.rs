@@ -16,7 +16,7 @@ use crate::primitives::{require_room, untracked, update, zeros};
 
 /// The rows that backward takes at a time, on the CPU and on a GPU. With more, the CPU's sums for the weights would be
 /// less accurate than PyTorch's, which takes one step at a time.
-const CHUNK_ROWS: [usize; 2] = [128, 16384];
+const CHUNK_ROWS: [usize; 2] = [64, 16384];
 
 /// What the steps read and write. The tensors are contiguous.
 pub(super) struct Sweep<'a> {
