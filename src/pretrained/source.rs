@@ -11,7 +11,8 @@ use candle_nn::VarBuilder;
 
 use super::{Weights, lora};
 use crate::base::lock;
-use crate::layers::initial_values::SOURCE_QUESTION as QUESTION;
+
+const QUESTION: &str = "\0source";
 
 #[derive(Clone)]
 pub(super) enum Source {

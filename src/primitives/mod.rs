@@ -13,7 +13,8 @@ mod tensors;
 pub(crate) mod update;
 
 pub(crate) use fingerprint::{fingerprint, require_same};
-pub(crate) use in_place::{StorageMut, in_place, output_over};
+use in_place::StorageMut;
+pub(crate) use in_place::in_place;
 #[cfg(feature = "cuda")]
 pub(crate) use indices::cuda::sort_by_index;
 pub(crate) use indices::{Indices, SKIPPED};
