@@ -90,7 +90,26 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
             nearest1d([samples, channels, height * width / 2], height * width),
             huber(&matrix, Mean),
             nll(&matrix, false),
+            tanh(&matrix),
+            softplus(&matrix),
+            normalize(&matrix, 1),
+            cosine_similarity(&matrix, &matrix, 1),
+            masked_mean(&[samples, rows / samples, columns], 1),
+            broadcast_mul(&images, &[channels, 1, 1]),
+            cumsum(&matrix, 1),
         ]);
+        cases.extend([l1, smooth_l1, kl_div, focal].map(|loss| loss(&matrix, Mean)));
+    }
+    if size != "large" {
+        cases.extend(
+            FORMULAS
+                .map(|name| formula(name, [16.min(rows / 2), rows / 16.min(rows / 2), columns])),
+        );
+    }
+    if size == "usual" {
+        cases.extend(
+            [false, true].map(|is_gru| rnn([32, 128, 128], 256, Rnn { is_gru, ..Rnn::default() })),
+        );
     }
     cases.extend(convolutions(size));
     let tokens = [batch, time, 8 * head_dim];
@@ -139,6 +158,8 @@ fn gpu_cases() -> Vec<Row> {
         batch_norm(&images, true, true),
         pool(POOLS[0], images, [3, 2, 1, 1].map(|value| (value, value)), false),
         embedding([49152, 576], &[65536], None),
+        formula("DyT", [8, 1024, 4096]),
+        formula("rms_norm", [8, 1024, 4096]),
     ]
 }
 
@@ -222,6 +243,7 @@ fn time(
     Ok(json!({
         "kernel": kernel,
         "backward": wall(device, pass)?,
+        "by_hand": row.by_hand.as_ref().map(|call| wall(device, || candle_fused::backward(&call(&leaves)?))).transpose()?,
         "plain": wall(device, || (row.call)(&leaves)?.backward())?,
         "forward": wall(device, || (row.call)(constants))?,
         "stock": stock("stock", row.slow.as_ref().or(row.stock.as_ref()), &|call| call(&leaves)?.backward().map(drop)),

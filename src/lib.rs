@@ -24,6 +24,8 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 //!
+//! For an op that it lacks, write the formula in [`fuse`], or a backward of your own as a [`Function`].
+//!
 //! # What holds for every op of this crate
 //!
 //! - It takes f32, f64, f16 and bf16, with any strides or offset, and empty tensors.
@@ -53,8 +55,8 @@ mod base;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod fuse;
 mod hooks;
-
 mod layers;
 mod primitives;
 
@@ -66,15 +68,16 @@ extern crate self as candle_fused;
 pub use candle_nn::*;
 
 pub use layers::{
-    activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, rotary_emb,
+    activation, batch_norm, conv, embedding, group_norm, layer_norm, linear, rnn, rotary_emb,
 };
 
-pub use autograd::{backward, checkpoint, no_grad};
+pub use autograd::{Function, FunctionContext, Tensors, backward, checkpoint, no_grad};
 pub use base::Window;
 pub use base::modes::{
     Mode, Precision, evaluating, is_grad_enabled, mode, training, with_precision,
 };
 pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
+pub use fuse::{Expr, Fused, Outputs, fuse};
 pub use hooks::{
     BackwardHookCtx, BackwardHooked, BackwardHookedT, FiniteGuard, ForwardHookCtx, ForwardHooked,
     ForwardHookedT, LayerStats, Recorder, Stats,
@@ -88,12 +91,17 @@ pub use layers::conv::{
 pub use layers::dropout::Dropout;
 pub use layers::embedding::{Embedding, embedding};
 pub use layers::group_norm::{GroupNorm, group_norm};
+pub use layers::initial_values::seeded;
 pub use layers::layer_norm::{
     LayerNorm, RmsNorm, layer_norm, layer_norm_nd, layer_norm_no_bias, rms_norm, rms_norm_nd,
 };
 pub use layers::linear::{Linear, linear, linear_b, linear_no_bias};
 pub use layers::pooling::{ClosestToTargetPool2d, MaxPool2d, MinChannelEnergyConv2d};
+pub use layers::rnn::{
+    Bidirectional, GRU, LSTM, Recurrent, bidirectional_gru, bidirectional_lstm, gru, lstm,
+};
 pub use ops::conv::Convolution;
+pub use ops::noise::{multinomial, rand, randn, randperm};
 pub use optim::{AdamW, ParamsSGD, SGD};
 pub use primitives::checks::gather_checks;
 pub use primitives::keep_freed_memory;
@@ -103,6 +111,7 @@ pub use primitives::keep_freed_memory;
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/checking.md")]
 #[doc = include_str!("../docs/cuda.md")]
+#[doc = include_str!("../docs/custom-ops.md")]
 #[doc = include_str!("../docs/distributed.md")]
 #[doc = include_str!("../docs/downloads.md")]
 #[doc = include_str!("../docs/ops.md")]

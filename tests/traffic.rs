@@ -40,8 +40,9 @@ fn kernels() -> BTreeSet<String> {
 /// This thread's launches of the crate's kernels and copies to the host, since the last call.
 fn launches() -> Vec<Launch> {
     static KERNELS: std::sync::LazyLock<BTreeSet<String>> = std::sync::LazyLock::new(kernels);
-    let is_ours =
-        |launch: &Launch| KERNELS.contains(&launch.kernel) || launch.kernel == "memcpy_dtoh";
+    let is_ours = |launch: &Launch| {
+        KERNELS.contains(&launch.kernel) || ["fused", "memcpy_dtoh"].contains(&&launch.kernel[..])
+    };
     simulator::launches().into_iter().filter(is_ours).collect()
 }
 
@@ -71,6 +72,7 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
         |xs| xs[0].exp(),
         &[Var::ones(1 << 17, DType::F32, &device())?.into_inner()],
     )?;
+    candle_fused::rand(1 << 17, DType::F32, &device())?;
     all.extend(launches());
     for row in rows().iter().chain(&methods()).filter(|row| !row.is_small()) {
         let leaves = row.tracked(&row.tensors(DType::F32, &device())?)?;
@@ -174,6 +176,9 @@ fn each_op_moves_no_more_than_it_must_as_the_manual_says() -> Result<()> {
             (split_heads([8, 128, 512], 8), [2.0, 2.0]),
             (activation("gelu", &matrix), [2.0, 3.0]),
             (prelu(&images, &[16]), [2.0, 3.0]),
+            (formula("DyT", [4, 256, 512]), [2.0, 3.0]),
+            (formula("layer_norm", [4, 256, 512]), [2.0, 3.0]),
+            (formula("logsumexp", [4, 256, 512]), [1.0, 2.0]),
             (activation("silu_mul", &matrix), [3.0, 5.0]),
             (activation("swiglu", &matrix), [1.5, 2.5]),
             (pool(POOLS[0], images, square([2, 2, 0, 1]), false), [1.25 + byte / 4.0; 2]),

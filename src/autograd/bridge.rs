@@ -74,16 +74,16 @@ fn relay(candle: CandleGraph, arguments: &[&Tensor]) -> Tensor {
     scalar(Stop { candle, name: "relay", role: Role::Relay }, arguments)
 }
 
-/// The tensor that users get. It keeps `node` alive, which the caller sets next.
+/// The tensor that users get, over the storage of `result`. It keeps `node` alive, which the caller sets next.
 pub(super) fn output(
     candle: CandleGraph,
     name: &'static str,
-    (storage, shape): (Storage, Shape),
+    result: &Tensor,
     proxy: &Tensor,
     node: Arc<OnceLock<Arc<Node>>>,
 ) -> Tensor {
     let stop = Stop { candle, name, role: Role::Output(node) };
-    candle.result_of(Op::CustomOp1(proxy.clone(), Arc::new(Box::new(stop))), storage, shape)
+    candle.view_made_by(Op::CustomOp1(proxy.clone(), Arc::new(Box::new(stop))), result)
 }
 
 /// A scalar 1 that hangs from `arguments`, of which there is at least one.

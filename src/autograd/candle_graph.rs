@@ -18,6 +18,9 @@ pub(super) struct CandleGraph {
     offset: usize,
 }
 
+/// What a `Tensor` wraps.
+type Pointer = Arc<<Tensor as Deref>::Target>;
+
 static CHECKED: LazyLock<Result<CandleGraph>> =
     LazyLock::new(|| CandleGraph::measure(Tensor::copy));
 
@@ -44,9 +47,21 @@ impl CandleGraph {
         Tensor::from_storage(storage, shape, op, false)
     }
 
+    /// The same over the storage of `values`, which it shares.
+    pub fn view_made_by(self, op: Op, values: &Tensor) -> Tensor {
+        let view = values.broadcast_as(values.shape()).expect("a shape broadcasts to itself");
+        // SAFETY: a `Tensor` has one field, of this type. The compiler checks that the sizes are equal.
+        let mut view = unsafe { std::mem::transmute::<Tensor, Pointer>(view) };
+        let fields = Arc::get_mut(&mut view).expect("Candle has made a new tensor");
+        // SAFETY: it has an `Option<Op>` at this offset, and nothing else refers to it yet.
+        unsafe {
+            *std::ptr::from_mut(fields).byte_add(self.offset).cast::<Option<Op>>() = Some(op);
+            std::mem::transmute::<Pointer, Tensor>(view)
+        }
+    }
+
     /// How many clones of `tensor` there are, with itself.
     pub fn references_to(self, tensor: &Tensor) -> usize {
-        type Pointer = Arc<<Tensor as Deref>::Target>;
         // SAFETY: a `Tensor` has one field, of this type. The compiler checks that the sizes are equal.
         let clone = unsafe { std::mem::transmute::<Tensor, Pointer>(tensor.clone()) };
         Arc::strong_count(&clone) - 1

@@ -18,6 +18,8 @@ pub(crate) enum Gradient {
     Slice(Slice),
     Sparse(Box<dyn Sparse>),
     Factors(Factors),
+    /// For the node of an op with several outputs: the gradients of some of them, each with its position.
+    Several(Vec<(usize, Gradient)>),
 }
 
 /// A gradient that is mostly zeros, and is not written out if there is another to add it to.
@@ -28,7 +30,7 @@ pub(crate) trait Sparse: Send {
 
 /// Whether Candle keeps the graphs of gradients, for second derivatives. Like Candle, this reads
 /// the environment once per thread.
-pub(super) fn keeps_gradient_graphs() -> bool {
+pub(crate) fn keeps_gradient_graphs() -> bool {
     thread_local! {
         static KEEPS: bool = std::env::var("CANDLE_GRAD_DO_NOT_DETACH")
             .is_ok_and(|value| !value.is_empty() && value != "0");
@@ -47,8 +49,8 @@ impl Gradient {
         Self::Own(untracked(storage, shape))
     }
 
-    /// The result of one of Candle's ops that always makes a new storage.
-    pub(super) fn fresh(tensor: Tensor) -> Self {
+    /// The result of an op that always makes a new storage.
+    pub fn fresh(tensor: Tensor) -> Self {
         if suits_kernels(&tensor) { Self::Own(tensor) } else { Self::Shared(tensor) }
     }
 
@@ -59,6 +61,7 @@ impl Gradient {
             Self::Slice(slice) => slice.padded(),
             Self::Sparse(sparse) => sparse.dense(),
             Self::Factors(factors) => factors.multiply(),
+            Self::Several(_) => unreachable!("such a node has no tensor"),
         }
     }
 
@@ -81,6 +84,16 @@ impl Gradient {
     }
 
     pub(super) fn plus(self, other: Self) -> Result<Self> {
+        match (self, other) {
+            (Self::Several(mut some), Self::Several(others)) => {
+                some.extend(others);
+                Ok(Self::Several(some))
+            }
+            (one, other) => one.sum_with(other),
+        }
+    }
+
+    fn sum_with(self, other: Self) -> Result<Self> {
         if self.needs_candle() || other.needs_candle() {
             return (self.into_tensor()? + other.into_tensor()?).map(Self::Shared);
         }
@@ -101,6 +114,7 @@ impl Gradient {
             Self::Slice(slice) => slice.add_into(&total),
             Self::Sparse(sparse) => sparse.add_into(&total),
             Self::Factors(factors) => factors.add_into(&total),
+            Self::Several(_) => unreachable!("such a node has no tensor"),
         }?;
         Ok(total)
     }
@@ -109,7 +123,7 @@ impl Gradient {
         match self {
             Self::Own(tensor) | Self::Shared(tensor) => tensor.track_op() || !suits_kernels(tensor),
             Self::Slice(slice) => !suits_kernels(&slice.values),
-            Self::Sparse(_) | Self::Factors(_) => false,
+            Self::Sparse(_) | Self::Factors(_) | Self::Several(_) => false,
         }
     }
 }

@@ -2,7 +2,7 @@
 //! docs/autograd.md explains how they fit together.
 //!
 //! One of the crate's ops is a struct that holds its inputs and options, implements [`Operator`] and a
-//! kernel trait for each device, and is run by [`apply`].
+//! kernel trait for each device, and is run by [`apply`]. One with several outputs uses a [`Recording`].
 
 mod adoption;
 mod apply;
@@ -12,6 +12,7 @@ mod bridge;
 mod candle_graph;
 mod checkpoint;
 mod factors;
+mod function;
 mod gradient;
 mod isolated;
 mod kernel;
@@ -22,10 +23,12 @@ mod operator;
 mod pass;
 mod pending;
 mod recall;
+mod recording;
 mod rules;
 mod seal;
 mod slice;
 mod step_gradients;
+mod tensors;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -34,7 +37,8 @@ pub(crate) use apply::apply;
 pub(crate) use attach::attach;
 pub use checkpoint::checkpoint;
 pub(crate) use factors::Factors;
-pub(crate) use gradient::{Gradient, Gradients, Sparse};
+pub use function::{Function, FunctionContext};
+pub(crate) use gradient::{Gradient, Gradients, Sparse, keeps_gradient_graphs};
 pub(crate) use kernel::{CpuKernel, Kernels, Phase, SavedBy, Storages, run_kernel};
 #[cfg(feature = "cuda")]
 pub(crate) use kernel::{CudaKernel, cuda_gradients};
@@ -42,5 +46,7 @@ pub(crate) use no_grad::as_recorded;
 pub use no_grad::no_grad;
 pub(crate) use operator::Operator;
 pub use pass::backward;
+pub(crate) use recording::Recording;
 pub(crate) use step_gradients::StepGradients;
+pub use tensors::Tensors;
 pub(crate) use upstream::Upstream;

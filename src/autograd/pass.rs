@@ -6,7 +6,7 @@ use std::sync::Arc;
 use candle_core::backprop::GradStore;
 use candle_core::{Result, Tensor};
 
-use super::adoption::node_of;
+use super::adoption::{node_of, nodes_of};
 use super::gradient::{Gradient, Gradients};
 use super::node::Node;
 use super::pending::{Delivery, Pending};
@@ -55,29 +55,29 @@ pub(super) fn from_loss(loss: &Tensor, delivery: Delivery) -> Result<Vec<(Tensor
         return Ok(Vec::new());
     };
     let ones = Gradient::Own(filled_like(1.0, loss)?);
-    let ends = run(&root, ones, Moment::default(), Pending::new(delivery))?;
+    let ends = run(vec![(root, ones)], Moment::default(), Pending::new(delivery))?;
     let variables = ends.into_iter().filter_map(|(end, sum)| Some((end.variable()?.clone(), sum)));
     Ok(variables.collect())
 }
 
-/// The gradients of `ends`, given that of `output`. They are variables, or were made before `floor`.
+/// The gradients of `ends`, given those of some outputs. They are variables, or were made before `floor`.
 pub(super) fn between(
-    output: &Tensor,
-    upstream: Gradient,
+    outputs: Vec<(Tensor, Gradient)>,
     floor: Moment,
     ends: impl IntoIterator<Item = Moment>,
 ) -> Result<Gradients> {
-    let found = match node_of(output)? {
-        Some(root) => run(&root, upstream, floor, Pending::default())?,
-        None => Vec::new(),
-    };
+    let (tensors, upstream): (Vec<Tensor>, Vec<Gradient>) = outputs.into_iter().unzip();
+    let roots = nodes_of(&tensors)?.into_iter().zip(upstream);
+    let roots = roots.filter_map(|(node, gradient)| Some((node?, gradient))).collect();
+    let found = run(roots, floor, Pending::default())?;
     let mut found: BTreeMap<_, _> = found.into_iter().map(|(end, sum)| (end.made, sum)).collect();
     Ok(ends.into_iter().map(|end| found.remove(&end)).collect())
 }
 
-/// Where a pass from `root` that stops at `floor` would end.
-pub(super) fn ends_below(root: Arc<Node>, floor: Moment) -> Vec<Arc<Node>> {
-    let (mut waiting, mut ends) = (BTreeMap::from([(root.made, root)]), Vec::new());
+/// Where a pass from `roots` that stops at `floor` would end.
+pub(super) fn ends_below(roots: Vec<Arc<Node>>, floor: Moment) -> Vec<Arc<Node>> {
+    let mut waiting: BTreeMap<_, _> = roots.into_iter().map(|root| (root.made, root)).collect();
+    let mut ends = Vec::new();
     while let Some((_, node)) = waiting.pop_last() {
         if is_end(&node, floor) {
             ends.push(node);
@@ -93,14 +93,15 @@ fn is_end(node: &Node, floor: Moment) -> bool {
 }
 
 fn run(
-    root: &Arc<Node>,
-    upstream: Gradient,
+    roots: Vec<(Arc<Node>, Gradient)>,
     floor: Moment,
     mut pending: Pending,
 ) -> Result<Vec<(Arc<Node>, Gradient)>> {
     modes::hidden(|| {
         let mut ends = Vec::new();
-        pending.add(root, upstream)?;
+        for (root, upstream) in roots {
+            pending.add(&root, upstream)?;
+        }
         while let Some((node, gradient)) = pending.take_latest() {
             if is_end(&node, floor) {
                 ends.push((node, gradient));

@@ -29,8 +29,8 @@ fn a_strided_upstream_gradient_reads_as_its_copy() {
         let (output, expected) = ((row.call)(&leaves)?, row.results_through(&leaves, &leaves)?);
         for view in views(&upstream(&output)?)? {
             let variables = leaves.iter().filter(|leaf| leaf.is_variable()).map(Moment::of);
-            let gradients =
-                pass::between(&output, Gradient::Shared(view), Moment::default(), variables)?;
+            let outputs = vec![(output.clone(), Gradient::Shared(view))];
+            let gradients = pass::between(outputs, Moment::default(), variables)?;
             for (gradient, expected) in gradients.into_iter().zip(&expected[1..]) {
                 let gradient = gradient.context("a gradient is missing")?;
                 ensure!(error(&comparable(&gradient.into_tensor()?)?, expected) < 1e-14);

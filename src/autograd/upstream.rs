@@ -7,7 +7,7 @@ use candle_core::{Result, Tensor};
 use super::Gradient;
 use crate::base::Operand;
 use crate::cpu::{Input, Output, Stored, Walk};
-use crate::primitives::in_place;
+use crate::primitives::output_over;
 
 pub(crate) struct Upstream {
     tensor: Tensor,
@@ -35,12 +35,7 @@ impl Upstream {
         if !(self.is_own && input.is_wanted() && is_alike && walk.gains_by_overwriting()) {
             return Ok((Input::new(self)?, Output::gradient_of(input)?));
         }
-        let mut taken = T::to_cpu_storage_owned(Vec::new());
-        in_place(self, |storage| {
-            std::mem::swap(storage.on_cpu(), &mut taken);
-            Ok(())
-        })?;
-        Ok((Input::under_first_output(), Output::over(taken, input.elem_count())))
+        Ok((Input::under_first_output(), output_over::<T>(self)?))
     }
 }
 

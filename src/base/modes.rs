@@ -93,7 +93,7 @@ pub fn mode() -> Mode {
 }
 
 /// Lets the products in `work` round their f32 operands, for speed: those of `Linear`, the convolutions,
-/// `sdpa` and `forward_linear`.
+/// `sdpa` and `forward_linear`, and those of a recurrent layer, except for its steps on the CPU.
 ///
 /// Sums stay in f32 and tensors keep their dtype, so any f32 model runs under it unedited. Hardware that
 /// would gain nothing ignores it, and so do products too small to gain, f64, and Candle's own `matmul`.

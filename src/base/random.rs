@@ -5,24 +5,27 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::{BitAnd, BitXor, Mul, Shl, Shr};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use candle_core::Device;
+use candle_core::{Device, Result};
 
 use super::modes::STREAM;
 
 /// A place in a random stream. Save both numbers with a checkpoint, and
-/// [restore](set_rng_state) them to go on with the same dropout masks, in any later release.
+/// [restore](set_rng_state) them to go on with the same dropout masks and random tensors, in any later release.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct RngState {
     /// What the stream was seeded with.
     pub seed: u64,
-    /// How many masks have been drawn since.
+    /// How many masks and tensors have been drawn since.
     pub draws: u64,
 }
 
-/// Seeds this thread's random stream, from which [`Dropout`](crate::Dropout) draws its masks.
+/// Seeds this thread's random stream. It serves the initial values of the crate's layers, the masks of
+/// [`Dropout`](crate::Dropout), and [`rand`](crate::rand), [`randn`](crate::randn), [`randperm`](crate::randperm)
+/// and [`multinomial`](crate::multinomial).
 ///
-/// One seed gives the same masks on every device and with any number of threads. It does not reach
-/// Candle's own generator, which serves `Tensor::rand` and the initial values of layers.
+/// One seed gives the same values on every device and with any number of threads. It does not reach
+/// Candle's own generator, which serves `Tensor::rand` and `Tensor::randn`. For parameters of your own, see
+/// [`seeded`](crate::seeded).
 ///
 /// On a rayon worker, a task that runs while one of Candle's own ops waits uses the same stream. For
 /// masks that repeat, give each model a thread of its own.
@@ -66,6 +69,22 @@ pub(crate) fn stream_for(device: &Device) -> RngState {
     });
     set_rng_state(state);
     state
+}
+
+/// This thread's stream, if it has been seeded or used.
+pub(crate) fn started_stream() -> Option<RngState> {
+    STREAM.get()
+}
+
+/// Gives `work` the stream's next draw, and moves the stream on if that succeeds.
+pub(crate) fn with_next_draw<T>(
+    device: &Device,
+    work: impl FnOnce(RngState) -> Result<T>,
+) -> Result<T> {
+    let draw = stream_for(device);
+    let drawn = work(draw)?;
+    set_rng_state(draw.next());
+    Ok(drawn)
 }
 
 impl RngState {

@@ -13,17 +13,20 @@ mod simd;
 mod walk;
 
 pub(crate) use buffer::{
-    Bytes, Elementwise, GROUP, Input, Output, Reader, Scratch, Values, WORTH_ASKING, Writer,
-    allocate, copy_of, filled, gradient_from, keep_freed_memory, modify, require_room,
-    storage_from, to_cache_line, values, wide,
+    Bytes, Elementwise, GROUP, Input, Output, Reader, Scattered, Scratch, Strided, Values,
+    WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from, keep_freed_memory, modify,
+    require_room, storage_from, to_cache_line, values, wide,
 };
 pub(crate) use long_sum::LongSum;
 #[cfg(test)]
 pub(crate) use matmul::AS_IF_WITH_BF16;
 pub(crate) use matmul::{
-    Factor, Matrix, PRODUCTS_PER_ELEMENT, Pairs, Patches, Product, RUN, Rows, Sheets,
+    Factor, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches, Product, RUN, Rows, Sheets,
 };
-pub(crate) use simd::{Mask, Real, Simd, Stored, Vector, vectorized, with_stored};
+pub(crate) use simd::intrinsics::prefetch;
+pub(crate) use simd::{
+    Abreast, Mask, Real, Simd, Stored, Vector, converts_in_registers, vectorized, with_stored,
+};
 pub(crate) use walk::sweep::{self, finish, map, stage, sum, update};
 pub(crate) use walk::{Strip, Walk, add_partials};
 

@@ -51,7 +51,7 @@ impl Gpu {
         &self,
         kernel: Kernel,
         form: &str,
-        Grid { blocks, threads, shared_bytes }: Grid,
+        grid: Grid,
         geometry: &[usize],
         args: Args,
     ) -> Result<()> {
@@ -59,7 +59,30 @@ impl Gpu {
         let fields: Vec<Field> = geometry.chain(args.fields.iter().copied()).collect();
         kernel.module.check(&kernel.entry(form), &fields)?;
         self.stream.context().bind_to_thread().w()?;
-        let function = self.function(kernel, form)?;
+        self.start(&self.function(kernel, form)?, grid, fields, args)
+    }
+
+    /// Launches the `entry` of PTX that was written at run time, together with the list of its `args`.
+    pub fn launch_text(
+        &self,
+        [entry, module, ptx]: [&str; 3],
+        grid: Grid,
+        args: Args,
+    ) -> Result<()> {
+        self.stream.context().bind_to_thread().w()?;
+        let function =
+            self.device.get_or_load_custom_func(entry, module, ptx)?.into_cuda_function();
+        self.start(&function, grid, args.fields.clone(), args)
+    }
+
+    fn start(
+        &self,
+        function: &CudaFunction,
+        grid: Grid,
+        fields: Vec<Field>,
+        _borrows: Args,
+    ) -> Result<()> {
+        let Grid { blocks, threads, shared_bytes } = grid;
         if shared_bytes > 0 {
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             function.set_attribute(limit, shared_bytes as i32).w()?;
@@ -70,7 +93,7 @@ impl Gpu {
         let [buffer, size, end] = [1, 2, 0].map(std::ptr::without_provenance_mut::<c_void>);
         let mut extra = [buffer, words.as_mut_ptr().cast(), size, (&raw mut bytes).cast(), end];
         // SAFETY: the words are the kernel's fields, each of its type. The op has checked the sizes of
-        // the arrays, and `args` borrows them until after the launch.
+        // the arrays, and the `Args` borrow them until after the launch.
         #[rustfmt::skip]
         let status = unsafe {
             sys::cuLaunchKernel(

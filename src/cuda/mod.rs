@@ -55,4 +55,8 @@ impl Gpu {
             stream.context().attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT).w()? as usize;
         Ok(Self { device: device.clone(), stream, multiprocessors })
     }
+
+    pub fn multiprocessors(&self) -> usize {
+        self.multiprocessors
+    }
 }

@@ -58,7 +58,7 @@ impl Gpu {
         self.sum_fibers((partials, 0), Fibers { outer: 1, len: rows, inner: columns }, sums)
     }
 
-    fn sum_fibers(
+    pub fn sum_fibers(
         &self,
         terms: (&CudaStorage, usize),
         fibers: Fibers,

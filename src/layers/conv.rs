@@ -7,6 +7,7 @@ use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 pub use candle_nn::conv::*;
 
+use super::initial_values::seeded;
 use super::stock::wraps_stock;
 use crate::base::{Check, require};
 use crate::ops::conv::Convolution;
@@ -69,7 +70,7 @@ macro_rules! layer {
             vb: VarBuilder,
         ) -> Result<$name> {
             require_sizes(Check(stringify!($builder)), [in_channels, out_channels], kernel_size, $groups)?;
-            candle_nn::$builder(in_channels, out_channels, kernel_size, $settings, vb).map($name)
+            candle_nn::$builder(in_channels, out_channels, kernel_size, $settings, seeded(vb)).map($name)
         }
     };
 }

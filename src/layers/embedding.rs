@@ -5,6 +5,7 @@ use std::sync::Arc;
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
+use super::initial_values::seeded;
 use crate::ops::adapter::Adapter;
 use crate::ops::embedding::lookup;
 
@@ -55,5 +56,8 @@ impl Module for Embedding {
 /// Loads or creates an [`Embedding`] of `in_size` rows. Its key is `weight`, which starts as
 /// standard normal values.
 pub fn embedding(in_size: usize, out_size: usize, vb: VarBuilder) -> Result<Embedding> {
-    Ok(Embedding::new(candle_nn::embedding(in_size, out_size, vb)?.embeddings().clone(), out_size))
+    Ok(Embedding::new(
+        candle_nn::embedding(in_size, out_size, seeded(vb))?.embeddings().clone(),
+        out_size,
+    ))
 }

@@ -11,8 +11,12 @@ use super::group_norm::GroupNorm;
 use super::linear::Linear;
 use crate::base::Window;
 use crate::ops;
-use crate::ops::activation::{self, Function};
+use crate::ops::activation::{self, Function, formulas};
 pub use crate::ops::attention::Sdpa;
+pub use crate::ops::cumsum::cumsum;
+pub use crate::ops::formulas::{
+    broadcast_add, broadcast_mul, cosine_similarity, masked_mean, normalize,
+};
 use crate::ops::pooling::{self, Score};
 use crate::ops::resample;
 
@@ -95,20 +99,48 @@ pub fn swiglu(xs: &Tensor) -> Result<Tensor> {
 
 /// What `activation.forward(xs)` computes, as one op with PyTorch's gradient.
 pub fn activate(xs: &Tensor, activation: Activation) -> Result<Tensor> {
-    match Function::of(activation) {
-        Some((function, [name, _])) => activation::activate(name, function, xs, None),
-        None => swiglu(xs),
-    }
+    activated(xs, None, activation)
 }
 
 /// [`activate`]`(gate, activation) * up`, for tensors of the same shape and any activation but `Swiglu`.
 pub fn activate_mul(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
-    match Function::of(activation) {
-        Some((function, [_, name])) => activation::activate(name, function, gate, Some(up)),
-        None => {
+    activated(gate, Some(up), activation)
+}
+
+fn activated(x: &Tensor, up: Option<&Tensor>, activation: Activation) -> Result<Tensor> {
+    let by_kernel = |function, names: [&'static str; 2]| {
+        activation::activate(names[usize::from(up.is_some())], function, x, up)
+    };
+    match activation {
+        Activation::Gelu => by_kernel(Function::GeluErf, ["gelu_erf", "gelu_erf_mul"]),
+        Activation::NewGelu | Activation::GeluPytorchTanh => {
+            by_kernel(Function::GeluTanh, ["gelu", "gelu_mul"])
+        }
+        Activation::Relu => by_kernel(Function::Relu, ["relu", "relu_mul"]),
+        Activation::Silu | Activation::Swish => by_kernel(Function::Silu, ["silu", "silu_mul"]),
+        Activation::Sigmoid => by_kernel(Function::Sigmoid, ["sigmoid", "sigmoid_mul"]),
+        Activation::Relu2 => formulas::RELU2.apply(x, up, &[]),
+        Activation::Relu6 => formulas::RELU6.apply(x, up, &[]),
+        Activation::HardSigmoid => formulas::HARD_SIGMOID.apply(x, up, &[]),
+        Activation::HardSwish => formulas::HARD_SWISH.apply(x, up, &[]),
+        Activation::Mish => formulas::MISH.apply(x, up, &[]),
+        Activation::Elu(alpha) => formulas::ELU.apply(x, up, &[alpha, 1.0]),
+        Activation::LeakyRelu(slope) => formulas::LEAKY_RELU.apply(x, up, &[slope]),
+        Activation::Swiglu if up.is_none() => swiglu(x),
+        Activation::Swiglu => {
             bail!("activate_mul: activation is Swiglu, expected an elementwise one such as Silu")
         }
     }
+}
+
+/// The hyperbolic tangent. Unlike `Tensor::tanh`, it is vectorised and threaded on the CPU.
+pub fn tanh(xs: &Tensor) -> Result<Tensor> {
+    formulas::TANH.apply(xs, None, &[])
+}
+
+/// `ln(1 + exp(x))`, which does not overflow.
+pub fn softplus(xs: &Tensor) -> Result<Tensor> {
+    formulas::SOFTPLUS.apply(xs, None, &[])
 }
 
 /// `1 / (1 + exp(-x))`
@@ -133,18 +165,12 @@ pub fn leaky_relu(xs: &Tensor, negative_slope: f64) -> Result<Tensor> {
 
 /// `gamma * x` where `x` is positive, and otherwise `gamma * alpha * (exp(x) - 1)`.
 pub fn selu(xs: &Tensor, alpha: f32, gamma: f32) -> Result<Tensor> {
-    activation::activate(
-        "selu",
-        Function::Elu { alpha: alpha.into(), scale: gamma.into() },
-        xs,
-        None,
-    )
+    formulas::SELU.apply(xs, None, &[alpha.into(), gamma.into()])
 }
 
 /// [`selu`]`(gate, alpha, gamma) * up`, for tensors of the same shape.
 pub fn selu_mul(gate: &Tensor, up: &Tensor, alpha: f32, gamma: f32) -> Result<Tensor> {
-    let function = Function::Elu { alpha: alpha.into(), scale: gamma.into() };
-    activation::activate("selu_mul", function, gate, Some(up))
+    formulas::SELU.apply(gate, Some(up), &[alpha.into(), gamma.into()])
 }
 
 /// `a + b` for tensors of the same shape, such as a residual connection.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use candle_core::{Module, Result, Tensor};
 use candle_nn::VarBuilder;
 
+use super::initial_values::seeded;
 use crate::ops::adapter::Adapter;
 
 /// `x · weightᵀ + bias` as one op, over the last dimension of an input of any rank and strides.
@@ -61,6 +62,6 @@ pub fn linear_no_bias(in_dim: usize, out_dim: usize, vb: VarBuilder) -> Result<L
 /// Loads or creates a [`Linear`]. Its keys are `weight`, which starts as Kaiming normal values, and
 /// if asked for `bias`, which starts uniform within `±1 / sqrt(in_dim)`.
 pub fn linear_b(in_dim: usize, out_dim: usize, bias: bool, vb: VarBuilder) -> Result<Linear> {
-    let stock = candle_nn::linear_b(in_dim, out_dim, bias, vb)?;
+    let stock = candle_nn::linear_b(in_dim, out_dim, bias, seeded(vb))?;
     Ok(Linear::new(stock.weight().clone(), stock.bias().cloned()))
 }

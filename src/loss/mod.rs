@@ -13,16 +13,20 @@
 //! ```
 
 mod classes;
+mod contrastive;
 mod elementwise;
+mod formulas;
 mod registry;
 
 use candle_core::{Result, Tensor};
 
 pub use crate::base::Reduction;
 pub use classes::CrossEntropy;
+pub use contrastive::InBatchContrastive;
 pub use elementwise::{
     BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, Huber, Mse,
 };
+pub use formulas::{Focal, KlDiv, L1, SmoothL1};
 pub use registry::{get, names};
 
 /// A function of a prediction and its target. Any such closure is one.
@@ -55,6 +59,16 @@ pub fn binary_cross_entropy_with_logit(inp: &Tensor, target: &Tensor) -> Result<
 /// The mean of [`Huber`].
 pub fn huber(inp: &Tensor, target: &Tensor, delta: f64) -> Result<Tensor> {
     Huber::new(delta).forward(inp, target)
+}
+
+/// [`L1`] with its defaults.
+pub fn l1(inp: &Tensor, target: &Tensor) -> Result<Tensor> {
+    L1::new().forward(inp, target)
+}
+
+/// The mean of [`SmoothL1`].
+pub fn smooth_l1(inp: &Tensor, target: &Tensor, beta: f64) -> Result<Tensor> {
+    SmoothL1::new(beta).forward(inp, target)
 }
 
 /// The mean of `-inp[.., target]`, for log-probabilities with the classes last. As in

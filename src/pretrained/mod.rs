@@ -17,7 +17,6 @@ mod resuming;
 mod rope_scaling;
 mod saved_config;
 mod saving;
-mod seeded;
 mod source;
 mod tying;
 mod weights;

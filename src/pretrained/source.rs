@@ -11,8 +11,7 @@ use candle_nn::VarBuilder;
 
 use super::{Weights, lora};
 use crate::base::lock;
-
-const QUESTION: &str = "\0source";
+use crate::layers::initial_values::SOURCE_QUESTION as QUESTION;
 
 #[derive(Clone)]
 pub(super) enum Source {

@@ -5,6 +5,7 @@ use std::cell::Cell;
 use candle_core::{CpuStorage, InplaceOp1, Layout, Result, Tensor};
 
 use crate::base::{Check, require};
+use crate::cpu::{Output, Stored};
 
 pub(crate) enum StorageMut<'a> {
     Cpu(&'a mut CpuStorage),
@@ -36,6 +37,17 @@ pub(crate) fn in_place(
         "the tensor is a view, expected a whole storage"
     );
     tensor.inplace_op1(&Change(Cell::new(Some(change))))
+}
+
+/// An output that takes over the storage of a CPU tensor of type `T`, to which nothing else refers.
+/// Afterwards only the tensor's shape and dtype may be used.
+pub(crate) fn output_over<T: Stored>(tensor: &Tensor) -> Result<Output> {
+    let mut taken = T::to_cpu_storage_owned(Vec::new());
+    in_place(tensor, |storage| {
+        std::mem::swap(storage.on_cpu(), &mut taken);
+        Ok(())
+    })?;
+    Ok(Output::over(taken, tensor.elem_count()))
 }
 
 struct Change<F>(Cell<Option<F>>);

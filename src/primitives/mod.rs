@@ -13,8 +13,7 @@ mod tensors;
 pub(crate) mod update;
 
 pub(crate) use fingerprint::{fingerprint, require_same};
-use in_place::StorageMut;
-pub(crate) use in_place::in_place;
+pub(crate) use in_place::{StorageMut, in_place, output_over};
 #[cfg(feature = "cuda")]
 pub(crate) use indices::cuda::sort_by_index;
 pub(crate) use indices::{Indices, SKIPPED};

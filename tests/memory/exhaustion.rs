@@ -43,6 +43,9 @@ fn awkward_rows() -> Vec<Row> {
             dropout(&dims, 0.5),
             add(&dims),
             prelu(&dims, &[width]),
+            formula("layer_norm", [1, height, width]),
+            cumsum(&dims, 0),
+            cumsum(&dims, 1),
             nll(&dims, false),
             resize(RESIZINGS[2], [1, 1, height, width], (height + 1, width - 1)),
             conv(&[1, 1, height, width], 1, Conv::new(2, 1, 0)),
@@ -54,6 +57,7 @@ fn awkward_rows() -> Vec<Row> {
     rows.extend([
         conv(&[1, LONG / 4, 2], 1, Conv::new(2, 1, 0)),
         conv(&[1, 1, 1], 1, Conv::new(LONG / 64, LONG / 64, 0).transposed(0)),
+        rnn([LONG / 256, 4, 2], 16, Rnn { has_lengths: true, ..Rnn::default() }),
         softmax(&[LONG / 8, 20], 0, false),
         sdpa([1, 1, 2, 1], [1, LONG, 1], Attention { capped: true, ..Attention::default() }),
         sdpa(

@@ -20,6 +20,20 @@ fn slicing(steps: usize) -> Result<()> {
     backward(&(0..steps).try_fold(start, step)?).map(drop)
 }
 
+/// Candle's own backward through every state of an LSTM.
+fn stepping(steps: usize) -> Result<()> {
+    use candle_fused::{RNN, VarBuilder, VarMap, lstm};
+
+    let layer = lstm(
+        4,
+        32,
+        Default::default(),
+        VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu),
+    )?;
+    let states = layer.seq(&*random(&[2, steps, 4])?)?;
+    layer.states_to_tensor(&states)?.sqr()?.mean_all()?.backward().map(drop)
+}
+
 /// The same with one row of a half table.
 fn looking_up(steps: usize) -> Result<()> {
     let table = Var::zeros((steps, 64), DType::BF16, &Device::Cpu)?;
@@ -51,7 +65,7 @@ fn masking(steps: usize) -> Result<()> {
 }
 
 fn loops_allocate_in_proportion_to_their_steps() -> Result<()> {
-    for (which, run) in [slicing, looking_up, sampling, masking].into_iter().enumerate() {
+    for (which, run) in [slicing, looking_up, sampling, masking, stepping].into_iter().enumerate() {
         // A run of one step frees any history that was kept, and lets Candle's product make its buffer.
         let in_all = |steps| run(1).and_then(|()| all_bytes(|| run(steps)));
         let peak = |steps| run(1).and_then(|()| Ok(bytes(|| run(steps))?.0));

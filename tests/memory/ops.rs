@@ -3,7 +3,10 @@
 use candle_core::{DType, Device, Result, Tensor};
 use candle_fused::loss::CrossEntropy;
 use candle_fused::pretrained::{Lora, LoraConfig};
-use candle_fused::{Convolution, Embedding, Linear, VarBuilder, Window, backward, checkpoint, ops};
+use candle_fused::{
+    Convolution, Embedding, Linear, Recurrent, VarBuilder, VarMap, Window, backward, checkpoint,
+    fuse, ops,
+};
 
 use crate::allocator::bytes;
 use crate::random;
@@ -19,6 +22,8 @@ pub const CHECKS: &[crate::Check] = &[
     checkpointing,
     handing_over,
     tied_table,
+    formula,
+    recurrence,
 ];
 
 fn forward_linear() -> Result<()> {
@@ -127,5 +132,38 @@ fn tied_table() -> Result<()> {
     );
     let (peak, _) = bytes(|| backward(&ids.apply(&lookup)?.apply(&head)?))?;
     assert!(peak < 3 * 4 * table.elem_count() / 2, "{peak} bytes");
+    Ok(())
+}
+
+/// Forward makes only its output, and backward overwrites the gradient of that. An input that it does not read is freed.
+fn formula() -> Result<()> {
+    let (x, w) = (random(&[2000, 500])?, random(&[500])?);
+    let op = fuse(|[x, w]| ((x - x.row_mean()).sin() * w).tanh().exp() + w)?;
+    let size = 4 * x.elem_count();
+    let (forward, _) = bytes(|| op.apply([&x, &w]))?;
+    let (both, _) = bytes(|| backward(&op.apply([&x, &w])?))?;
+    assert!(forward < size * 11 / 10 && both < size * 22 / 10, "{forward} and {both} bytes");
+    let (_, held) = bytes(|| ops::broadcast_add(&ops::tanh(&ops::broadcast_add(&x, &w)?)?, &w))?;
+    assert!(held < size * 21 / 10, "{held} bytes");
+    // A long row is not kept for each of many steps.
+    let deep = fuse(|[x]| {
+        let h = (0..40).fold(x, |h, _| h.tanh() + x);
+        h / h.sqr().row_sum().sqrt()
+    })?;
+    let (peak, _) = bytes(|| backward(&deep.apply([&x.flatten_all()?])?))?;
+    assert!(peak < 4 * size, "{peak} bytes");
+    Ok(())
+}
+
+/// For each unit and step, an LSTM has four gates and two states, and then the output with two copies of its gradient.
+fn recurrence() -> Result<()> {
+    let vb = VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu);
+    let layer = candle_fused::lstm(4, 64, Default::default(), vb)?;
+    let peak = |steps| {
+        let x = random(&[16, steps, 4])?;
+        bytes(|| backward(&layer.run(&x, None, None)?.0)).map(|(peak, _)| peak)
+    };
+    let (short, long) = (peak(256)?, peak(1280)?);
+    assert!(long - short < 10 * 4 * 64 * 16 * 1024, "{short} and {long} bytes");
     Ok(())
 }

@@ -274,12 +274,20 @@ fn layer_norm_loads_gamma_and_beta() -> Result<()> {
 fn losses_are_found_by_name_in_any_case() -> Result<()> {
     let (p, t) = (tensor(&[0.25, 0.75], (1, 2), F32), tensor(&[0.0, 1.0], (1, 2), F32));
     let softplus = |x: f64| x.exp().ln_1p();
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     let expected = [
         0.0625,
         -0.75f64.ln(),
         -0.75f64.ln(),
         (softplus(0.25) + softplus(-0.75)) / 2.0,
         softplus(-0.5),
+        0.25,
+        0.03125,
+        -0.375,
+        (0.75 * sigmoid(0.25).powi(2) * softplus(0.25)
+            + 0.25 * sigmoid(-0.75).powi(2) * softplus(-0.75))
+            / 2.0,
+        0.0,
     ];
     let by_name = |name: &str| {
         values(&candle_fused::loss::get(&name.to_uppercase()).unwrap().forward(&p, &t).unwrap())

@@ -169,8 +169,18 @@ fn an_empty_batch_gives_empty_outputs_and_zero_gradients() {
         )?;
         let output = (row.call)(&leaves)?;
         if full.rank() == 0 {
-            let is_elementwise_mean = ["mse", "huber", "binary_cross_entropy", "bce_with_logits"]
-                .contains(&row.op.as_str());
+            let elementwise = [
+                "mse",
+                "huber",
+                "binary_cross_entropy",
+                "bce_with_logits",
+                "l1",
+                "smooth_l1",
+                "kl_div",
+                "focal",
+            ];
+            let is_elementwise_mean = !row.op.ends_with("sum")
+                && elementwise.contains(&row.op.split(',').next().unwrap_or_default());
             let value = output.to_scalar::<f32>()?;
             ensure!(
                 if is_elementwise_mean { value.is_nan() } else { value == 0.0 },
@@ -367,6 +377,10 @@ fn a_wrong_dtype_or_a_tracked_constant_is_an_error() {
         for (at, input) in row.inputs.iter().enumerate() {
             let mut tensors = row.tensors(DType::F32, &device())?;
             tensors[at] = match input.role {
+                // This mask may be of any dtype too.
+                Role::Index if row.op.starts_with("masked_mean") => {
+                    variable(&tensors[at].to_dtype(DType::F32)?)?
+                }
                 Role::Constant => variable(&tensors[at])?,
                 Role::Index => tensors[at].to_dtype(DType::F32)?,
                 _ if at == 0 => tensors[at].to_dtype(DType::I64)?,

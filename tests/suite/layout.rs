@@ -5,11 +5,12 @@
 use std::path::{Path, PathBuf};
 
 /// Each line may use those before it, and so may the parts of `cpu`.
-const FOLDERS: [&[&str]; 7] = [
+const FOLDERS: [&[&str]; 8] = [
     &["base"],
     &["cpu", "cuda"],
     &["primitives"],
     &["autograd", "distributed"],
+    &["fuse"],
     &["ops"],
     &["layers", "loss", "optim", "gradcheck", "hooks"],
     &["pretrained"],

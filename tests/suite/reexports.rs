@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::DType::{F32, F64};
 use candle_core::{Device, Module, Tensor};
 use candle_fused::gradcheck::GradCheck;
-use candle_fused::{Activation, RNN, VarBuilder, attention, kv_cache, ops, rotary_emb, sampling};
+use candle_fused::{Activation, attention, kv_cache, ops, rotary_emb, sampling};
 
 use crate::table::{Values, variable};
 
@@ -21,24 +21,6 @@ fn inputs(shapes: &[&[usize]]) -> Vec<Tensor> {
 fn assert_right(shapes: &[&[usize]], function: Function) {
     let report = GradCheck::new().run(function, &inputs(shapes)).unwrap();
     assert!(report.passed(), "{report}");
-}
-
-/// The weights of a recurrent layer, which follow its input.
-fn weights(xs: &[Tensor]) -> VarBuilder<'static> {
-    let names = ["weight_ih_l0", "weight_hh_l0", "bias_ih_l0", "bias_hh_l0"].map(String::from);
-    VarBuilder::from_tensors(names.into_iter().zip(xs[1..].to_vec()).collect(), F64, &Device::Cpu)
-}
-
-#[test]
-fn the_recurrent_layers_are_right() {
-    assert_right(&[&[2, 4, 3], &[8, 3], &[8, 2], &[8], &[8]], &|xs| {
-        let layer = candle_fused::lstm(3, 2, Default::default(), weights(xs))?;
-        layer.states_to_tensor(&layer.seq(&xs[0])?)
-    });
-    assert_right(&[&[2, 4, 3], &[6, 3], &[6, 2], &[6], &[6]], &|xs| {
-        let layer = candle_fused::gru(3, 2, Default::default(), weights(xs))?;
-        layer.states_to_tensor(&layer.seq(&xs[0])?)
-    });
 }
 
 #[test]

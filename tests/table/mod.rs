@@ -71,6 +71,8 @@ pub struct Row {
     pub stock: Option<Call>,
     /// Stock Candle's differentiable form, if `stock` is not.
     pub slow: Option<Call>,
+    /// For a formula, the crate's hand-written op that computes the same.
+    pub by_hand: Option<Call>,
     /// Whether the op multiplies matrices, whose last bits depend on their strides.
     pub multiplies: bool,
     /// Whether the gradient is meant to equal finite differences. Ties and kinks have none.
@@ -91,6 +93,7 @@ impl Row {
             call: Box::new(call),
             stock: None,
             slow: None,
+            by_hand: None,
             multiplies: false,
             has_slopes: true,
         }
@@ -102,6 +105,13 @@ impl Row {
 
     pub fn slow(self, call: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static) -> Self {
         Self { slow: Some(Box::new(call)), ..self }
+    }
+
+    pub fn beside(
+        self,
+        call: impl Fn(&[Tensor]) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> Self {
+        Self { by_hand: Some(Box::new(call)), ..self }
     }
 
     /// The same call with other values in its first input.

@@ -73,7 +73,7 @@ pub fn random_row(random: &mut Random) -> Row {
         smoothed: random.flip(),
         weighted: random.flip(),
     };
-    match random.below(33) {
+    match random.below(39) {
         0 => layer_norm(&dims, 1 + dim, random.flip()),
         1 => rms_norm(&dims, 1 + dim),
         2 => group_norm(&dims, 1 + random.below(3)),
@@ -135,6 +135,21 @@ pub fn random_row(random: &mut Random) -> Row {
         23 => resize(random.pick(&RESIZINGS), random.images(), (random.below(12), random.size())),
         24 => nearest1d(random.dims(3).try_into().unwrap(), random.size()),
         25..=29 => random_conv(random),
+        30 => formula(random.pick(&FORMULAS), random.dims(3).try_into().unwrap()),
+        31 => [l1, smooth_l1, kl_div, focal][random.below(4)](&dims[dim..], reduction),
+        32 => [normalize, masked_mean, cumsum][random.below(3)](&dims, dim),
+        33 => random.pick(&[broadcast_add, broadcast_mul])(&dims, &random.within(&dims)),
+        34 => cosine_similarity(&dims, &random.within(&dims), dim),
+        35 => {
+            let [is_gru, has_lengths, is_bidirectional, has_state] =
+                [(); 4].map(|()| random.flip());
+            let dims = [1 + random.below(9), 1 + random.below(4), 1 + random.below(5)];
+            rnn(
+                dims,
+                random.size().min(17),
+                Rnn { is_gru, has_lengths, is_bidirectional, has_state },
+            )
+        }
         _ => pool(random.pick(&POOLS), random.images(), random.window(), random.flip()),
     }
 }

@@ -25,6 +25,8 @@ pub fn rows() -> Vec<Row> {
         convolutions(),
         products(),
         glue(),
+        formulas(),
+        recurrences(),
     ]
     .into_iter()
     .flatten()
@@ -366,6 +368,79 @@ fn glue() -> Vec<Row> {
     ];
     for (dims, share) in [(&[3, 10][..], 0.5), (&[101, 1024], 0.1), (&[7, 303], 0.9)] {
         rows.extend([add(dims), dropout(dims, share)]);
+    }
+    rows
+}
+
+fn formulas() -> Vec<Row> {
+    let mut rows = Vec::new();
+    for name in FORMULAS {
+        rows.extend([[2, 3, 5], [3, 35, 1001]].map(|dims| formula(name, dims)));
+    }
+    // Rows that are short, that are whole tiles and packs, and that are too long for registers.
+    for name in
+        ["DyT", "norm with a scale for each sample", "position bias", "Snake for each channel"]
+    {
+        rows.extend([[9, 300, 24], [2, 50, 1024], [2, 6, 8200]].map(|dims| formula(name, dims)));
+    }
+    for dims in [&[3, 10][..], &[101, 1024]] {
+        rows.extend([
+            tanh(dims),
+            softplus(dims),
+            normalize(dims, 1),
+            cosine_similarity(dims, dims, 1),
+        ]);
+        for reduction in REDUCTIONS {
+            rows.extend([l1, smooth_l1, kl_div, focal].map(|loss| loss(dims, reduction)));
+        }
+        rows.extend([kl_div_of_logarithms(dims), unweighted_focal(dims, Mean)]);
+    }
+    rows.extend([
+        tanh(&[2, 10]).on("kinks", Values::Kinks),
+        softplus(&[2, 10]).on("kinks", Values::Kinks),
+        normalize(&[2, 5, 3], 1),
+        normalize(&[3, 40, 9, 31], 1),
+        cosine_similarity(&[2, 4, 3], &[2, 4, 1], 1),
+        masked_mean(&[3, 4, 5], 1),
+        masked_mean(&[4, 6], 1),
+        masked_mean(&[3, 300, 136], 1),
+        masked_mean(&[5, 9001], 1),
+        broadcast_add(&[2, 3, 4], &[3, 1]),
+        broadcast_add(&[7, 30, 500], &[30, 500]),
+        broadcast_mul(&[2, 3, 4], &[4]),
+        broadcast_mul(&[5, 30, 28, 28], &[30, 1, 1]),
+        contrastive([4, 5], 0, false),
+        contrastive([3, 6], 2, true),
+        contrastive([70, 48], 70, true),
+    ]);
+    let scans: [(&[usize], usize); 6] = [
+        (&[3, 7], 1),
+        (&[2, 5, 3], 1),
+        (&[101, 1001], 1),
+        (&[2, 700, 150], 1),
+        (&[2, 5000, 3], 1),
+        (&[900, 4, 40], 1),
+    ];
+    rows.extend(scans.map(|(dims, dim)| cumsum(dims, dim)));
+    rows
+}
+
+fn recurrences() -> Vec<Row> {
+    let mut rows = Vec::new();
+    for is_gru in [false, true] {
+        let plain = Rnn { is_gru, ..Rnn::default() };
+        rows.extend([
+            rnn([3, 4, 3], 4, plain),
+            rnn([4, 5, 2], 4, Rnn { has_lengths: true, has_state: true, ..plain }),
+            rnn(
+                [3, 4, 2],
+                2,
+                Rnn { has_lengths: true, has_state: true, is_bidirectional: true, ..plain },
+            ),
+            // Several threads, chunks of steps and ragged panels; then sums that are split.
+            rnn([37, 60, 9], 21, Rnn { has_lengths: true, has_state: true, ..plain }),
+            rnn([7, 3, 12], 272, plain),
+        ]);
     }
     rows
 }

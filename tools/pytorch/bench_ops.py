@@ -35,6 +35,8 @@ FORGETS_INPUTS = (
     "adaptive",
     "upsample",
     "nll",
+    "cumsum",
+    "masked_mean",
 )
 Timer = Callable[[], float]
 # By allocator and size. Everything else has one round.
@@ -119,6 +121,8 @@ def measure(options: argparse.Namespace) -> None:
                 if case["size"] == "models" and dtype == "bf16" and device == "cpu":
                     continue
                 compiles = case["size"] in options.compile and options.measure == "keep"
+                # torch.compile does not trace recurrent layers.
+                compiles &= case["op"] not in ("lstm", "gru")
                 passes = pytorch_passes(case, dtype, device, compiles)
                 rounds: list[dict[str, float]] = []
                 for _ in range(options.rounds or ROUNDS.get((options.measure, case["size"]), 1)):

@@ -20,6 +20,11 @@ COMPOSED = (
     "categorical",
     "closest",
     "min_channel",
+    "fuse",
+    "focal",
+    "masked_mean",
+    "normalize",
+    "cosine",
 )
 HEADER = """\
 | op | call, ms | × eager | × compiled | plain × eager | kernel × eager | × stock | forward × stock | of copy |
@@ -27,6 +32,11 @@ HEADER = """\
 
 MODEL_HEADER = """\
 | model | backward, ms | × eager | forward and backward, ms | × eager |
+|---|--:|--:|--:|--:|"""
+
+
+FORMULA_HEADER = """\
+| formula | call, ms | × eager | × compiled | time over the hand-written op's |
 |---|--:|--:|--:|--:|"""
 
 
@@ -49,6 +59,21 @@ def _model_line(result: Result) -> str:
     for theirs, ours in [("eager_alone", "backward_alone"), ("eager", "backward")]:
         cells += [_milliseconds(result, ours), f"{ratio(result, theirs, ours):.2f}"]
     return f"| {' | '.join(cells)} |"
+
+
+def _formula_table(results: list[Result]) -> str:
+    lines = [FORMULA_HEADER]
+    for result in results:
+        ratios = [ratio(result, "eager"), ratio(result, "compiled"), 1 / ratio(result, "by_hand")]
+        cells = ["" if math.isnan(value) else f"{value:.2f}" for value in ratios]
+        lines.append(f"| {' | '.join([result['op'], _milliseconds(result, 'backward'), *cells])} |")
+    eager, compiled = (
+        statistics.geometric_mean(ratio(row, theirs) for row in results) for theirs in ("eager", "compiled")
+    )
+    lines.append(
+        f"| geometric mean | | {eager:.2f} | {'' if math.isnan(compiled) else f'{compiled:.2f}'} | |"
+    )
+    return "\n".join(lines)
 
 
 def _line(result: Result) -> str:
@@ -75,7 +100,11 @@ def tables(results: list[Result]) -> str:
         if rows[0]["size"] == "models":
             parts.append("\n".join([MODEL_HEADER, *map(_model_line, rows)]))
             continue
-        parts.append("\n".join([HEADER, *map(_line, rows)]))
+        formulas = [row for row in rows if row["op"].startswith("fuse")]
+        if others := [row for row in rows if row not in formulas]:
+            parts.append("\n".join([HEADER, *map(_line, others)]))
+        if formulas:
+            parts.append(_formula_table(formulas))
         native = [row for row in rows if not row["multiplies"] and not row["op"].startswith(COMPOSED + GLUE)]
         if native:
             call, plain, kernel = (

@@ -1,11 +1,13 @@
 """The names that the PyTorch expressions of the op table may use."""
 
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 Pair = tuple[int, int]
 DTYPES = {"f64": torch.float64, "f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -145,6 +147,53 @@ def min_channel_energy_conv2d(x: Tensor, *window: Any) -> Tensor:
 
 def _widened(x: Tensor) -> Tensor:
     return x.detach().to(torch.promote_types(x.dtype, torch.float32))
+
+
+def masked_mean(x: Tensor, mask: Tensor, dim: int) -> Tensor:
+    kept = (mask != 0).reshape(mask.shape + (1,) * (x.dim() - mask.dim()))
+    return torch.where(kept, x, 0).sum(dim) / kept.sum(dim).clamp_min(1)
+
+
+def focal(logits: Tensor, t: Tensor, alpha: float | None, gamma: float, reduction: str) -> Tensor:
+    right = logits.sigmoid() * t + (1 - logits.sigmoid()) * (1 - t)
+    terms = F.binary_cross_entropy_with_logits(logits, t, reduction="none") * (1 - right) ** gamma
+    if alpha is not None:
+        terms = terms * (alpha * t + (1 - alpha) * (1 - t))
+    return terms if reduction == "none" else terms.sum() if reduction == "sum" else terms.mean()
+
+
+def contrastive(anchors: Tensor, candidates: Tensor, scale: float, is_symmetric: bool) -> Tensor:
+    scores, own = F.normalize(anchors) @ F.normalize(candidates).T * scale, torch.arange(len(anchors))
+    loss = F.cross_entropy(scores, own)
+    return (loss + F.cross_entropy(scores[:, : len(anchors)].T, own)) / 2 if is_symmetric else loss
+
+
+@functools.cache
+def _recurrent_layer(is_gru: bool, features: int, hidden: int, is_bidirectional: bool) -> torch.nn.RNNBase:
+    kind = torch.nn.GRU if is_gru else torch.nn.LSTM
+    return kind(features, hidden, batch_first=True, bidirectional=is_bidirectional)
+
+
+def rnn(
+    x: Tensor, weights: list[Tensor], state: list[Tensor], has_lengths: bool, is_bidirectional: bool
+) -> Tensor:
+    """The outputs of PyTorch's layer, and given a state, its last states as further steps."""
+    (batch, time, features), (width, hidden) = x.shape, weights[1].shape
+    layer, sides = (
+        _recurrent_layer(width == 3 * hidden, features, hidden, is_bidirectional),
+        1 + is_bidirectional,
+    )
+    named = dict(zip((name for name, _ in layer.named_parameters()), weights * sides))
+    initial = tuple(part.expand(sides, -1, -1).contiguous() for part in state)
+    lengths = torch.tensor([(3 * at + 2) % time + 1 for at in range(batch)])
+    given = pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False) if has_lengths else x
+    y, last = torch.func.functional_call(
+        layer, named, (given, initial[0] if len(initial) == 1 else initial or None), tie_weights=False
+    )
+    if has_lengths:
+        y = pad_packed_sequence(y, batch_first=True, total_length=time)[0]
+    parts = last if isinstance(last, tuple) else (last,)
+    return torch.cat([y, *(part.transpose(0, 1).reshape(batch, 1, -1) for part in parts)], 1) if state else y
 
 
 def tanh_mlp(x: Tensor, *weights: Tensor) -> Tensor:

@@ -82,7 +82,11 @@ impl Dinov2Model {
         let (config, embeddings) = (&config.0, vb.pp("embeddings"));
         let (width, side) = (config.hidden_size, config.patch_size);
         let tokens = |count, name| {
-            embeddings.get_with_hints((1, count, width), name, normal(config.initializer_range))
+            candle_nn::seeded(embeddings.clone()).get_with_hints(
+                (1, count, width),
+                name,
+                normal(config.initializer_range),
+            )
         };
         let strided = Conv2dConfig { stride: side, ..Default::default() };
         let layer = |index| Layer::new(config, vb.pp("encoder.layer").pp(index));

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_fused::pretrained::{Architecture, tied_weight};
-use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad};
+use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad, seeded};
 pub use config::Config;
 use family::Family;
 use head::Head;
@@ -70,7 +70,11 @@ impl CausalLm {
         let table = embedding.embeddings();
         let head = match config.is_tied {
             true => tied_weight(table, &vb, head)?,
-            false => vb.get_with_hints(table.shape(), head, init::DEFAULT_KAIMING_NORMAL)?,
+            false => seeded(vb.clone()).get_with_hints(
+                table.shape(),
+                head,
+                init::DEFAULT_KAIMING_NORMAL,
+            )?,
         };
         Ok(Self {
             config: config.clone(),

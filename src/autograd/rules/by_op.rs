@@ -6,7 +6,8 @@ use super::rule::{Rule, edge, joint_edge, kept};
 use crate::autograd::gradient::{Gradient, Gradients, suits_kernels};
 use crate::autograd::pass;
 use crate::autograd::upstream::Upstream;
-use crate::base::{Moment, Window};
+use crate::base::{Check, Moment, Window};
+use crate::fuse::{Builtin, Expr};
 use crate::ops::activation::{self, Function};
 use crate::ops::conv::Convolution;
 use crate::ops::pooling::{self, Score};
@@ -26,7 +27,12 @@ pub(super) fn silu(x: &Tensor) -> Rule {
 }
 
 pub(super) fn elu(x: &Tensor, alpha: f64) -> Rule {
-    activation("elu", Function::Elu { alpha, scale: 1.0 }, x)
+    static GRADIENT: Builtin<2> =
+        Builtin::new(|[g, x]| g * x.gt(0.0).select(1.0, x.exp() * Expr::setting(0)));
+    let back = edge(x, [x], move |g, [x]| {
+        GRADIENT.apply(Check("elu"), [&g.into_tensor()?, x], &[alpha]).map(Gradient::fresh)
+    });
+    Rule::new("elu", [back])
 }
 
 fn activation(name: &'static str, function: Function, x: &Tensor) -> Rule {
@@ -124,7 +130,7 @@ fn replay(
     };
     let stand_ins = inputs.iter().zip(wanted).map(stand_in).collect::<Result<Vec<_>>>()?;
     let floor = Moment::now();
-    pass::between(&f(&stand_ins)?, g, floor, stand_ins.iter().map(Moment::of))
+    pass::between(vec![(f(&stand_ins)?, g)], floor, stand_ins.iter().map(Moment::of))
 }
 
 /// Whether two results differ by no more than rounding, wherever both are finite.

@@ -5,7 +5,7 @@ use candle_core::{Result, Tensor};
 use super::rule::{Rule, edge};
 use crate::autograd::gradient::{Gradient, suits_kernels};
 use crate::autograd::slice::Slice;
-use crate::base::{compute_dtype, storage_address};
+use crate::base::storage_address;
 use crate::primitives::{converted, copy_of, untracked, update, zeros};
 
 /// `g` with its values in row-major order.
@@ -18,19 +18,8 @@ pub(super) fn contiguous(g: Gradient) -> Result<Tensor> {
 
 /// Adds up `g` over the dimensions in which `dims` broadcast to its shape. Half types are added in f32.
 pub(super) fn sum_to(g: &Tensor, dims: &[usize]) -> Result<Tensor> {
-    let kept = [&vec![1; g.rank() - dims.len()], dims].concat();
-    let (mut sums, mut end) = (g.clone(), g.rank());
-    // Neighbouring dimensions are added up in one go.
-    while let Some(last) = (0..end).rfind(|&dim| kept[dim] != g.dims()[dim]) {
-        let first = (0..last).rfind(|&dim| kept[dim] != 1).map_or(0, |dim| dim + 1);
-        sums = if suits_kernels(g) && g.device().is_cpu() {
-            update::sum_over(&sums, first..last + 1)?
-        } else {
-            sums.to_dtype(compute_dtype(g.dtype()))?.sum_keepdim(Vec::from_iter(first..=last))?
-        };
-        end = first;
-    }
-    converted(&sums, g.dtype())?.reshape(dims)
+    let sums = update::sum_to(g, dims, suits_kernels(g))?;
+    converted(&sums, g.dtype())
 }
 
 pub(super) fn sum(x: &Tensor) -> Rule {

@@ -3,6 +3,7 @@
 //! An [`Output`] is split once into [`Writer`]s that cannot overlap. A writer only appends, so
 //! counting what was appended proves that the whole buffer is initialised.
 
+use std::marker::PhantomData;
 use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicUsize;
 
@@ -13,7 +14,7 @@ use half::{bf16, f16};
 use super::memory::allocate;
 use super::writer::{Region, Writer};
 use crate::base::Operand;
-use crate::cpu::simd::{Real, Stored};
+use crate::cpu::simd::{Half, Real, Stored};
 use crate::cpu::{JOB, pool};
 
 /// Evaluates `$body` with `$data` bound to the vector inside a float `CpuStorage`.
@@ -169,6 +170,20 @@ impl Output {
         writers
     }
 
+    /// For a kernel that does not write its parts in order, and vouches for them itself.
+    pub fn scattered(&mut self) -> Scattered<'_> {
+        let storage = self.storage.as_mut().expect("only gradients are discarded");
+        let base = with_floats!(storage, |data| data.as_mut_ptr().cast());
+        Scattered { base, dtype: self.dtype, len: self.len, output: PhantomData }
+    }
+
+    /// # Safety
+    /// Every value has been written through [`scattered`](Self::scattered).
+    pub unsafe fn finish_scattered(mut self) -> Storage {
+        *self.written.get_mut() = self.len;
+        self.finish()
+    }
+
     /// The storage, unless it was discarded.
     pub fn finish_optional(mut self) -> Option<Storage> {
         let mut storage = self.storage.take()?;
@@ -189,6 +204,48 @@ impl Output {
 
     pub fn finish(self) -> Storage {
         self.finish_optional().expect("only gradients are discarded")
+    }
+}
+
+/// An [`Output`] that any thread may write anywhere.
+pub(crate) struct Scattered<'a> {
+    base: *mut u8,
+    dtype: DType,
+    len: usize,
+    output: PhantomData<&'a mut Output>,
+}
+
+// SAFETY: whoever writes through it promises that no other thread has that part.
+unsafe impl Sync for Scattered<'_> {}
+
+impl Scattered<'_> {
+    /// The first of `len` values from `start` on, in an output of type `T`.
+    pub fn in_place<T: WithDType>(&self, start: usize, len: usize) -> *mut T {
+        assert!(T::DTYPE == self.dtype && start + len <= self.len);
+        self.base.cast::<T>().wrapping_add(start)
+    }
+
+    /// Writes `values` from `start` on, rounded if the output is of a half type.
+    ///
+    /// # Safety
+    /// No other thread uses that part.
+    pub unsafe fn write<A: Real>(&self, start: usize, values: &[A]) {
+        use std::slice::from_raw_parts_mut;
+        let len = values.len();
+        // SAFETY: the caller's promise, and `in_place` checks the bounds and the type.
+        unsafe {
+            match self.dtype {
+                DType::F16 => f16::narrow(
+                    values,
+                    from_raw_parts_mut(self.in_place::<f16>(start, len).cast(), len),
+                ),
+                DType::BF16 => bf16::narrow(
+                    values,
+                    from_raw_parts_mut(self.in_place::<bf16>(start, len).cast(), len),
+                ),
+                _ => self.in_place::<A>(start, len).copy_from_nonoverlapping(values.as_ptr(), len),
+            }
+        }
     }
 }
 

@@ -1,12 +1,13 @@
-//! Reading a tensor through its strides: all of it in parallel, or single values.
+//! Reading a tensor through its strides: all of it in parallel, a part, or single values.
 
 use std::mem::MaybeUninit;
 
 use candle_core::backend::BackendStorage;
-use candle_core::{CpuStorage, Layout, Result, Storage, StorageRef, Tensor, WithDType};
+use candle_core::{CpuStorage, Layout, Result, Storage, StorageRef, Tensor, WithDType, bail};
 
 use super::memory::{allocate, require_room};
 use crate::base::is_real;
+use crate::cpu::simd::{Half, Real};
 use crate::cpu::{JOB, pool};
 
 /// The elements that `layout` shows of `storage`, in row-major order.
@@ -78,6 +79,67 @@ impl Axes {
             place /= len;
         }
         position + place * first_stride
+    }
+}
+
+/// Reads parts of a float tensor in the compute type, with no copy of the rest.
+pub(crate) struct Strided<'a> {
+    storage: StorageRef<'a>,
+    axes: Axes,
+}
+
+impl<'a> Strided<'a> {
+    pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        let (storage, layout) = tensor.storage_and_layout();
+        if !matches!(*storage, Storage::Cpu(_)) {
+            bail!("a CPU kernel got a tensor on another device")
+        }
+        Ok(Self { storage, axes: Axes::of(layout) })
+    }
+
+    fn data(&self) -> &CpuStorage {
+        match &*self.storage {
+            Storage::Cpu(data) => data,
+            _ => unreachable!("`new` has checked the device"),
+        }
+    }
+
+    /// The values from the first on, if the tensor is contiguous and of this type.
+    pub fn in_place<A: Real>(&self) -> Option<&[A]> {
+        let is_dense =
+            matches!(self.axes.merged[..], [] | [(_, 1)]) && self.data().dtype() == A::DTYPE;
+        is_dense.then(|| A::cpu_storage_as_slice(self.data()).ok()?.get(self.axes.offset..))?
+    }
+
+    /// Fills `to` with the values from `place` on, in row-major order.
+    pub fn read<A: Real>(&self, mut place: usize, mut to: &mut [A]) {
+        fn spaced<T: WithDType, A: Real>(from: &[T], stride: usize, to: &mut [A]) {
+            let value = |at: usize| A::from_f64(from[at].to_f64());
+            match stride {
+                0 => to.fill(value(0)),
+                _ => to.iter_mut().enumerate().for_each(|(at, to)| *to = value(at * stride)),
+            }
+        }
+        let (row_len, stride) = self.axes.merged.last().copied().unwrap_or((1, 1));
+        while !to.is_empty() {
+            let in_row = if place < row_len { place } else { place % row_len };
+            let (run, later) = to.split_at_mut((row_len - in_row).min(to.len()));
+            let (first, len) = (self.axes.position(place), run.len());
+            match (self.data(), stride) {
+                (CpuStorage::F16(all), 1) => Half::widen(&all[first..][..len], run),
+                (CpuStorage::BF16(all), 1) => Half::widen(&all[first..][..len], run),
+                (CpuStorage::F16(all), _) => spaced(&all[first..], stride, run),
+                (CpuStorage::BF16(all), _) => spaced(&all[first..], stride, run),
+                (data, _) => {
+                    let all = A::cpu_storage_as_slice(data).expect("the op has checked its dtypes");
+                    match stride {
+                        1 => run.copy_from_slice(&all[first..][..len]),
+                        _ => spaced(&all[first..], stride, run),
+                    }
+                }
+            }
+            (place, to) = (place + len, later);
+        }
     }
 }
 

@@ -9,6 +9,7 @@ mod blocks;
 mod factor;
 mod library;
 mod matrix;
+mod packed;
 mod pairs;
 mod panels;
 mod patches;
@@ -19,6 +20,7 @@ mod tile;
 
 pub(crate) use factor::Factor;
 pub(crate) use matrix::Matrix;
+pub(crate) use packed::Packed;
 #[cfg(test)]
 pub(crate) use pairs::AS_IF_WITH_BF16;
 pub(crate) use pairs::Pairs;

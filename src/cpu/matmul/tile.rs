@@ -45,16 +45,16 @@ impl<A: Copy> Destination<A> {
 }
 
 /// The sums of a tile that is `VECTORS` wide.
-pub(super) struct Tile<S: Simd, A: Real, const VECTORS: usize>(
-    [[Vector<S, A>; VECTORS]; TILE_ROWS],
+pub(super) struct Tile<S: Simd, A: Real, const VECTORS: usize, const ROWS: usize = TILE_ROWS>(
+    [[Vector<S, A>; VECTORS]; ROWS],
 );
 
 #[expect(clippy::needless_range_loop, reason = "closures would not inherit the target features")]
-impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
+impl<S: Simd, A: Real, const VECTORS: usize, const ROWS: usize> Tile<S, A, VECTORS, ROWS> {
     /// Starts to fetch the lines that a tile at `destination` will write.
     #[inline(always)]
     pub fn prefetch(destination: Destination<A>) {
-        for row in 0..TILE_ROWS {
+        for row in 0..ROWS {
             for vector in 1..=VECTORS {
                 prefetch(destination.to.at(row, vector * A::LANES - 1));
             }
@@ -68,7 +68,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
         simd: S,
         dot: D,
         depth: usize,
-        (sliver, step): ([&[A]; TILE_ROWS], usize),
+        (sliver, step): ([&[A]; ROWS], usize),
         (panel, width): (&[A], usize),
     ) -> Self {
         for row in sliver {
@@ -76,7 +76,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
         }
         assert!((depth - 1) * width + VECTORS * A::LANES <= panel.len());
         let zero = Vector::splat(simd, 0.0);
-        let (mut sums, mut at) = ([[zero; VECTORS]; TILE_ROWS], 0);
+        let (mut sums, mut at) = ([[zero; VECTORS]; ROWS], 0);
         macro_rules! panel_row {
             ($at:expr) => {{
                 let mut loaded = [zero; VECTORS];
@@ -99,7 +99,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
         macro_rules! add_term {
             () => {
                 let loaded = panel_row!(at);
-                for row in 0..TILE_ROWS {
+                for row in 0..ROWS {
                     let factor = factor!(row, at);
                     for vector in 0..VECTORS {
                         sums[row][vector] = dot.add(sums[row][vector], [loaded[vector], factor]);
@@ -112,7 +112,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
             // Each product is rounded here. Adding two at a time makes up for it, by rounding the sums half as often.
             for _ in 0..depth / 2 {
                 let (first, second) = (panel_row!(at), panel_row!(at + 1));
-                for row in 0..TILE_ROWS {
+                for row in 0..ROWS {
                     let (a, b) = (factor!(row, at), factor!(row, at + 1));
                     for vector in 0..VECTORS {
                         let pair = first[vector] * a + second[vector] * b;
@@ -148,8 +148,8 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
         let simd = self.0[0][0].simd();
         // SAFETY: both loops stay within `rows` × `columns`.
         unsafe {
-            if rows >= TILE_ROWS && columns >= VECTORS * A::LANES {
-                for row in 0..TILE_ROWS {
+            if rows >= ROWS && columns >= VECTORS * A::LANES {
+                for row in 0..ROWS {
                     for vector in 0..VECTORS {
                         let (mut sum, column) = (self.0[row][vector], vector * A::LANES);
                         if let Some(addend) = addend {
@@ -163,7 +163,7 @@ impl<S: Simd, A: Real, const VECTORS: usize> Tile<S, A, VECTORS> {
             }
             // Indexing a copy lets the sums themselves stay in registers.
             let sums = std::hint::black_box(self.0);
-            for row in 0..rows.min(TILE_ROWS) {
+            for row in 0..rows.min(ROWS) {
                 for vector in 0..VECTORS {
                     let (mut sum, column) = (sums[row][vector], vector * A::LANES);
                     let count = A::LANES.min(columns - column);

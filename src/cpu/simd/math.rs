@@ -7,8 +7,8 @@ use fearless_simd::{Simd, SimdFloat};
 use super::vector::{Mask, Real, Vector, inlined};
 
 /// ln 2 in two parts. The first has so few bits that a whole multiple of it is exact.
-const LN_2_HIGH: f64 = 0.693359375;
-const LN_2_LOW: f64 = -2.121_944_400_546_905_8e-4;
+pub(super) const LN_2_HIGH: f64 = 0.693359375;
+pub(super) const LN_2_LOW: f64 = -2.121_944_400_546_905_8e-4;
 
 /// 1 / k!
 const EXP_SERIES: [f64; 14] = {
@@ -62,10 +62,15 @@ impl<S: Simd, A: Real> Vector<S, A> {
     const EXPONENT_BIAS: f64 = if A::IS_DOUBLE { 1023.0 } else { 127.0 };
     /// Adding this to a small number leaves the nearest integer in the sum's lowest bits.
     const INTEGER_SHIFT: f64 = (1u64 << Self::FRACTION_BITS) as f64;
+    /// The same, with the bias of an exponent added to that integer.
+    pub(super) const POWER_SHIFT: f64 = Self::INTEGER_SHIFT + Self::EXPONENT_BIAS;
+    /// Of (eʳ - 1) / r, for |r| ≤ ln 2 / 2.
+    pub(super) const EXP_TERMS: &'static [f64] =
+        if A::IS_DOUBLE { EXP_SERIES.split_at(1).1 } else { &EXP_FIT_F32 };
 
     inlined! {
         /// Evaluates a polynomial whose coefficients are given lowest degree first.
-        fn polynomial(self, coefficients: &[f64]) -> Self {
+        pub(super) fn polynomial(self, coefficients: &[f64]) -> Self {
             let mut degree = coefficients.len() - 1;
             let mut sum = Self::splat(self.simd(), coefficients[degree]);
             while degree > 0 {
@@ -76,18 +81,21 @@ impl<S: Simd, A: Real> Vector<S, A> {
         }
 
         /// Whether eˣ is too small to be a normal number.
-        fn exp_underflows(self) -> Mask<S, A> {
+        pub(super) fn exp_underflows(self) -> Mask<S, A> {
             self.lt(if A::IS_DOUBLE { -708.0 } else { -87.0 })
         }
 
         /// 2ⁿ, r and (eʳ - 1) / r, where x = n ln 2 + r with |r| ≤ ln 2 / 2, unless eˣ underflows.
-        fn exp_parts(self) -> [Self; 3] {
-            let shift = Self::INTEGER_SHIFT + Self::EXPONENT_BIAS;
-            let shifted = self.mul_add(LOG2_E, shift);
-            let n = shifted - shift;
+        pub(super) fn exp_parts(self) -> [Self; 3] {
+            let shifted = self.mul_add(LOG2_E, Self::POWER_SHIFT);
+            let n = shifted - Self::POWER_SHIFT;
             let r = n.mul_add(-LN_2_LOW, n.mul_add(-LN_2_HIGH, self));
-            let power = Self(SimdFloat::from_bits(shifted.0.to_bits() << Self::FRACTION_BITS));
-            [power, r, r.polynomial(if A::IS_DOUBLE { &EXP_SERIES[1..] } else { &EXP_FIT_F32 })]
+            [shifted.shifted_into_exponent(), r, r.polynomial(Self::EXP_TERMS)]
+        }
+
+        /// 2ⁿ, if this is n + `POWER_SHIFT`.
+        pub(super) fn shifted_into_exponent(self) -> Self {
+            Self(SimdFloat::from_bits(self.0.to_bits() << Self::FRACTION_BITS))
         }
 
         /// eˣ for x ≤ 0, within 2 ε. It is zero where it underflows, which keeps slow subnormals out
@@ -95,19 +103,6 @@ impl<S: Simd, A: Real> Vector<S, A> {
         pub fn exp_nonpositive(self) -> Self {
             let [power, r, series] = self.exp_parts();
             self.exp_underflows().select(0.0, series.mul_add(r, 1.0) * power)
-        }
-
-        /// eˣ - 1 for x ≤ 0, within 3 ε.
-        pub fn exp_m1_nonpositive(self) -> Self {
-            let [power, r, series] = self.exp_parts();
-            self.exp_underflows().select(-1.0, (series * r).mul_add(power, power - 1.0))
-        }
-
-        /// tanh x, within 4 ε.
-        pub fn tanh(self) -> Self {
-            let exp_m1 = (self.abs() * -2.0).exp_m1_nonpositive();
-            let ratio = exp_m1 / (exp_m1 + 2.0);
-            self.lt(0.0).select(ratio, -ratio)
         }
 
         /// The standard normal distribution function and density, each within (4 + x²) ε.
@@ -131,6 +126,12 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// ln x, given also x - 1 without the rounding that x has suffered.
         pub fn ln_near_one(self, excess: Self) -> Self {
+            let [n, rest] = self.ln_parts(excess, Self::splat(self.simd(), 0.0));
+            n.mul_add(LN_2_HIGH, rest)
+        }
+
+        /// n and the rest, where the logarithm of x, halved so many times, is n `LN_2_HIGH` + rest.
+        pub(super) fn ln_parts(self, excess: Self, halvings: Self) -> [Self; 2] {
             // x = 2ⁿ m with √½ ≤ m < √2, and ln m = 2 atanh s with s = (m - 1) / (m + 1).
             let simd = self.simd();
             let one = Self::splat(simd, 1.0).0.to_bits();
@@ -138,12 +139,12 @@ impl<S: Simd, A: Real> Vector<S, A> {
             let exponent = (self.0.to_bits() - root_half + one) >> Self::FRACTION_BITS;
             let m = self.0.to_bits() - (exponent << Self::FRACTION_BITS) + one;
             let shifted = exponent | Self::splat(simd, Self::INTEGER_SHIFT).0.to_bits();
-            let n = Self(SimdFloat::from_bits(shifted)) - (Self::INTEGER_SHIFT + Self::EXPONENT_BIAS);
+            let n = Self(SimdFloat::from_bits(shifted)) - Self::POWER_SHIFT - halvings;
             let f = n.eq(0.0).select(excess, Self(SimdFloat::from_bits(m)) - 1.0);
             let s = f / (f + 2.0);
             let series = (s * s).polynomial(&LN_SERIES[..if A::IS_DOUBLE { 11 } else { 5 }]);
             let keeps_nan = self * 0.0;
-            n.mul_add(LN_2_HIGH, s.mul_add(series, n.mul_add(LN_2_LOW, keeps_nan)))
+            [n, s.mul_add(series, n.mul_add(LN_2_LOW, keeps_nan))]
         }
 
         /// σ(x) and σ(-x), each within 3 ε: neither is found by subtracting the other from 1.
@@ -163,12 +164,12 @@ impl<S: Simd, A: Real> Vector<S, A> {
 }
 
 #[cfg(test)]
-mod tests {
+pub(super) mod tests {
     use super::*;
     use crate::cpu::simd::on_every_level;
 
     /// Asserts a relative error of at most `bound` ε over `from..=to`, and that NaN stays NaN.
-    fn assert_within<S: Simd, A: Real>(
+    pub fn assert_within<S: Simd, A: Real>(
         simd: S,
         (from, to, bound): (f64, f64, f64),
         actual: fn(Vector<S, A>) -> Vector<S, A>,
@@ -193,9 +194,6 @@ mod tests {
         let check = |range, actual, expected| assert_within::<S, A>(simd, range, actual, expected);
         let lowest = if A::IS_DOUBLE { -708.0 } else { -87.0 };
         check((lowest, 0.0, 2.0), Vector::exp_nonpositive, f64::exp);
-        for from in [-1e-9, -2.0, -800.0] {
-            check((from, 0.0, 3.0), Vector::exp_m1_nonpositive, f64::exp_m1);
-        }
         for (from, to) in [(1e-7, 1e-3), (0.25, 4.0), (1.0, 1e9)] {
             check((from, to, 3.0), Vector::ln, f64::ln);
         }
@@ -204,9 +202,6 @@ mod tests {
         check((-80.0, 80.0, 3.0), |x| x.sigmoids()[0], |x| 1.0 / (1.0 + (-x).exp()));
         check((-80.0, 80.0, 3.0), |x| x.sigmoids()[1], |x| 1.0 / (1.0 + x.exp()));
         check((-80.0, 80.0, 4.0), |x| x.softpluses()[0], |x| x.exp().ln_1p());
-        for limit in [1e-6, 1.0, 400.0] {
-            check((-limit, limit, 4.0), Vector::tanh, f64::tanh);
-        }
         for (from, to) in [(-1.0, 1.0), (-4.0, -1.0), (-12.0, -4.0), (1.0, 4.0)] {
             let bound = 4.0 + f64::max(from * from, to * to);
             check((from, to, bound), |x| x.normal()[0], |x| libm::erfc(-x * FRAC_1_SQRT_2) / 2.0);

@@ -1,5 +1,7 @@
 //! Vectors, the maths on them, and the choice of an instruction set at run time.
 
+mod abreast;
+mod functions;
 #[allow(unsafe_code)]
 pub(super) mod intrinsics;
 mod math;
@@ -7,9 +9,10 @@ mod math;
 mod stored;
 mod vector;
 
+pub(crate) use abreast::Abreast;
 pub(crate) use fearless_simd::Simd;
 pub(super) use stored::Half;
-pub(crate) use stored::{Stored, with_stored};
+pub(crate) use stored::{Stored, converts_in_registers, with_stored};
 pub(super) use vector::inlined;
 pub(crate) use vector::{Mask, Real, Vector};
 

@@ -10,7 +10,7 @@ use half::{bf16, f16};
 
 use super::intrinsics::{self, AHEAD_BYTES, f16c, prefetch};
 use super::vector::{Real, Vector, inlined};
-use super::vectorized;
+use super::{is_sse2, vectorized};
 
 /// A compute type, or bf16, which is cheap enough to convert in registers.
 pub(crate) trait Stored: WithDType {
@@ -45,12 +45,20 @@ pub(crate) trait Stored: WithDType {
     }
 }
 
+/// False for SSE2. It would gain little, and its loops for bf16 take the longest of all to compile.
+pub(crate) fn converts_in_registers() -> bool {
+    fn does<S: Simd>(_: S) -> bool {
+        !is_sse2::<S>()
+    }
+    vectorized!(|simd| does(simd))
+}
+
 /// `with_stored!(dtype, owner.call::<A, _>(..))`, or `module::call`, puts bf16 in place of `_` if
-/// that is the dtype, and `A` otherwise.
+/// that is the dtype and this CPU converts it in registers, and `A` otherwise.
 macro_rules! with_stored {
     ($dtype:expr, $owner:tt $join:tt $callee:ident::<$real:ident, _ $(, $more:ty)*>($($argument:expr),*)) => {
         match $dtype {
-            candle_core::DType::BF16 => $owner $join $callee::<$real, $real::Narrow $(, $more)*>($($argument),*),
+            candle_core::DType::BF16 if $crate::cpu::converts_in_registers() => $owner $join $callee::<$real, $real::Narrow $(, $more)*>($($argument),*),
             _ => $owner $join $callee::<$real, $real $(, $more)*>($($argument),*),
         }
     };

@@ -4,6 +4,9 @@ use crate::cpu::simd::{Real, Simd, Stored, Vector, inlined, intrinsics};
 
 /// Slices of equal length, each of its own stored type, that a loop reads side by side.
 pub(crate) trait Slices<A: Real, const N: usize>: Copy {
+    /// Whether any is of a half type.
+    const HAS_HALVES: bool;
+
     fn lens(self) -> [usize; N];
 
     /// Starts to fetch what lies `bytes` past the values at `at`.
@@ -26,6 +29,8 @@ macro_rules! slices {
     ($count:literal: $($slice:tt $stored:ident),*) => {
         #[allow(unused_variables, unused_unsafe, reason = "there may be no slices")]
         impl<A: Real, $($stored: Stored<Real = A>),*> Slices<A, $count> for ($(&[$stored],)*) {
+            const HAS_HALVES: bool = false $(|| size_of::<$stored>() == 2)*;
+
             inlined! {
                 fn lens(self) -> [usize; $count] { [$(self.$slice.len()),*] }
 

@@ -216,6 +216,7 @@ unsafe fn sweep<
     S: Simd,
     A: Real,
     T: Stored<Real = A>,
+    Inputs: Slices<A, I>,
     const I: usize,
     const O: usize,
     const K: usize,
@@ -224,9 +225,12 @@ unsafe fn sweep<
     len: usize,
     olds: Option<[*mut A; O]>,
     outputs: [*mut T; O],
-    inputs: impl Slices<A, I>,
+    inputs: Inputs,
     f: impl Fn([Vector<S, A>; O], [Vector<S, A>; I]) -> ([Vector<S, A>; O], [Vector<S, A>; K]),
 ) -> [Vector<S, A>; K] {
+    if const { is_sse2::<S>() && (Inputs::HAS_HALVES || size_of::<T>() == 2) } {
+        unreachable!("`with_stored!` has SSE2 widen its blocks");
+    }
     for input_len in inputs.lens() {
         assert!(input_len == len);
     }

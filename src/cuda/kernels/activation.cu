@@ -4,7 +4,6 @@
 
 template <class T> struct Gate {
     i64 function;
-    double below, above;
     const T *xs, *ups;
     // If not 0, each row of x holds this many gates and then as many values of u.
     i64 half;
@@ -22,7 +21,7 @@ template <class T> struct Gate {
             i64 from = half ? at + at / half * half : at;
             auto x = load<N>(xs + from);
             auto u = us ? load<N>(us + from) : generate<N>([](int) { return Wide<T>(1); });
-            body(at, from, n, [&](int i) { return curve<FUNCTION, Wide<T>>(x[i], below, above); }, u);
+            body(at, from, n, [&](int i) { return curve<FUNCTION, Wide<T>>(x[i]); }, u);
         });
     }
 };

@@ -10,13 +10,11 @@ use crate::cpu::{
 /// Calls the method with the op's curve as its first argument.
 macro_rules! with_curve {
     ($op:ident.$method:ident $arguments:tt) => {
-        with_curve!(@match $op.$method $arguments:
-            Silu {}, GeluTanh {}, GeluErf {}, Sigmoid {}, Mish {}, Relu {}, Relu6 {}, ReluSquared {},
-            HardSigmoid {}, HardSwish {}, LeakyRelu { slope }, Elu { alpha, scale })
+        with_curve!(@match $op.$method $arguments: Silu, GeluTanh, GeluErf, Sigmoid, Relu)
     };
-    (@match $op:ident.$method:ident $arguments:tt: $($name:ident $fields:tt),+) => {
+    (@match $op:ident.$method:ident $arguments:tt: $($name:ident),+) => {
         match $op.function {
-            $(Function::$name $fields => with_curve!(@call $op.$method(curves::$name $fields) $arguments),)+
+            $(Function::$name => with_curve!(@call $op.$method(curves::$name) $arguments),)+
         }
     };
     (@call $op:ident.$method:ident($curve:expr) ($($argument:expr),*)) => {
@@ -104,11 +102,11 @@ impl Activation {
                     vectorized!(|simd| for (row, x) in x.chunks_exact(2 * half).enumerate() {
                         let (gate, up) = x.split_at(half);
                         let Some(dy) = dy.get(row * half..(row + 1) * half) else {
-                            map!(simd, [output], |gate, up| [Silu {}.at(gate)[0] * up]);
+                            map!(simd, [output], |gate, up| [Silu.at(gate)[0] * up]);
                             continue;
                         };
                         map!(simd, output, |gate, up, dy| {
-                            let [value, slope] = Silu {}.at(gate);
+                            let [value, slope] = Silu.at(gate);
                             [dy * up * slope, dy * value]
                         });
                     })

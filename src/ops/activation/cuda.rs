@@ -1,31 +1,10 @@
 use candle_core::{Result, Storage, Tensor};
 
-use super::{Activation, Function};
+use super::Activation;
 use crate::autograd::{CudaKernel, Operator, Storages, cuda_gradients};
 use crate::cuda::{Args, Gpu, Input, Module, Span, args, module, pack_len};
 
 static KERNELS: Module = module!("activation");
-
-impl Function {
-    /// The place in the enum of curves.cuh, and the settings.
-    fn fields(self) -> (usize, [f64; 2]) {
-        let plain = |code| (code, [0.0; 2]);
-        match self {
-            Self::Silu => plain(0),
-            Self::GeluTanh => plain(1),
-            Self::GeluErf => plain(2),
-            Self::Sigmoid => plain(3),
-            Self::Mish => plain(4),
-            Self::Relu => plain(5),
-            Self::Relu6 => plain(6),
-            Self::ReluSquared => plain(7),
-            Self::HardSigmoid => plain(8),
-            Self::HardSwish => plain(9),
-            Self::LeakyRelu { slope } => (10, [slope, 0.0]),
-            Self::Elu { alpha, scale } => (11, [alpha * scale, scale]),
-        }
-    }
-}
 
 impl Activation {
     /// The outputs, and the fields of `Gate`.
@@ -33,8 +12,8 @@ impl Activation {
         let half = if self.packed { self.half() } else { 0 };
         let span =
             gpu.span(self.output_shape().elem_count(), pack_len(self.x.dtype())).in_rows_of(half);
-        let (code, settings) = self.function.fields();
-        (span, args![gpu; code, settings, x, up, half])
+        // The enum in curves.cuh has the same order.
+        (span, args![gpu; self.function as usize, x, up, half])
     }
 }
 

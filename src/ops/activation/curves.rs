@@ -17,16 +17,15 @@ pub(super) trait Curve: Copy + Sync {
 }
 
 macro_rules! curve {
-    ($name:ident $({ $($field:ident),+ })?, clamped: $clamped:literal, |$x:ident| $body:expr) => {
+    ($name:ident, clamped: $clamped:literal, |$x:ident| $body:expr) => {
         #[derive(Clone, Copy)]
-        pub(super) struct $name { $($(pub $field: f64),+)? }
+        pub(super) struct $name;
 
         impl Curve for $name {
             const IS_CLAMPED: bool = $clamped;
 
             #[inline(always)]
             fn at<S: Simd, A: Real>(self, $x: Vector<S, A>) -> [Vector<S, A>; 2] {
-                let Self { $($($field),+)? } = self;
                 $body
             }
         }
@@ -53,47 +52,5 @@ curve!(Sigmoid, clamped: false, |x| {
     [yes, yes * no]
 });
 
-// tanh(softplus x) = n / (n + 2), with n = eˣ (eˣ + 2). Above zero, both are divided by e²ˣ.
-curve!(Mish, clamped: false, |x| {
-    let (small, negative) = ((-x.abs()).exp_nonpositive(), x.lt(0.0));
-    let n = negative.select(small * (small + 2.0), small.mul_add(2.0, 1.0));
-    let inverse = 1.0 / (n + negative.select(2.0, small * small * 2.0));
-    let rise = negative.select(small, small * small) * small.mul_add(4.0, 4.0) * inverse * inverse;
-    [x * (n * inverse), n.mul_add(inverse, rise.weigh(x))]
-});
-
 // Comparisons let NaN through, which `max` and `min` might not.
 curve!(Relu, clamped: true, |x| [x.le(0.0).select(0.0, x), x.le(0.0).select(0.0, 1.0)]);
-
-curve!(Relu6, clamped: true, |x| {
-    let (low, high) = (x.le(0.0), (-x).le(-6.0));
-    [low.select(0.0, high.select(6.0, x)), (low | high).select(0.0, 1.0)]
-});
-
-curve!(ReluSquared, clamped: true, |x| {
-    let [positive, _] = Relu {}.at(x);
-    [positive * positive, positive * 2.0]
-});
-
-curve!(HardSigmoid, clamped: true, |x| {
-    let (low, high) = (x.le(-3.0), (-x).le(-3.0));
-    [low.select(0.0, high.select(1.0, (x + 3.0) * (1.0 / 6.0))), (low | high).select(0.0, 1.0 / 6.0)]
-});
-
-curve!(HardSwish, clamped: true, |x| {
-    let [share, slope] = HardSigmoid {}.at(x);
-    [x * share, share + slope.weigh(x)]
-});
-
-curve!(LeakyRelu { slope }, clamped: false, |x| {
-    let factor = x.gt(0.0).select(1.0, slope);
-    [x * factor, factor]
-});
-
-curve!(Elu { alpha, scale }, clamped: false, |x| {
-    let (positive, depth) = (x.gt(0.0), alpha * scale);
-    [
-        positive.select(x * scale, x.exp_m1_nonpositive() * depth),
-        positive.select(scale, x.exp_nonpositive() * depth),
-    ]
-});

@@ -3,11 +3,14 @@
 //! ```text
 //! y = f(x) u        dx = dy u f'(x)        du = dy f(x)
 //! ```
+//!
+//! The common ones have kernels of their own. The rest are [`formulas`], which cost no time to compile.
 
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod curves;
+pub(crate) mod formulas;
 mod function;
 
 use candle_core::{D, DType, Result, Shape, Tensor};
@@ -33,13 +36,7 @@ pub(crate) fn activate(
     x: &Tensor,
     up: Option<&Tensor>,
 ) -> Result<Tensor> {
-    let check = Check(name);
-    check.float(if up.is_some() { "gate" } else { "input" }, x)?;
-    function.require_sound(check)?;
-    if let Some(up) = up {
-        check.operand("up", up, x)?;
-        check.shape("up", up, x.dims())?;
-    }
+    require_operands(Check(name), x, up)?;
     autograd::apply(Activation {
         name,
         function,
@@ -47,6 +44,15 @@ pub(crate) fn activate(
         up: up.map(Operand::new),
         packed: false,
     })
+}
+
+fn require_operands(check: Check, x: &Tensor, up: Option<&Tensor>) -> Result<()> {
+    check.float(if up.is_some() { "gate" } else { "input" }, x)?;
+    if let Some(up) = up {
+        check.operand("up", up, x)?;
+        check.shape("up", up, x.dims())?;
+    }
+    Ok(())
 }
 
 /// The backward of `function` at `x`, whose forward was not the crate's.
@@ -101,8 +107,8 @@ impl Operator for Activation {
     }
 
     fn save(&mut self, output: &Tensor) {
-        // These have the same slope at their output, which the next layer often holds anyway.
-        if self.up.is_none() && matches!(self.function, Function::Relu | Function::Relu6) {
+        // ReLU has the same slope at its output, which the next layer often holds anyway.
+        if self.up.is_none() && self.function == Function::Relu {
             self.x = Operand::wanted_if(true, output.clone());
         }
     }
@@ -136,7 +142,7 @@ impl Operator for Activation {
         if self.packed {
             return candle_nn::ops::swiglu(&self.x).map(Some);
         }
-        let Some(y) = self.function.stock(&self.x).transpose()? else { return Ok(None) };
+        let y = self.function.stock(&self.x)?;
         self.up.as_deref().map_or(Ok(y.clone()), |up| y * up).map(Some)
     }
 }

@@ -7,10 +7,10 @@ use candle_nn::{Init, VarBuilder};
 
 use super::state::{Own, State};
 use crate::base::{compute_dtype, lock, require, storage_address};
+use crate::layers::initial_values::{drawn, seeded};
 use crate::ops::adapter::{Adapter, CHECK, LowRank, Rows, Updates};
 use crate::ops::embedding::lookup;
 use crate::pretrained::names::{self, layer_of};
-use crate::pretrained::seeded::seeded;
 use crate::pretrained::source::weights_of;
 use crate::pretrained::tied_weight;
 use crate::primitives::{are_equal, converted, copy_of, leaf, untracked};
@@ -75,7 +75,7 @@ impl State {
         let Request { base, key, shape, init, dtype } = request;
         let original = match self.ties.get(*key).and_then(|table| self.borrowed.get(table)) {
             Some(table) => tied_weight(table, base, key)?,
-            None => base.get_with_hints_dtype(shape, key, *init, *dtype)?,
+            None => seeded(base.clone()).get_with_hints_dtype(shape, key, *init, *dtype)?,
         };
         self.borrowed.insert((*key).to_owned(), original.clone());
         Ok(original)
@@ -255,7 +255,7 @@ impl State {
                 bail!("{}: the adapter lacks {key}, expected it", CHECK.0)
             }
             self.trained(&key, request, &shape, dtype, || {
-                seeded(init, None, &shape, dtype, weight.device())
+                drawn(init, None, &shape, dtype, weight.device())
             })
         };
         let factors = [

@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::CHECK;
 use crate::base::{Moment, has_changed_since, is_real, note_change, require};
+use crate::layers::initial_values::drawn;
 use crate::pretrained::files::Stored;
 use crate::pretrained::loans::Loans;
-use crate::pretrained::seeded::seeded;
 use crate::pretrained::{Architecture, names};
 use crate::primitives::{copy_of, leaf};
 
@@ -126,7 +126,7 @@ impl State {
             self.misshapen.insert(key.to_owned());
         }
         if self.is_new(key) {
-            return Ok((seeded(init, self.architecture.cutoff, shape, dtype, device)?, true));
+            return Ok((drawn(init, self.architecture.cutoff, shape, dtype, device)?, true));
         }
         let Some(stored) = stored else { return self.lacks(key) };
         require!(

@@ -1,7 +1,7 @@
 use candle_core::backend::BackendStorage;
 use candle_core::{CudaStorage, Result, Storage, Tensor};
 
-use crate::base::compute_dtype;
+use crate::base::{Fibers, compute_dtype};
 use crate::cuda::{Any, Gpu, Module, args, module, pack_len};
 
 static KERNELS: Module = module!("update");
@@ -14,6 +14,12 @@ pub(super) fn sum(gpu: &Gpu, x: &Tensor) -> Result<Storage> {
     let [total, _] =
         gpu.finish_totals(&totals, span.blocks, Some(1.0), compute_dtype(x.dtype()))?;
     Ok(Storage::Cuda(total))
+}
+
+pub(super) fn fiber_sums(gpu: &Gpu, x: &Tensor, fibers: Fibers) -> Result<Storage> {
+    let mut sums = gpu.buffer(compute_dtype(x.dtype()), fibers.count())?;
+    gpu.sum_fibers(gpu.input(x)?.data(), fibers, &mut sums)?;
+    Ok(Storage::Cuda(sums))
 }
 
 /// `y = x * factor + addend`, where `x` is `y` itself if it is absent.

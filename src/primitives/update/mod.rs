@@ -25,8 +25,25 @@ pub(crate) fn sum(x: &Tensor) -> Result<Tensor> {
     Ok(untracked(storage?, ()))
 }
 
-/// The sums of a CPU tensor over neighbouring dimensions, which stay with length 1. They are of the compute type.
-pub(crate) fn sum_over(x: &Tensor, summed: Range<usize>) -> Result<Tensor> {
+/// Adds up `x` over the dimensions in which `dims` broadcast to its shape, in the compute type if there are
+/// any. Without the crate's kernels it makes plain Candle calls, which keep the graph of `x`.
+pub(crate) fn sum_to(x: &Tensor, dims: &[usize], uses_kernels: bool) -> Result<Tensor> {
+    let kept = [&vec![1; x.rank() - dims.len()], dims].concat();
+    let (mut sums, mut end) = (x.clone(), x.rank());
+    // Neighbouring dimensions are added up in one go.
+    while let Some(last) = (0..end).rfind(|&dim| kept[dim] != x.dims()[dim]) {
+        let first = (0..last).rfind(|&dim| kept[dim] != 1).map_or(0, |dim| dim + 1);
+        sums = match uses_kernels {
+            true => sum_over(&sums, first..last + 1)?,
+            false => widened(&sums)?.sum_keepdim(Vec::from_iter(first..=last))?,
+        };
+        end = first;
+    }
+    sums.reshape(dims)
+}
+
+/// The sums over neighbouring dimensions, which stay with length 1. They are of the compute type.
+fn sum_over(x: &Tensor, summed: Range<usize>) -> Result<Tensor> {
     let count = |dims: &[usize]| dims.iter().product();
     let mut dims = x.dims().to_vec();
     let fibers = Fibers {
@@ -35,7 +52,12 @@ pub(crate) fn sum_over(x: &Tensor, summed: Range<usize>) -> Result<Tensor> {
         inner: count(&dims[summed.end..]),
     };
     dims[summed].fill(1);
-    Ok(untracked(on_cpu!(x, cpu::fiber_sums(x, fibers))?, dims))
+    let sums = match x.device() {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => cuda::fiber_sums(&crate::cuda::Gpu::new(device)?, x, fibers),
+        _ => on_cpu!(x, cpu::fiber_sums(x, fibers)),
+    };
+    Ok(untracked(sums?, dims))
 }
 
 /// Multiplies `x` by a scalar tensor. Both are of the compute type.

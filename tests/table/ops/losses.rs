@@ -1,11 +1,11 @@
 use candle_core::{Module, Tensor};
 use candle_fused::loss::{
-    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, CrossEntropy, Huber,
-    Loss, Mse, Reduction,
+    BinaryCrossEntropy, BinaryCrossEntropyWithLogits, CategoricalCrossEntropy, CrossEntropy, Focal,
+    Huber, InBatchContrastive, KlDiv, L1, Loss, Mse, Reduction, SmoothL1,
 };
 
 use super::super::{Input, Role, Row, Values};
-use super::{data, titled};
+use super::{data, python, titled};
 
 const PROBABILITIES: Values = Values::Between(0.05, 0.95);
 
@@ -47,6 +47,80 @@ pub fn mse(dims: &[usize], reduction: Reduction) -> Row {
         row.stock(|xs| candle_nn::loss::mse(&xs[0], &xs[1]))
     } else {
         row
+    }
+}
+
+pub fn l1(dims: &[usize], reduction: Reduction) -> Row {
+    pointwise(
+        "l1",
+        dims,
+        Values::Between(-0.5, 1.5),
+        reduction,
+        "F.l1_loss(p, t",
+        L1::new().reduction(reduction),
+    )
+}
+
+pub fn smooth_l1(dims: &[usize], reduction: Reduction) -> Row {
+    let (predictions, loss) =
+        (Values::Between(-0.5, 1.5), SmoothL1::new(0.375).reduction(reduction));
+    pointwise("smooth_l1", dims, predictions, reduction, "F.smooth_l1_loss(p, t, beta=0.375", loss)
+}
+
+pub fn kl_div(dims: &[usize], reduction: Reduction) -> Row {
+    pointwise(
+        "kl_div",
+        dims,
+        Values::Between(-4.0, -1.0),
+        reduction,
+        "F.kl_div(p, t",
+        KlDiv::new().reduction(reduction),
+    )
+}
+
+pub fn kl_div_of_logarithms(dims: &[usize]) -> Row {
+    let inputs = vec![
+        data("p", dims).with(Values::Between(-4.0, -2.0)),
+        data("t", dims).with(Values::Between(-2.0, 0.0)),
+    ];
+    let torch = "F.kl_div(p, t, reduction='batchmean', log_target=True)";
+    Row::new("kl_div, by batch, log target", inputs, torch, |xs| {
+        KlDiv::new().batch_mean().log_target().forward(&xs[0], &xs[1])
+    })
+}
+
+pub fn focal(dims: &[usize], reduction: Reduction) -> Row {
+    pointwise(
+        "focal",
+        dims,
+        Values::Between(-6.0, 6.0),
+        reduction,
+        "focal(p, t, 0.25, 2",
+        Focal::new().reduction(reduction),
+    )
+}
+
+pub fn unweighted_focal(dims: &[usize], reduction: Reduction) -> Row {
+    let loss = Focal::new().alpha(None).gamma(0.75).reduction(reduction);
+    pointwise(
+        "focal, gamma 0.75",
+        dims,
+        Values::Between(-6.0, 6.0),
+        reduction,
+        "focal(p, t, None, 0.75",
+        loss,
+    )
+}
+
+pub fn contrastive([batch, dim]: [usize; 2], negatives: usize, is_symmetric: bool) -> Row {
+    let loss = InBatchContrastive::new().scale(5.0);
+    let loss = if is_symmetric { loss.symmetric() } else { loss };
+    let inputs = vec![data("x", &[batch, dim]), data("u", &[batch + negatives, dim])];
+    let torch = format!("contrastive(x, u, 5, {})", python(is_symmetric));
+    let title = titled("in_batch_contrastive", &[(is_symmetric, "symmetric")]);
+    Row {
+        multiplies: true,
+        ..Row::new(title, inputs, torch, move |xs| loss.forward(&xs[0], &xs[1]))
     }
 }
 

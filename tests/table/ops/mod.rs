@@ -1,18 +1,22 @@
 //! A function for each op, which makes a row from shapes and options.
 
 mod activations;
+mod formulas;
 mod glue;
 mod images;
 mod layers;
 mod losses;
 mod norms;
+mod recurrent;
 
 pub use activations::*;
+pub use formulas::*;
 pub use glue::*;
 pub use images::*;
 pub use layers::*;
 pub use losses::*;
 pub use norms::*;
+pub use recurrent::*;
 
 use super::{Input, Role};
 

@@ -154,7 +154,7 @@ pub const RULES: &[Rule] = &[
             ("struct MultiheadAttention { <...> out_proj", "struct MultiheadAttention { weight: Tensor, bias: Tensor, out_proj"),
             (
                 "let w_in_proj = <...> let out_proj",
-                r#"let weight = vb.get_with_hints((3 * h, h), "in_proj_weight", candle_nn::init::DEFAULT_KAIMING_NORMAL)?;
+                r#"let weight = candle_nn::seeded(vb.clone()).get_with_hints((3 * h, h), "in_proj_weight", candle_nn::init::DEFAULT_KAIMING_NORMAL)?;
                 let bias = vb.get(3 * h, "in_proj_bias")?; let out_proj"#,
             ),
             ("Ok(Self { q_proj, k_proj, v_proj, out_proj, num_heads, })", "Ok(Self { weight, bias, out_proj, num_heads })"),
@@ -164,7 +164,7 @@ pub const RULES: &[Rule] = &[
                 let heads = |part: usize, xs: &Tensor| xs.apply(&Linear::new(weights[part].clone(), Some(biases[part].clone())))?.mended_split_heads(self.num_heads);
                 crate::mend::dropping(0.0).mended_attend(&heads(0, q)?, &heads(1, k)?, &heads(2, v)?)?",
             ),
-            (r#"vb.get((1, 1, cfg.hidden_size), "probe")"#, r#"vb.get_with_hints((1, 1, cfg.hidden_size), "probe", candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 })"#),
+            (r#"vb.get((1, 1, cfg.hidden_size), "probe")"#, r#"candle_nn::seeded(vb.clone()).get_with_hints((1, 1, cfg.hidden_size), "probe", candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 })"#),
             ("let position_embedding = position_embedding <...> 2))?;", "let position_embedding = position_embedding.clone();"),
             (
                 "let resized_position_embedding = <...> Ok(embeddings)",

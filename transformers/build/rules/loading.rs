@@ -55,7 +55,7 @@ pub const RULES: &[Rule] = &[
             ),
             (
                 r#"vb.get(( <...> kernel_size), "weight")"#,
-                r#"vb.get_with_hints(($1 kernel_size), "weight", candle_nn::init::DEFAULT_KAIMING_NORMAL)"#,
+                r#"candle_nn::seeded(vb.clone()).get_with_hints(($1 kernel_size), "weight", candle_nn::init::DEFAULT_KAIMING_NORMAL)"#,
             ),
         ],
     },
@@ -75,7 +75,7 @@ pub const RULES: &[Rule] = &[
         edits: &[(
             r#"let class_embedding = if <name> ("class_embedding") { <...> .get( <name> , <...> } else {"#,
             r#"let class_embedding = if let Some(token) = crate::mend::optional(true, &$2, "class_embedding", || {
-                    $2.get_with_hints($3, "class_embedding", candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 })
+                    candle_nn::seeded($2.clone()).get_with_hints($3, "class_embedding", candle_nn::Init::Randn { mean: 0.0, stdev: 1.0 })
                 })? { token } else {"#,
         )],
     },

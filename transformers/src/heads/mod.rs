@@ -26,7 +26,11 @@ pub(crate) fn linear(
     deviation: f64,
     vb: VarBuilder,
 ) -> Result<Linear> {
-    let weight = vb.get_with_hints((outputs, inputs), "weight", normal(deviation))?;
+    let weight = candle_nn::seeded(vb.clone()).get_with_hints(
+        (outputs, inputs),
+        "weight",
+        normal(deviation),
+    )?;
     Ok(Linear::new(weight, Some(vb.get_with_hints(outputs, "bias", init::ZERO)?)))
 }
 

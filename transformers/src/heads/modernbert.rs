@@ -72,7 +72,10 @@ pub(crate) fn declare(kind: &str, config: &Config, vb: &VarBuilder) {
 pub(crate) fn dense(config: &Config, vb: VarBuilder) -> Result<Linear> {
     let deviation = config.extras.deviation() / (2.0 * config.num_hidden_layers as f64).sqrt();
     let shape = (config.hidden_size, config.hidden_size);
-    Ok(Linear::new(vb.get_with_hints(shape, "weight", normal(deviation))?, None))
+    Ok(Linear::new(
+        candle_nn::seeded(vb.clone()).get_with_hints(shape, "weight", normal(deviation))?,
+        None,
+    ))
 }
 
 pub(crate) fn classifier(config: &Config, vb: VarBuilder) -> Result<Linear> {

@@ -12,7 +12,11 @@ const LM_HEAD: &str = "lm_head.weight";
 pub fn head_weight(table: &Tensor, is_tied: bool, vb: &VarBuilder, key: &str) -> Result<Tensor> {
     match is_tied {
         true => tied_weight(table, vb, key),
-        false => vb.get_with_hints(table.shape(), key, init::DEFAULT_KAIMING_NORMAL),
+        false => candle_nn::seeded(vb.clone()).get_with_hints(
+            table.shape(),
+            key,
+            init::DEFAULT_KAIMING_NORMAL,
+        ),
     }
 }
 
