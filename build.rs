@@ -43,6 +43,10 @@ mod ptx {
         let output = |source: &Path| {
             out_dir.join(source.file_name().unwrap_or_default()).with_extension("ptx")
         };
+        // Cargo keeps this folder, and the checks of the kernels take each file in it for a current one.
+        for stale in fs::read_dir(&out_dir)? {
+            fs::remove_file(stale?.path())?;
+        }
         let mut sources = fs::read_dir(SOURCES)?
             .map(|entry| Ok(entry?.path()))
             .collect::<std::io::Result<Vec<_>>>()?;

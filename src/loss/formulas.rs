@@ -106,7 +106,8 @@ impl SmoothL1 {
 
 fn smooth_l1(prediction: Expr, target: Expr) -> Expr {
     let (error, beta) = (prediction - target, Expr::setting(1));
-    error.abs().lt(beta).select(error.sqr() * (0.5 / beta), error.abs() - 0.5 * beta)
+    // A NaN takes the square's branch, whose gradient shows it.
+    error.abs().ge(beta).select(error.abs() - 0.5 * beta, error.sqr() * (0.5 / beta))
 }
 
 impl Loss for SmoothL1 {

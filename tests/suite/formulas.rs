@@ -269,6 +269,8 @@ fn the_functions_on_it_take_their_edge_cases() -> Result<()> {
     let plain =
         SmoothL1::new(0.0).reduction(Reduction::Sum).forward(&logits, &logits.detach().abs()?)?;
     assert_eq!([values(&plain), gradient(&plain, &logits)], [vec![400.0], vec![-1.0, 0.0]]);
+    let of_nan = SmoothL1::new(1.0).forward(&logits, &tensor(&[NAN, 0.0], 2, F32))?;
+    assert!(matches!(gradient(&of_nan, &logits)[..], [first, 0.5] if first.is_nan()));
 
     // The sum of the terms is past the range of f16, and their mean is not.
     let errors = filled(2.0, 100_000, F16);

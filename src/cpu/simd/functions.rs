@@ -36,6 +36,10 @@ const ERF_SERIES: [f64; 19] = {
     series
 };
 
+/// A minimax fit of (tanh x - x) / x³ in x², up to x = 0.625.
+const TANH_FIT_F32: [f64; 5] =
+    [-0.3333328194, 0.1333144219, -0.05373971455, 0.02063908538, -0.005704984803];
+
 /// Whether the instructions for a maximum and a minimum give NaN if their second operand is that.
 const KEEPS_SECOND_NAN: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
@@ -72,6 +76,17 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// 1 / (1 + e⁻ˣ), within 3 ε.
         pub fn sigmoid(self) -> Self { Abreast([self; 2]).sigmoid().0[0] }
+
+        /// tanh x, in f32 within 1.5 ε. It is slower, and for recurrences, which pass its error from step to step.
+        pub fn tanh_closely(self) -> Self {
+            if const { A::IS_DOUBLE } {
+                return self.tanh();
+            }
+            let square = self * self;
+            let near = (square.polynomial(&TANH_FIT_F32) * square).mul_add(self, self);
+            let far = 1.0 - 2.0 / ((self.abs() * 2.0).exp() + 1.0);
+            self.abs().lt(0.625).select(near, Self(far.0.copysign(self.0)))
+        }
 
         /// eˣ - 1, within 3 ε.
         pub fn exp_m1(self) -> Self {
@@ -181,6 +196,11 @@ mod tests {
             check((-limit, limit, 2.0), |x| x.sine(true), f64::cos);
             check((-limit, limit, 4.0), |x| Abreast([x; 2]).erf().0[1], libm::erf);
             check((-limit, limit, 4.0), |x| Abreast([x; 2]).tanh().0[1], f64::tanh);
+            check(
+                (-limit, limit, if A::IS_DOUBLE { 4.0 } else { 1.5 }),
+                Vector::tanh_closely,
+                f64::tanh,
+            );
         }
         check((-80.0, 80.0, 3.0), |x| Abreast([x; 2]).sigmoid().0[1], |x| 1.0 / (1.0 + (-x).exp()));
         check((1e-9, 1e9, 5.5), |x| x.pow(Vector::splat(x.simd(), 2.5)), |x| x.powf(2.5));
@@ -209,6 +229,7 @@ mod tests {
             let pair = Abreast([vector; 2]);
             assert_same(pair.erf().0[0], libm::erf(x), format!("erf {x}"));
             assert_same(pair.tanh().0[0], x.tanh(), format!("tanh {x}"));
+            assert_same(vector.tanh_closely(), x.tanh(), format!("tanh_closely {x}"));
             assert_same(pair.sigmoid().0[0], 1.0 / (1.0 + (-x).exp()), format!("sigmoid {x}"));
             let one = Vector::splat(simd, 1.0);
             for [a, b] in [[vector, one], [one, vector]] {

@@ -11,10 +11,12 @@ const USUAL_THREADS: usize = 256;
 const MOST_THREADS: usize = 512;
 /// The threads that are resident on one SM, at 64 registers each.
 const THREADS_PER_MULTIPROCESSOR: usize = 1024;
-/// So many waves of blocks leave no SM idle for long. A kernel that adds up its rows has one, for fewer partial sums.
+/// So many waves of blocks leave no SM idle for long. A kernel that adds up its rows aims at one, for fewer partial sums.
 const WAVES: usize = 16;
-/// Each team writes its partial sums to memory. With fewer rows, those would add over a tenth to the traffic.
+/// Each piece's partial sums go to memory. With fewer rows, those would add over a tenth to the traffic.
 const FEWEST_SUMMED_ROWS: usize = 32;
+/// So many teams may share such a piece, so that a few thousand rows still fill a GPU.
+const MOST_SHARERS: usize = 4;
 
 /// A *team* of threads takes the rows of one piece in turn. Each thread reads a *pack* of neighbouring values at once.
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +25,8 @@ pub(super) struct Form {
     pub pack: usize,
     /// The threads of a team, a power of two.
     pub lanes: usize,
+    /// The neighbouring teams of a block that take a piece's rows in turn and then join their sums. A power of two.
+    pub sharers: usize,
     /// How many packs of a row each thread keeps in registers through all stages. For a row that is too long for
     /// that, it is `None`, and each stage reads the row again in a loop.
     pub held: Option<usize>,
@@ -73,9 +77,11 @@ impl Form {
             (false, _) if launch.program.stage_count() > 1 => 2,
             (false, _) => 1,
         };
+        let sums_rows = launch.views().iter().any(|view| is_wide(view) && *view != space.dims);
+        let most_lanes = if sums_rows { USUAL_THREADS / MOST_SHARERS } else { USUAL_THREADS };
         let width = match space.reduces {
             true => space.row_len(),
-            false => space.row_len().min(USUAL_THREADS * most_held * pack),
+            false => space.row_len().min(most_lanes * most_held * pack),
         };
         let packs = width.div_ceil(pack);
         let lanes =
@@ -85,8 +91,13 @@ impl Form {
         let rows =
             space.outer_dims().iter().product::<usize>() * space.row_len().div_ceil(width.max(1));
         let teams = multiprocessors * THREADS_PER_MULTIPROCESSOR / lanes;
-        let piece_lens = [rows / (WAVES * teams), (rows / teams).max(FEWEST_SUMMED_ROWS)];
-        let tiling = Tiling::new(space, &launch.views(), width, piece_lens);
+        let sharers =
+            if held.is_some() { (USUAL_THREADS / lanes).clamp(1, MOST_SHARERS) } else { 1 };
+        let summed_rows = (sharers * rows / teams).max(FEWEST_SUMMED_ROWS);
+        let tiling =
+            Tiling::new(space, &launch.views(), width, [rows / (WAVES * teams), summed_rows]);
+        let sharers =
+            if tiling.sums { sharers.min(1 << tiling.piece_len.max(1).ilog2()) } else { 1 };
         let sources = launch.sources.iter().map(|source| {
             Stream::new(source.tensor.dtype(), &source.view, &tiling.strides(&source.view), false)
         });
@@ -101,11 +112,16 @@ impl Form {
         });
         let (sources, results) = (sources.collect(), results.collect());
         let axes = tiling.axes.iter().map(|&len| len > 1).collect();
-        (Self { is_double, pack, lanes, held, inner: tiling.inner, axes, sources, results }, tiling)
+        let inner = tiling.inner;
+        (Self { is_double, pack, lanes, sharers, held, inner, axes, sources, results }, tiling)
     }
 
     pub fn threads(&self) -> usize {
         self.lanes.max(USUAL_THREADS)
+    }
+
+    pub fn pieces_per_block(&self) -> usize {
+        self.threads() / (self.lanes * self.sharers)
     }
 }
 

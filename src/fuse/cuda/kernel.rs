@@ -58,11 +58,13 @@ impl Writer<'_> {
             (define!(ptx, Word, "mov.u32", "%tid.x"), define!(ptx, Word, "mov.u32", "%ctaid.x"));
         let lane = define!(ptx, Word, "and.b32", "{thread}, {}", form.lanes - 1);
         let slot = define!(ptx, Word, "shr.u32", "{thread}, {}", form.lanes.ilog2());
-        let team =
-            define!(ptx, Word, "mad.lo.u32", "{block}, {}, {slot}", form.threads() / form.lanes);
+        let turn = define!(ptx, Word, "and.b32", "{slot}, {}", form.sharers - 1);
+        let in_block = define!(ptx, Word, "shr.u32", "{slot}, {}", form.sharers.ilog2());
+        let piece =
+            define!(ptx, Word, "mad.lo.u32", "{block}, {}, {in_block}", form.pieces_per_block());
         let count = ptx.parameter(Kind::Word, Parameter::PieceCount);
-        let has_piece = define!(ptx, Predicate, "setp.lt.u32", "{team}, {count}");
-        let indices = self.indices(team);
+        let has_piece = define!(ptx, Predicate, "setp.lt.u32", "{piece}, {count}");
+        let indices = self.indices(piece);
         self.start_sums();
         self.read_numbers();
 
@@ -71,34 +73,44 @@ impl Writer<'_> {
         let inner_len = ptx.parameter(Kind::Address, Parameter::AxisLen(form.inner));
         let along = define!(ptx, Address, "mul.lo.u64", "{}, {piece_len}", indices[form.inner]);
         let end = define!(ptx, Address, "add.u64", "{along}, {piece_len}");
-        let mut at_row = indices.clone();
-        at_row[form.inner] = along.clone();
+        let limit = define!(ptx, Address, "min.u64", "{end}, {inner_len}");
+        let ahead = define!(ptx, Address, "cvt.u64.u32", "{turn}");
         let next_row = ptx.label();
-        let is_within = define!(ptx, Predicate, "setp.lt.u64", "{along}, {inner_len}");
+        let mut at_row = indices.clone();
+        at_row[form.inner] = define!(ptx, Address, "add.u64", "{along}, {ahead}");
+        let is_within = define!(ptx, Predicate, "setp.lt.u64", "{}, {limit}", at_row[form.inner]);
         let exists = define!(ptx, Predicate, "and.pred", "{has_piece}, {is_within}");
         let row = self.row(&lane, exists, [&at_row, &indices]);
         self.stages(&row);
-        emit!(self.ptx, "add.u64 {along}, {along}, 1");
+        emit!(self.ptx, "add.u64 {along}, {along}, {}", form.sharers);
         let has_more = define!(self.ptx, Predicate, "setp.lt.u64", "{along}, {end}");
         emit!(self.ptx, "@{has_more} bra {next_row}");
 
         if self.sums.iter().any(|sums| !sums.is_empty()) {
-            let row = self.row(&lane, has_piece, [&indices, &indices]);
-            for (position, pack) in self.held_packs(&row).iter().enumerate() {
-                for result in (0..form.results.len()).filter(|&at| form.results[at].adds) {
-                    let address = self.address(&row.results[result], &form.results[result], pack);
-                    self.ptx.store(
-                        form.results[result].dtype,
-                        &self.sums[result][position],
-                        &address,
-                        &pack.exists,
-                    );
-                }
+            let is_first = define!(self.ptx, Predicate, "setp.eq.u32", "{turn}, 0");
+            let writes = define!(self.ptx, Predicate, "and.pred", "{has_piece}, {is_first}");
+            let row = self.row(&lane, writes, [&indices, &indices]);
+            self.write_sums(&row);
+        }
+    }
+
+    fn write_sums(&mut self, row: &Row) {
+        let form = self.form;
+        for (position, pack) in self.held_packs(row).iter().enumerate() {
+            for (result, stream) in
+                form.results.iter().enumerate().filter(|(_, stream)| stream.adds)
+            {
+                let totals: Vec<Register> = self.sums[result][position]
+                    .iter()
+                    .map(|sum| self.ptx.sum_over_teams(sum, form.lanes, form.sharers))
+                    .collect();
+                let address = self.address(&row.results[result], stream, pack);
+                self.ptx.store(stream.dtype, &totals, &address, &pack.exists);
             }
         }
     }
 
-    /// The team's place along each axis. Along the inner one, that is its piece.
+    /// A piece's place along each axis. The inner one counts pieces.
     fn indices(&mut self, mut rest: Register) -> Vec<Register> {
         let (form, ptx) = (self.form, &mut self.ptx);
         let mut indices = Vec::new();

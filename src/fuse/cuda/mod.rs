@@ -18,7 +18,7 @@ use super::space::Destination;
 use crate::cuda::{Args, Gpu, Grid};
 use crate::primitives::untracked;
 
-/// The kernels count teams, and the columns of a row, in 32 bits.
+/// The kernels count pieces, and the columns of a row, in 32 bits.
 const MOST_COUNTED: usize = 2_000_000_000;
 /// Their 8 bytes each must fit the 4 KiB of a kernel's arguments.
 const MOST_PARAMETERS: usize = 512;
@@ -97,7 +97,7 @@ pub(super) fn run(gpu: &Gpu, launch: &Launch) -> Result<Vec<Tensor>> {
             },
         };
     }
-    let blocks = tiling.piece_count().div_ceil(form.threads() / form.lanes);
+    let blocks = tiling.piece_count().div_ceil(form.pieces_per_block());
     let grid = Grid { blocks, threads: form.threads(), shared_bytes: 0 };
     gpu.launch_text([ptx::ENTRY, &module.name, &module.text], grid, args)?;
 

@@ -104,8 +104,8 @@ impl Ptx {
         }
         let _ = writeln!(
             text,
-            "\t.shared .align 8 .b8 warp_totals[{}];\n{}\tret;\n}}",
-            8 * threads / WARP,
+            "\t.shared .align 8 .b8 exchange[{}];\n{}\tret;\n}}",
+            8 * threads,
             self.body
         );
         (text, self.parameters)
@@ -304,7 +304,7 @@ impl Ptx {
         }
         let float = self.float();
         let thread = define!(self, Word, "mov.u32", "%tid.x");
-        let totals = define!(self, Word, "mov.u32", "warp_totals");
+        let totals = define!(self, Word, "mov.u32", "exchange");
         let total_of = |ptx: &mut Self, thread: &str| {
             let warp = define!(ptx, Word, "shr.u32", "{thread}, {}", WARP.ilog2());
             define!(ptx, Word, "mad.lo.u32", "{warp}, 8, {totals}")
@@ -324,6 +324,31 @@ impl Ptx {
         // The next reduction would overwrite what a slower warp has yet to read.
         emit!(self, "bar.sync 0");
         value
+    }
+
+    /// Adds up a value over the threads that have the same place in so many neighbouring `teams` of `lanes`. Every
+    /// thread of the block must get here.
+    pub fn sum_over_teams(&mut self, value: &str, lanes: usize, teams: usize) -> Register {
+        if teams == 1 {
+            return value.to_owned();
+        }
+        let (float, size) = (self.float(), if self.is_double { 8 } else { 4 });
+        let thread = define!(self, Word, "mov.u32", "%tid.x");
+        let exchange = define!(self, Word, "mov.u32", "exchange");
+        let own = define!(self, Word, "mad.lo.u32", "{thread}, {size}, {exchange}");
+        emit!(self, "st.shared.{float} [{own}+0], {value}");
+        emit!(self, "bar.sync 0");
+        let leader =
+            define!(self, Word, "and.b32", "{thread}, {}", !(((teams - 1) * lanes) as u32));
+        let first = define!(self, Word, "mad.lo.u32", "{leader}, {size}, {exchange}");
+        let mut total = define!(self, Value, "ld.shared.{float}", "[{first}+0]");
+        for team in 1..teams {
+            let other =
+                define!(self, Value, "ld.shared.{float}", "[{first}+{}]", size * lanes * team);
+            total = self.step(Op::Add, &[&total, &other]);
+        }
+        emit!(self, "bar.sync 0");
+        total
     }
 
     /// The value of the thread whose index differs in the bit `distance`.

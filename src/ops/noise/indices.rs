@@ -63,9 +63,10 @@ pub fn multinomial(weights: &Tensor, count: usize, replacement: bool) -> Result<
                     (0..count).map(|at| share(draw, row * count + at)),
                     &mut drawn,
                 ),
-                false => drawn.extend(
-                    &race(weights, (0..classes).map(|at| share(draw, row * classes + at)))[..count],
-                ),
+                false => {
+                    let shares = (0..classes).map(|at| share(draw, row * classes + at));
+                    drawn.extend(race(weights, shares, count));
+                }
             }
         }
         indices(drawn, &dims, weights.device())
@@ -99,12 +100,17 @@ fn with_replacement(weights: &mut [f64], shares: impl Iterator<Item = f64>, draw
     drawn.extend(shares.map(|share| weights.partition_point(|&sum| sum < share * total) as u32));
 }
 
-/// The classes in the order in which they arrive, when each waits an exponential time at the rate of its weight.
-fn race(weights: &[f64], shares: impl Iterator<Item = f64>) -> Vec<u32> {
+/// The first `count` classes to arrive, when each waits an exponential time at the rate of its weight.
+fn race(weights: &[f64], shares: impl Iterator<Item = f64>, count: usize) -> Vec<u32> {
     let times: Vec<f64> =
         shares.zip(weights).map(|(share, weight)| (-share.ln()).ln() - weight.ln()).collect();
     let mut order: Vec<u32> = (0..weights.len() as u32).collect();
-    order.sort_unstable_by(|&a, &b| times[a as usize].total_cmp(&times[b as usize]));
+    let by_time = |&a: &u32, &b: &u32| times[a as usize].total_cmp(&times[b as usize]);
+    if count < order.len() {
+        order.select_nth_unstable_by(count, by_time);
+        order.truncate(count);
+    }
+    order.sort_unstable_by(by_time);
     order
 }
 

@@ -1,6 +1,6 @@
 //! One step of one sequence on the CPU, apart from its products. The formulas are in `mod.rs`.
 
-use crate::cpu::{Real, Vector, update, vectorized};
+use crate::cpu::{Real, Simd, Vector, update, vectorized};
 
 fn parts<A, const N: usize>(gates: &[A]) -> [&[A]; N] {
     let mut parts = gates.chunks(gates.len() / N);
@@ -10,6 +10,18 @@ fn parts<A, const N: usize>(gates: &[A]) -> [&[A]; N] {
 fn parts_mut<A, const N: usize>(gates: &mut [A]) -> [&mut [A]; N] {
     let mut parts = gates.chunks_mut(gates.len() / N);
     [(); N].map(|()| parts.next().unwrap_or_default())
+}
+
+/// y (1 - y) where the sigmoid is y, with one rounding.
+#[cfg_attr(optimized, inline(always))]
+fn sigmoid_slope<S: Simd, A: Real>(y: Vector<S, A>) -> Vector<S, A> {
+    (-y).mul_add(y, y)
+}
+
+/// 1 - y² where tanh is y, with one rounding.
+#[cfg_attr(optimized, inline(always))]
+fn tanh_slope<S: Simd, A: Real>(y: Vector<S, A>) -> Vector<S, A> {
+    (-y).mul_add(y, 1.0)
 }
 
 /// Replaces a with σ(a + b).
@@ -31,10 +43,10 @@ pub(super) fn lstm_forward<A: Real>(
         open(gate, b);
     }
     vectorized!(|simd| {
-        update!(simd, [g], |b_g| ([(g + b_g).tanh()], []));
+        update!(simd, [g], |b_g| ([(g + b_g).tanh_closely()], []));
         update!(simd, [next_h, next_c], |i, f, g, o, c| {
             let next = f.mul_add(c, i * g);
-            ([o * next.tanh(), next], [])
+            ([o * next.tanh_closely(), next], [])
         });
     });
 }
@@ -49,12 +61,12 @@ pub(super) fn lstm_backward<A: Real>(
     let ([i, f, g, o], [d_i, d_f, d_g, d_o]) = (parts(gates), parts_mut(da));
     vectorized!(|simd| {
         update!(simd, [dh, dc, d_i, d_f, d_g, d_o], |i, f, g, o, c, next_c| {
-            let squashed = next_c.tanh();
-            let total = (dh * o).mul_add(1.0 - squashed * squashed, dc);
-            let of_i = total * g * (i * (1.0 - i));
-            let of_f = total * c * (f * (1.0 - f));
-            let of_g = total * i * (1.0 - g * g);
-            let of_o = dh * squashed * (o * (1.0 - o));
+            let squashed = next_c.tanh_closely();
+            let total = (dh * o).mul_add(tanh_slope(squashed), dc);
+            let of_i = total * g * sigmoid_slope(i);
+            let of_f = total * c * sigmoid_slope(f);
+            let of_g = total * i * tanh_slope(g);
+            let of_o = dh * squashed * sigmoid_slope(o);
             ([Vector::splat(simd, 0.0), total * f, of_i, of_f, of_g, of_o], [])
         });
     });
@@ -73,7 +85,7 @@ pub(super) fn gru_forward<A: Real>(
     kept.copy_from_slice(b_n);
     vectorized!(|simd| {
         update!(simd, [n, next_h], |r, z, b_n, h| {
-            let n = r.mul_add(b_n, n).tanh();
+            let n = r.mul_add(b_n, n).tanh_closely();
             ([n, z.mul_add(h - n, n)], [])
         });
     });
@@ -90,9 +102,9 @@ pub(super) fn gru_backward<A: Real>(
         (parts(gates), parts_mut(da), parts_mut(db));
     vectorized!(|simd| {
         update!(simd, [dh, d_r, d_z, d_n, db_n], |r, z, n, h, b_n| {
-            let of_n = dh * (1.0 - z) * (1.0 - n * n);
-            let of_z = dh * (h - n) * (z * (1.0 - z));
-            ([dh * z, of_n * b_n * (r * (1.0 - r)), of_z, of_n, of_n * r], [])
+            let of_n = dh * (1.0 - z) * tanh_slope(n);
+            let of_z = dh * (h - n) * sigmoid_slope(z);
+            ([dh * z, of_n * b_n * sigmoid_slope(r), of_z, of_n, of_n * r], [])
         });
     });
     db_r.copy_from_slice(d_r);

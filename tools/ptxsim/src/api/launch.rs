@@ -8,6 +8,8 @@ use crate::exec::{self, MAX_OPT_IN_BYTES, MAX_THREADS, Shape};
 use crate::ptx::{Kernel, Module, Space};
 use crate::{Result, traffic};
 use std::ffi::{CStr, c_char, c_void};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{ptr, slice};
 
@@ -15,6 +17,12 @@ fn load(image: &[u8]) -> Result<*const c_void, Failure> {
     let Some(text) = str::from_utf8(image).ok().filter(|text| text.contains(".version")) else {
         return fail(INVALID_PTX, "the module is not PTX text");
     };
+    if let Some(folder) = std::env::var_os("PTXSIM_KEEP_MODULES") {
+        let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(text);
+        let path = Path::new(&folder).join(format!("{hash:016x}.ptx"));
+        let written = std::fs::write(&path, text);
+        written.map_err(|error| format!("{}: {error}", path.display())).or_status(NOT_FOUND)?;
+    }
     let (module, device) = (Module::load(text), *CAPABILITY);
     match module.target {
         Some(target) if target as usize <= device => Ok(ptr::from_ref(module).cast()),
