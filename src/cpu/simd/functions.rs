@@ -68,14 +68,11 @@ impl<S: Simd, A: Real> Vector<S, A> {
         /// NaN if either is.
         pub fn smaller(self, other: Self) -> Self { self.eq(self).select(other.at_most(self), f64::NAN) }
 
-        /// The optimiser removes the work for the second vector, here and in the next two.
+        /// The optimiser removes the work for the second vector, here and in the next.
         fn exp(self) -> Self { Abreast([self; 2]).exp().0[0] }
 
         /// tanh x, within 4 ε.
         pub fn tanh(self) -> Self { Abreast([self; 2]).tanh().0[0] }
-
-        /// 1 / (1 + e⁻ˣ), within 3 ε.
-        pub fn sigmoid(self) -> Self { Abreast([self; 2]).sigmoid().0[0] }
 
         /// tanh x, in f32 within 1.5 ε. It is slower, and for recurrences, which pass its error from step to step.
         pub fn tanh_closely(self) -> Self {
@@ -86,6 +83,14 @@ impl<S: Simd, A: Real> Vector<S, A> {
             let near = (square.polynomial(&TANH_FIT_F32) * square).mul_add(self, self);
             let far = 1.0 - 2.0 / ((self.abs() * 2.0).exp() + 1.0);
             self.abs().lt(0.625).select(near, Self(far.0.copysign(self.0)))
+        }
+
+        /// 1 / (1 + e⁻ˣ) within 2 ε, for the same use. A step of Newton's method undoes the rounding of the sum.
+        pub fn sigmoid_closely(self) -> Self {
+            let power = (-self).exp();
+            let y = 1.0 / (power + 1.0);
+            let residual = (-y).mul_add(power, 1.0 - y);
+            power.lt(1e30).select(y.mul_add(residual, y), y)
         }
 
         /// eˣ - 1, within 3 ε.
@@ -203,6 +208,7 @@ mod tests {
             );
         }
         check((-80.0, 80.0, 3.0), |x| Abreast([x; 2]).sigmoid().0[1], |x| 1.0 / (1.0 + (-x).exp()));
+        check((-80.0, 80.0, 2.0), Vector::sigmoid_closely, |x| 1.0 / (1.0 + (-x).exp()));
         check((1e-9, 1e9, 5.5), |x| x.pow(Vector::splat(x.simd(), 2.5)), |x| x.powf(2.5));
         check((-9.0, -1e-3, 10.0), |x| x.pow(Vector::splat(x.simd(), -7.0)), |x| x.powf(-7.0));
     }
@@ -231,6 +237,11 @@ mod tests {
             assert_same(pair.tanh().0[0], x.tanh(), format!("tanh {x}"));
             assert_same(vector.tanh_closely(), x.tanh(), format!("tanh_closely {x}"));
             assert_same(pair.sigmoid().0[0], 1.0 / (1.0 + (-x).exp()), format!("sigmoid {x}"));
+            assert_same(
+                vector.sigmoid_closely(),
+                1.0 / (1.0 + (-x).exp()),
+                format!("sigmoid_closely {x}"),
+            );
             let one = Vector::splat(simd, 1.0);
             for [a, b] in [[vector, one], [one, vector]] {
                 assert_same(a.larger(b), if x < 1.0 { 1.0 } else { x }, format!("larger {x}"));

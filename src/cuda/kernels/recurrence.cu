@@ -20,7 +20,12 @@ INLINE float tanh_closely(float x) {
 INLINE double exp_closely(double x) { return exp(x); }
 INLINE double tanh_closely(double x) { return tanh(x); }
 
-template <class A> INLINE A sigmoid(A x) { return 1 / (1 + exp_closely(-x)); }
+// A step of Newton's method undoes the rounding of the sum.
+template <class A> INLINE A sigmoid(A x) {
+    A power = exp_closely(-x), y = 1 / (1 + power);
+    return power < A(1e30) ? fma(y, fma(-y, power, 1 - y), y) : y;
+}
+
 // The slopes where these functions are y, each with one rounding.
 template <class A> INLINE A sigmoid_slope(A y) { return fma(-y, y, y); }
 template <class A> INLINE A tanh_slope(A y) { return fma(-y, y, A(1)); }

@@ -27,7 +27,7 @@ fn tanh_slope<S: Simd, A: Real>(y: Vector<S, A>) -> Vector<S, A> {
 /// Replaces a with σ(a + b).
 fn open<A: Real>(a: &mut [A], b: &[A]) {
     vectorized!(|simd| {
-        update!(simd, [a], |b| ([(a + b).sigmoid()], []));
+        update!(simd, [a], |b| ([(a + b).sigmoid_closely()], []));
     });
 }
 
