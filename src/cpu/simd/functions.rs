@@ -1,7 +1,7 @@
 //! The functions of users' formulas. Unlike those in `math.rs`, they take any argument, and treat infinities and NaN
 //! as C does.
 
-use std::f64::consts::{FRAC_2_PI, FRAC_2_SQRT_PI, SQRT_2};
+use std::f64::consts::{FRAC_1_PI, FRAC_2_SQRT_PI, SQRT_2};
 
 use fearless_simd::{Simd, SimdBase, SimdFloat, SimdMask};
 
@@ -14,16 +14,18 @@ const QUARTER_TURN: [f64; 4] =
     [1.5703125, 4.837512969970703e-4, 7.549533620476723e-8, 2.563344151594519e-12];
 const LARGEST_ANGLE: f64 = 8192.0;
 
-/// The series of sin r / r and of cos r, in r².
-const SINE_SERIES: [[f64; 10]; 2] = {
-    let (mut series, mut k) = ([[1.0; 10]; 2], 1);
-    while k < 10 {
-        series[0][k] = -series[0][k - 1] / (2 * k * (2 * k + 1)) as f64;
-        series[1][k] = -series[1][k - 1] / (2 * k * (2 * k - 1)) as f64;
+/// The series of (sin r - r) / r³, in r².
+const SINE_SERIES: [f64; 10] = {
+    let (mut series, mut k) = ([-1.0 / 6.0; 10], 1);
+    while k < series.len() {
+        series[k] = -series[k - 1] / ((2 * k + 2) * (2 * k + 3)) as f64;
         k += 1;
     }
     series
 };
+
+/// A minimax fit of the same, up to r = π / 2.
+const SINE_FIT_F32: [f64; 4] = [-0.1666665948, 0.008333064163, -0.0001980943982, 2.605399564e-06];
 
 /// The series of erf x / x, in x².
 const ERF_SERIES: [f64; 19] = {
@@ -138,18 +140,16 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// sin x or cos x, within 2 ε.
         pub fn sine(self, is_cosine: bool) -> Self {
-            let turns = (self * FRAC_2_PI).round();
-            let mut r = self;
+            // The result is (-1)ⁿ sin r, where x + phase π = n π + r with |r| ≤ π / 2.
+            let phase = if is_cosine { 0.5 } else { 0.0 };
+            let n = self.mul_add(FRAC_1_PI, phase).round();
+            let (half_turns, mut r) = (n - phase, self);
             for part in QUARTER_TURN {
-                r = turns.mul_add(-part, r);
+                r = half_turns.mul_add(-2.0 * part, r);
             }
-            let terms = if A::IS_DOUBLE { 10 } else { 6 };
-            let (sine, cosine) = (r * (r * r).polynomial(&SINE_SERIES[0][..terms]), (r * r).polynomial(&SINE_SERIES[1][..terms]));
-            // Of a whole turn: 0, 1/4, 1/2 or 3/4.
-            let quarters = (turns + f64::from(u8::from(is_cosine))) * 0.25;
-            let share = quarters - quarters.floor();
-            let magnitude = (share.eq(0.0) | share.eq(0.5)).select(sine, cosine);
-            let mut result = share.lt(0.5).select(magnitude, -magnitude);
+            let terms: &[f64] = if A::IS_DOUBLE { &SINE_SERIES } else { &SINE_FIT_F32 };
+            let sine = ((r * r).polynomial(terms) * (r * r)).mul_add(r, r);
+            let mut result = (n * 0.5).floor().eq(n * 0.5).select(sine, -sine);
             if self.abs().0.simd_gt(Self::splat(self.simd(), LARGEST_ANGLE).0).any_true() {
                 sines_of_large_angles(self.lanes(), is_cosine, result.0.as_mut_slice());
             }

@@ -1,12 +1,17 @@
 //! The interpreter. It takes a *tile* of four vectors through all instructions, and then the next tile.
 //!
 //! The value that was computed last stays in registers, and the next instruction combines it with a tile in
-//! memory. So most steps store nothing, and choosing an instruction is spread over 64 values of f32.
+//! memory. So most steps store nothing, and choosing an instruction is spread over 64 values of f32. AVX-512 has
+//! the registers for two tiles at once, which changes no bit of a result.
+
+use std::ops::Range;
 
 use crate::cpu::{Abreast, Real, Simd, Vector, prefetch, vectorized};
 use crate::fuse::graph::Elementary;
 
 const VECTORS: usize = 4;
+/// The most tiles that go through the instructions together.
+pub(super) const TILES_AT_ONCE: usize = 2;
 
 /// The values in a tile.
 pub(super) const fn tile_len<A: Real>() -> usize {
@@ -121,25 +126,45 @@ impl<A> Place<A> {
 /// Runs `code` on `len` values, a whole number of tiles.
 ///
 /// # Safety
-/// Each operand is one of `places`. A fixed place is valid for a tile and a moving one for `len` values: for reads
+/// Each operand is one of `places`. A fixed place is valid for [`TILES_AT_ONCE`] tiles and a moving one for `len` values: for reads
 /// unless it is only stored to, and for writes if it is written.
 pub(super) unsafe fn run<A: Real>(code: &[Instruction], places: &[Place<A>], len: usize) {
     // SAFETY: the caller's promise.
-    vectorized!(|simd| unsafe { interpret(simd, code, places, len) })
+    vectorized!(|simd| unsafe { interpret_all(simd, code, places, len) })
 }
 
 /// # Safety
 /// As for [`run`].
 #[inline(always)]
-unsafe fn interpret<S: Simd, A: Real>(
+unsafe fn interpret_all<S: Simd, A: Real>(
     simd: S,
     code: &[Instruction],
     places: &[Place<A>],
     len: usize,
 ) {
-    let mut tile = [Vector::<S, A>::splat(simd, 0.0); VECTORS];
-    let mut start = 0;
-    while start < len {
+    let mut done = 0;
+    if const { size_of::<S::f32s>() == 64 && !A::IS_DOUBLE } {
+        done = len - len % (TILES_AT_ONCE * tile_len::<A>());
+        // SAFETY: the caller's promise.
+        unsafe { interpret::<S, A, { TILES_AT_ONCE * VECTORS }>(simd, code, places, 0..done) };
+    }
+    // SAFETY: likewise.
+    unsafe { interpret::<S, A, VECTORS>(simd, code, places, done..len) }
+}
+
+/// Takes `N` vectors at a time.
+///
+/// # Safety
+/// As for [`run`].
+#[inline(always)]
+unsafe fn interpret<S: Simd, A: Real, const N: usize>(
+    simd: S,
+    code: &[Instruction],
+    places: &[Place<A>],
+    Range { mut start, end }: Range<usize>,
+) {
+    let mut tile = [Vector::<S, A>::splat(simd, 0.0); N];
+    while start < end {
         for instruction in code {
             macro_rules! address {
                 ($operand:ident) => {{
@@ -161,7 +186,7 @@ unsafe fn interpret<S: Simd, A: Real>(
                 ($($number:ident = $place:ident,)* |$v:ident $(, $operand:ident)*| $value:expr) => {{
                     $(let $number = number!($place);)*
                     $(let $operand = address!($operand);)*
-                    for vector in 0..VECTORS {
+                    for vector in 0..N {
                         #[allow(unused_variables)]
                         let $v = tile[vector];
                         // SAFETY: the caller's promise.
@@ -172,20 +197,26 @@ unsafe fn interpret<S: Simd, A: Real>(
             }
             macro_rules! abreast {
                 ($function:ident) => {{
-                    [tile[0], tile[1]] = Abreast([tile[0], tile[1]]).$function().0;
-                    [tile[2], tile[3]] = Abreast([tile[2], tile[3]]).$function().0;
-                }};
-            }
-            macro_rules! update {
-                ($vectors:expr, |$v:ident, $old:ident| $value:expr) => {{
-                    let to = address!(a);
-                    for vector in 0..$vectors {
-                        // SAFETY: the caller's promise.
-                        let ($v, $old) = (tile[vector], unsafe { load(simd, to, vector) });
-                        let new = $value;
-                        // SAFETY: likewise.
-                        unsafe { A::write(new, to.add(vector * A::LANES)) };
+                    abreast!($function, 0, 2);
+                    if const { N > VECTORS } {
+                        abreast!($function, N - 4, N - 2);
                     }
+                }};
+                ($function:ident, $($at:expr),+) => {
+                    $([tile[$at], tile[$at + 1]] = Abreast([tile[$at], tile[$at + 1]]).$function().0;)+
+                };
+            }
+            // Joins each tile in turn to the first vector of a.
+            macro_rules! reduce {
+                (|$total:ident, $vectors:pat_param| $value:expr) => {{
+                    let to = address!(a);
+                    // SAFETY: the caller's promise.
+                    let mut $total = unsafe { load(simd, to, 0) };
+                    for &$vectors in tile.as_chunks::<VECTORS>().0 {
+                        $total = $value;
+                    }
+                    // SAFETY: likewise.
+                    unsafe { A::write($total, to) };
                 }};
             }
             match instruction.opcode {
@@ -237,27 +268,37 @@ unsafe fn interpret<S: Simd, A: Real>(
                 }
                 Opcode::Store => {
                     let to = address!(a);
-                    for vector in 0..VECTORS {
+                    for vector in 0..N {
                         // SAFETY: the caller's promise.
                         unsafe { A::write(tile[vector], to.add(vector * A::LANES)) };
                     }
                 }
-                Opcode::AddInto => update!(VECTORS, |v, old| old + v),
-                Opcode::SumInto => update!(1, |v, old| old + ((v + tile[1]) + (tile[2] + tile[3]))),
-                Opcode::MaxInto => update!(1, |v, old| {
-                    let [_, w, x, y] = tile;
+                Opcode::AddInto => {
+                    let to = address!(a);
+                    for vector in 0..N {
+                        // SAFETY: the caller's promise.
+                        unsafe {
+                            A::write(
+                                load(simd, to, vector) + tile[vector],
+                                to.add(vector * A::LANES),
+                            )
+                        };
+                    }
+                }
+                Opcode::SumInto => reduce!(|old, [v, w, x, y]| old + ((v + w) + (x + y))),
+                Opcode::MaxInto => reduce!(|old, [v, w, x, y]| {
                     let are_numbers = (v.eq(v) & w.eq(w)) & (x.eq(x) & y.eq(y));
                     are_numbers.select(old.at_least(v.max(w).max(x.max(y))), f64::NAN)
                 }),
                 Opcode::Prefetch => {
                     let ahead = address!(a).wrapping_byte_add(instruction.b as usize);
-                    for vector in 0..VECTORS {
+                    for vector in 0..N {
                         prefetch(ahead.wrapping_add(vector * A::LANES));
                     }
                 }
             }
         }
-        start += tile_len::<A>();
+        start += N * A::LANES;
     }
 }
 
@@ -273,7 +314,7 @@ unsafe fn load<S: Simd, A: Real>(simd: S, tile: *const A, vector: usize) -> Vect
 
 /// Out of line, so that the interpreter keeps its registers.
 #[inline(never)]
-fn call<S: Simd, A: Real>(simd: S, function: Elementary, tile: &mut [Vector<S, A>; VECTORS]) {
+fn call<S: Simd, A: Real>(simd: S, function: Elementary, tile: &mut [Vector<S, A>]) {
     macro_rules! each {
         (|$v:ident| $value:expr) => {
             for place in tile {
@@ -299,15 +340,11 @@ fn call<S: Simd, A: Real>(simd: S, function: Elementary, tile: &mut [Vector<S, A
 }
 
 #[inline(never)]
-fn power<S: Simd, A: Real>(
-    simd: S,
-    bases: &mut [Vector<S, A>; VECTORS],
-    exponents: &[Vector<S, A>; VECTORS],
-) {
+fn power<S: Simd, A: Real>(simd: S, bases: &mut [Vector<S, A>], exponents: &[Vector<S, A>]) {
     simd.vectorize(
         #[inline(always)]
         || {
-            for vector in 0..VECTORS {
+            for vector in 0..bases.len() {
                 bases[vector] = bases[vector].pow(exponents[vector]);
             }
         },

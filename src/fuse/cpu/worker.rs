@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::code::{Pass, Reduction, Role, Spread};
 use super::lanes::{identity, larger, reduce, reduced_exactly, spread};
-use super::machine::{self, Place, tile_len};
+use super::machine::{self, Place, TILES_AT_ONCE, tile_len};
 use super::rows::{Block, Rows, Run};
 use super::streams::{Reading, Values, Writing, gather};
 use crate::cpu::{Real, to_cache_line};
@@ -88,7 +88,8 @@ impl<A: Real> Work<'_, A> {
 
     fn room_of(&self, role: Role) -> usize {
         let len = match role {
-            _ if role.is_fixed(self.rows.is_flat) || self.is_in_place(role) => 1,
+            _ if role.is_fixed(self.rows.is_flat) => TILES_AT_ONCE * tile_len::<A>(),
+            _ if self.is_in_place(role) => 1,
             _ if self.is_narrow(role) => self.rows.per_block,
             // Whole vectors are read and written at the end of a flat block's last row.
             _ => self.rows.per_block * self.pitch() + A::LANES,
@@ -250,7 +251,7 @@ impl<A: Real> Worker<'_, A> {
         let tile = tile_len::<A>();
         for &Spread { place, from, fills_tiles } in &pass.spreads {
             let [values, room] = self.rooms(from, place);
-            if fills_tiles { room[..tile].fill(values[row]) } else { room[0] = values[row] }
+            if fills_tiles { room.fill(values[row]) } else { room[0] = values[row] }
         }
         if pass.reductions.is_empty() {
             // SAFETY: the caller's promise.
