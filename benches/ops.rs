@@ -1,8 +1,10 @@
 //! Times ops for tools/pytorch/bench_ops.py, which times PyTorch in turn and writes the tables.
 //!
 //! It prints the cases as one line of JSON. Then for each line `NUMBER DTYPE` that it reads, it
-//! prints one line of times in seconds.
+//! prints one line of times in seconds. With `--memory`, that line has the memory of one pass instead.
 
+#[path = "step/memory.rs"]
+mod memory;
 mod profile;
 #[path = "../tests/table/mod.rs"]
 mod table;
@@ -106,9 +108,10 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
                 .map(|name| formula(name, [16.min(rows / 2), rows / 16.min(rows / 2), columns])),
         );
     }
-    if size == "usual" {
+    if ["usual", "large"].contains(&size) {
+        let sequences = [32, rows / 32, 128];
         cases.extend(
-            [false, true].map(|is_gru| rnn([32, 128, 128], 256, Rnn { is_gru, ..Rnn::default() })),
+            [false, true].map(|is_gru| rnn(sequences, 256, Rnn { is_gru, ..Rnn::default() })),
         );
     }
     cases.extend(convolutions(size));
@@ -268,6 +271,16 @@ fn time_model(row: &Row, constants: &[Tensor], device: &Device) -> Result<serde_
     Ok(json!({ "backward": whole, "backward_alone": alone }))
 }
 
+/// How far one pass raises the resident size.
+fn memory_of(row: &Row, constants: &[Tensor]) -> Result<serde_json::Value> {
+    let leaves = row.tracked(constants)?;
+    // This sets the peak back to the current size.
+    std::fs::write("/proc/self/clear_refs", "5")?;
+    let before = memory::peak_mib()?;
+    candle_fused::backward(&(row.call)(&leaves)?)?;
+    Ok(json!({ "mib": memory::peak_mib()? - before }))
+}
+
 fn main() -> Result<()> {
     anyhow::ensure!(
         std::env::args().any(|argument| argument == "--serve"),
@@ -309,6 +322,9 @@ fn main() -> Result<()> {
             (inputs, last_round) = (row.tensors(dtype, &device)?, None);
         }
         let times = match *size {
+            _ if std::env::args().any(|argument| argument == "--memory") => {
+                memory_of(row, &inputs)?
+            }
             "models" => time_model(row, &inputs, &device)?,
             _ => time(row, &inputs, last_round.as_ref(), &device)?,
         };
