@@ -226,8 +226,10 @@ fn they_replay_inside_a_checkpoint() -> Result<()> {
     Ok(())
 }
 
+type Weights = Vec<(String, Vec<f64>)>;
+
 /// The loss of each step, and the trained weights, of a variational autoencoder of points near a line.
-fn trained_vae(seed: u64) -> Result<(Vec<f64>, Vec<(String, Vec<f64>)>)> {
+fn trained_vae(seed: u64) -> Result<(Vec<f64>, Weights)> {
     manual_seed(seed);
     let (device, vars) = (device(), VarMap::new());
     let vb = VarBuilder::from_varmap(&vars, F32, &device);

@@ -268,21 +268,16 @@ unsafe fn interpret<S: Simd, A: Real, const N: usize>(
                 }
                 Opcode::Store => {
                     let to = address!(a);
-                    for vector in 0..N {
+                    for (vector, &v) in tile.iter().enumerate() {
                         // SAFETY: the caller's promise.
-                        unsafe { A::write(tile[vector], to.add(vector * A::LANES)) };
+                        unsafe { A::write(v, to.add(vector * A::LANES)) };
                     }
                 }
                 Opcode::AddInto => {
                     let to = address!(a);
-                    for vector in 0..N {
+                    for (vector, &v) in tile.iter().enumerate() {
                         // SAFETY: the caller's promise.
-                        unsafe {
-                            A::write(
-                                load(simd, to, vector) + tile[vector],
-                                to.add(vector * A::LANES),
-                            )
-                        };
+                        unsafe { A::write(load(simd, to, vector) + v, to.add(vector * A::LANES)) };
                     }
                 }
                 Opcode::SumInto => reduce!(|old, [v, w, x, y]| old + ((v + w) + (x + y))),

@@ -90,15 +90,11 @@ pub(super) fn forward<A: Real>(sweep: &Sweep, bias: &Tensor) -> Result<()> {
         let Ok([gates, states, seconds]) = <[_; 3]>::try_from(lent) else {
             unreachable!("three were lent")
         };
-        let lists = [states, seconds].map(|list| split(list, hidden, &list_sizes, &parts));
-        let [states, seconds] = lists;
-        let jobs =
-            split(gates, width, &sizes, &parts).into_iter().zip(states).zip(seconds).collect();
-        pool::run(work, jobs, &|_,
-                                ((gates, mut states), mut seconds): (
-            (Vec<&mut [A]>, Vec<&mut [A]>),
-            Vec<&mut [A]>,
-        )| {
+        let [states, seconds] =
+            [states, seconds].map(|list| split(list, hidden, &list_sizes, &parts));
+        let lists = split(gates, width, &sizes, &parts).into_iter().zip(states).zip(seconds);
+        let jobs = lists.map(|((gates, states), seconds)| [gates, states, seconds]).collect();
+        pool::run(work, jobs, &|_, [gates, mut states, mut seconds]: [Vec<&mut [A]>; 3]| {
             let mut from_states = Scratch::<A>::new(gates[0].len());
             for (step, gates) in
                 gates.into_iter().enumerate().take_while(|(_, gates)| !gates.is_empty())
