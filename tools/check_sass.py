@@ -1,7 +1,7 @@
 """Checks the machine code of the CUDA kernels for sm_80 and sm_90, which needs no GPU.
 
 No kernel may spill registers, row kernels must allow 50% occupancy, and each aligned form must load and
-store 128 bits at a time. The kernels that `fuse` writes are those of tests/traffic.rs.
+store 128 bits at a time. The kernels that `fuse` writes for tests/traffic.rs must allow 25%.
 Run it under tools/with-cuda-sim, which provides ptxas and cuobjdump.
 """
 
@@ -22,11 +22,15 @@ SCALAR = re.compile(
 )
 # These write one value for each row or block.
 REDUCING = re.compile(r"^(channel_moments|channel_gradient_sums|categorical_loss_rows|sum_)")
+# This reads nothing.
+SOURCE = "uniform_"
 ROW_KERNEL = re.compile(r"_(pack|scalar)_")
 # The entry of each module that `fuse` writes. Its accesses are as wide as its tensors allow.
 FORMULA = "fused"
 # Half of an SM's 2,048 threads share its 65,536 registers.
 MAX_ROW_REGISTERS = 64
+# A formula may have any size, so its kernel has no such bound, which would make a large one spill.
+MAX_FORMULA_REGISTERS = 128
 
 
 def output_of(*command: str | Path) -> str:
@@ -64,11 +68,14 @@ def check(ptx: Path, architecture: str) -> tuple[int, list[str]]:
             continue
         if spills[name] != "0":
             faults.append(f"{name} spills {spills[name]} bytes on {architecture}")
-        if (name == FORMULA or ROW_KERNEL.search(name)) and int(registers[name]) > MAX_ROW_REGISTERS:
+        most = MAX_FORMULA_REGISTERS if name == FORMULA else MAX_ROW_REGISTERS
+        if (name == FORMULA or ROW_KERNEL.search(name)) and int(registers[name]) > most:
             faults.append(f"{name} uses {registers[name]} registers on {architecture}")
         if name == FORMULA or name.endswith("_f64"):
             continue
         wanted = [] if SCALAR.search(name) else ["LDG"] if REDUCING.search(name) else ["LDG", "STG"]
+        if name.startswith(SOURCE):
+            wanted.remove("LDG")
         # LDGSTS, the asynchronous copy, counts as a load.
         missing = [op for op in wanted if not re.search(rf"{op}[A-Z.0-9]*\.128", code)]
         faults += [f"{name} has no 128-bit {op} on {architecture}" for op in missing]
