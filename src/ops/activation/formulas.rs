@@ -39,13 +39,17 @@ curve!(SOFTPLUS, "softplus", Expr::softplus);
 
 /// tanh(ln(1 + eˣ)) = n / (n + 2), with n = eˣ (eˣ + 2). Past the bounds, that is 0 or 1 in every dtype.
 fn mish(x: Expr) -> Expr {
-    let power = x.clamp(-750.0, 20.0).exp();
-    let n = power * (power + 2.0);
-    x * x.gt(0.0).select(1.0 - 2.0 / (n + 2.0), n / (n + 2.0))
+    let n = x.exp() * (x.exp() + 2.0);
+    let inverse = 1.0 / (n + 2.0);
+    // The slope comes from the equal 1 - 2 / (n + 2). Neither it nor the value then loses digits by cancelling.
+    let tanh = (n * inverse).detach() - 2.0 * (inverse - inverse.detach());
+    let is_far = x.lt(-750.0) + x.gt(20.0);
+    is_far.select(x.relu(), x * tanh)
 }
 
 fn relu6(x: Expr) -> Expr {
-    x.clamp(0.0, 6.0)
+    let is_flat = x.le(0.0) + x.ge(6.0);
+    is_flat.select(x.gt(0.0) * 6.0, x)
 }
 
 fn relu2(x: Expr) -> Expr {
@@ -53,7 +57,7 @@ fn relu2(x: Expr) -> Expr {
 }
 
 fn hard_sigmoid(x: Expr) -> Expr {
-    x.le(-3.0).select(0.0, x.ge(3.0).select(1.0, (x + 3.0) * (1.0 / 6.0)))
+    x.abs().ge(3.0).select(x.gt(0.0), (x + 3.0) * (1.0 / 6.0))
 }
 
 fn hard_swish(x: Expr) -> Expr {
