@@ -49,6 +49,7 @@ pub mod loss;
 pub mod ops;
 pub mod optim;
 pub mod pretrained;
+pub mod quantized;
 
 mod autograd;
 mod base;
@@ -74,7 +75,7 @@ pub use layers::{
 pub use autograd::{Function, FunctionContext, Tensors, backward, checkpoint, no_grad};
 pub use base::Window;
 pub use base::modes::{
-    Mode, Precision, evaluating, is_grad_enabled, mode, training, with_precision,
+    Mode, Precision, evaluating, is_grad_enabled, mode, precision, training, with_precision,
 };
 pub use base::random::{RngState, manual_seed, rng_state, set_rng_state};
 pub use fuse::{Expr, Fused, Outputs, fuse};
@@ -105,6 +106,7 @@ pub use ops::noise::{multinomial, rand, randn, randperm};
 pub use optim::{AdamW, ParamsSGD, SGD};
 pub use primitives::checks::gather_checks;
 pub use primitives::keep_freed_memory;
+pub use primitives::matmul::has_fast_bf16;
 
 /// Compiles and runs the Rust snippets of the README and the manual.
 #[cfg(doctest)]

@@ -7,6 +7,7 @@ pub(crate) mod modes;
 mod moment;
 mod operand;
 pub(crate) mod pauses;
+pub(crate) mod quantized;
 pub(crate) mod random;
 mod reduction;
 mod variables;

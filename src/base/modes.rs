@@ -32,8 +32,11 @@ pub enum Precision {
     Full,
     /// 11 significant bits, on the tensor cores of an A100 or later. CPUs ignore it.
     Tf32,
-    /// 8 significant bits, on those tensor cores, and on AMD's CPUs from Zen 4 on.
+    /// 8 significant bits, on those tensor cores, on AMD's CPUs from Zen 4 on, and on Intel's with AMX.
     Bf16,
+    /// As `Bf16`, but on a CPU with AVX2 or later, the matmuls of `Linear` and `forward_linear` with a frozen weight
+    /// are in 8-bit integers, forward and backward. Each is then off by about 1%.
+    Int8,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -114,11 +117,16 @@ pub fn with_precision<T>(precision: Precision, work: impl FnOnce() -> T) -> T {
     scoped(Modes { precision, ..current() }, work)
 }
 
+/// This thread's precision: that of the innermost [`with_precision`].
+pub fn precision() -> Precision {
+    current().precision
+}
+
 /// Whether a product of operands of these dtypes may round them to bf16. An f32 operand follows a
 /// half one, as it must for cuBLAS.
 pub(crate) fn allows_bf16(dtypes: [DType; 2]) -> bool {
     dtypes.contains(&DType::BF16)
-        || dtypes == [DType::F32; 2] && current().precision == Precision::Bf16
+        || dtypes == [DType::F32; 2] && matches!(precision(), Precision::Bf16 | Precision::Int8)
 }
 
 /// Runs `work` under `modes`.

@@ -5,6 +5,7 @@
 //! take a [`Stored`] type, and then convert bf16 in their registers.
 
 mod buffer;
+mod dequantize;
 mod long_sum;
 #[allow(unsafe_code)]
 mod matmul;
@@ -14,14 +15,16 @@ mod walk;
 
 pub(crate) use buffer::{
     Bytes, Elementwise, GROUP, Input, Output, Reader, Scattered, Scratch, Strided, Values,
-    WORTH_ASKING, Writer, allocate, copy_of, filled, gradient_from, keep_freed_memory, modify,
-    require_room, storage_from, to_cache_line, values, wide,
+    WORTH_ASKING, Writer, allocate, cast, copy_of, filled, gradient_from, keep_freed_memory,
+    modify, require_room, storage_from, to_cache_line, values, wide,
 };
+pub(crate) use dequantize::Blocks;
 pub(crate) use long_sum::LongSum;
 #[cfg(test)]
-pub(crate) use matmul::AS_IF_WITH_BF16;
+pub(crate) use matmul::{AS_IF_WITH_AMX, AS_IF_WITH_BF16};
 pub(crate) use matmul::{
-    Factor, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches, Product, RUN, Rows, Sheets,
+    Banded, Factor, Format, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches, Product, RUN,
+    Rows, Sheets, Source, Word, prefers_library,
 };
 pub(crate) use simd::intrinsics::prefetch;
 pub(crate) use simd::{

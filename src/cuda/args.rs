@@ -40,7 +40,8 @@ impl Field {
                     DType::F64 => 'd',
                     DType::I64 => 'l',
                     DType::I16 => 'i',
-                    DType::U8 => 'c',
+                    // The second holds the blocks of a quantized weight.
+                    DType::U8 | DType::F8E8M0 => 'c',
                     _ => 'v',
                 };
                 code == 'v' || code == letter || writable && code == letter.to_ascii_uppercase()
@@ -91,7 +92,7 @@ impl<'a> Args<'a> {
 macro_rules! with_slice {
     ($slice:expr, |$data:ident| $body:expr) => {
         match $slice {
-            CudaStorageSlice::U8($data) => $body,
+            CudaStorageSlice::U8($data) | CudaStorageSlice::F8E8M0($data) => $body,
             CudaStorageSlice::U32($data) => $body,
             CudaStorageSlice::I16($data) => $body,
             CudaStorageSlice::I32($data) => $body,

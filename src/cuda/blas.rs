@@ -238,18 +238,20 @@ impl Gpu {
         .w()
     }
 
+    /// Those have TF32 too.
+    pub fn has_bf16_tensor_cores(&self) -> Result<bool> {
+        Ok(self.stream.context().attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR).w()? >= 8)
+    }
+
     /// How to multiply operands of `dtype` into f32 sums. Half types use the tensor cores in any case.
     fn single_compute_type(&self, dtype: DType) -> Result<sys::cublasComputeType_t> {
         use sys::cublasComputeType_t::*;
-        let has_both_types = || {
-            let major =
-                self.stream.context().attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
-            major.w().map(|major| major >= 8)
-        };
         Ok(match modes::current().precision {
             _ if dtype != DType::F32 => CUBLAS_COMPUTE_32F,
-            Precision::Bf16 if has_both_types()? => CUBLAS_COMPUTE_32F_FAST_16BF,
-            Precision::Tf32 if has_both_types()? => CUBLAS_COMPUTE_32F_FAST_TF32,
+            Precision::Bf16 | Precision::Int8 if self.has_bf16_tensor_cores()? => {
+                CUBLAS_COMPUTE_32F_FAST_16BF
+            }
+            Precision::Tf32 if self.has_bf16_tensor_cores()? => CUBLAS_COMPUTE_32F_FAST_TF32,
             _ if candle_core::cuda::gemm_reduced_precision_f32() => CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => CUBLAS_COMPUTE_32F,
         })

@@ -6,6 +6,7 @@ use candle_core::{CudaStorage, DType, Layout, Result, Storage, StorageRef, Tenso
 
 use super::Gpu;
 use crate::base::Operand;
+use crate::base::quantized::require_floats;
 
 impl Gpu {
     /// An uninitialised buffer. The caller has a kernel write whatever is read later.
@@ -56,6 +57,7 @@ impl Gpu {
 
     /// The elements of `tensor` in row-major order.
     pub fn copy_of(&self, tensor: &Tensor) -> Result<CudaStorage> {
+        require_floats(tensor)?;
         let (storage, layout) = tensor.storage_and_layout();
         let Storage::Cuda(data) = &*storage else {
             bail!("a CUDA kernel got a tensor on another device")
@@ -72,6 +74,7 @@ impl Gpu {
     }
 
     pub fn input<'a>(&self, tensor: &'a Tensor) -> Result<Input<'a>> {
+        require_floats(tensor)?;
         match tensor.storage_and_layout() {
             (storage, layout) if layout.is_contiguous() && matches!(*storage, Storage::Cuda(_)) => {
                 Ok(Input::Borrowed(storage, layout.start_offset()))

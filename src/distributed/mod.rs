@@ -18,6 +18,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use meeting::Link;
 
 use crate::base::{is_real, lock, note_change, random};
+use crate::primitives::quantized::in_parts;
 use crate::primitives::{converted, fingerprint};
 
 /// What carries data between the ranks. Every rank makes each call, with the same sizes.
@@ -155,14 +156,17 @@ impl Group {
         if self.size() == 1 {
             return Ok(());
         }
-        let bits = |tensor: &Tensor| {
+        let bits = |tensor: Result<Tensor>| {
             // GPUs of different sizes would round a fingerprint differently.
-            let tensor = tensor.detach().to_device(&Device::Cpu)?;
+            let tensor = tensor?.detach().to_device(&Device::Cpu)?;
             let floats =
                 if is_real(tensor.dtype()) { tensor } else { converted(&tensor, DType::F32)? };
             Ok(fingerprint(&floats)?.to_scalar::<f64>()?.to_bits())
         };
-        self.require_same(what, self.agree(tensors.map(bits).collect::<Result<Vec<_>>>())?)
+        self.require_same(
+            what,
+            self.agree(tensors.flat_map(in_parts).map(bits).collect::<Result<Vec<_>>>())?,
+        )
     }
 
     /// [`agree`](Self::agree) at the place that has this name, where all must also have the same `terms`.

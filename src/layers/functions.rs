@@ -180,6 +180,13 @@ pub fn add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     ops::add::add(a, b)
 }
 
+/// `xs` in another float dtype, such as bf16 for the activations of a model in mixed precision.
+///
+/// Unlike `Tensor::to_dtype`, it uses all threads, and does not keep its input alive.
+pub fn to_dtype(xs: &Tensor, dtype: candle_core::DType) -> Result<Tensor> {
+    ops::cast::to_dtype(xs, dtype)
+}
+
 /// Turns `[batch, time, heads * dim]` into `[batch, heads, time, dim]`, as [`sdpa`] takes it.
 ///
 /// Unlike `reshape` and `transpose`, it does not keep its input alive, and its backward is one copy.

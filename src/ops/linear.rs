@@ -7,8 +7,10 @@
 use candle_core::{Module, Result, Shape, Storage, Tensor};
 
 use crate::autograd::{self, Factors, Gradient, Gradients, Kernels, Operator, Upstream};
+use crate::base::quantized::{Quantized, type_of};
 use crate::base::{Check, Operand, require};
-use crate::primitives::matmul::{as_rows, product, summing_row};
+use crate::primitives::matmul::{LayerProduct, as_rows, product, summing_row};
+use crate::primitives::quantized::to_floats;
 use crate::primitives::{converted, require_room, widened};
 
 const CHECK: Check = Check("linear");
@@ -16,6 +18,8 @@ const CHECK: Check = Check("linear");
 struct Linear {
     x: Operand,
     weight: Operand,
+    /// Unlike whether its gradient is wanted, this is the same under `no_grad`.
+    is_frozen: bool,
     /// One value per output, unless there are none.
     bias: Option<Operand>,
 }
@@ -28,7 +32,11 @@ pub(super) fn product_dims(
     weight: &Tensor,
 ) -> Result<Vec<usize>> {
     check.float(name, x)?;
-    check.parameter("weight", weight, x)?;
+    match Quantized::of(weight)? {
+        // Its values have no dtype until they are read.
+        Some(_) => check.device("weight", weight, x)?,
+        None => check.parameter("weight", weight, x)?,
+    }
     require!(
         check,
         weight.rank() == 2,
@@ -67,7 +75,8 @@ pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resu
         };
         if !is_fused {
             // In the compute type, so that the output is rounded once and db is summed in f32.
-            let y = linear(&widened(x)?, &widened(weight)?, None)?;
+            let weight = if type_of(weight).is_some() { weight.clone() } else { widened(weight)? };
+            let y = linear(&widened(x)?, &weight, None)?;
             CHECK.size("the output", shape.dims())?;
             require_room(shape.elem_count(), y.dtype(), y.device())?;
             return converted(
@@ -79,6 +88,7 @@ pub(crate) fn linear(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Resu
     autograd::apply(Linear {
         x: Operand::new(x),
         weight: Operand::new(weight),
+        is_frozen: !weight.track_op(),
         bias: bias.map(Operand::new),
     })
 }
@@ -110,7 +120,7 @@ impl Operator for Linear {
     fn compose(&self) -> Result<Tensor> {
         let x = widened(&self.x)?.reshape(((), self.weight.dim(1)?))?;
         let layer = candle_nn::Linear::new(
-            widened(&self.weight)?.contiguous()?,
+            to_floats(&self.weight, x.dtype())?.contiguous()?,
             self.bias.as_deref().map(widened).transpose()?,
         );
         layer.forward(&x)?.reshape(self.output_shape())?.to_dtype(self.x.dtype())
@@ -131,8 +141,14 @@ impl Kernels for Linear {
     type Saved = ();
 
     fn forward(&self) -> Result<(Storage, ())> {
-        let (x, weight) = (as_rows(&self.x)?, self.weight.detach());
-        Ok((product(&x, &weight.t()?, self.bias.as_deref(), x.dtype())?, ()))
+        let product = LayerProduct {
+            x: &as_rows(&self.x)?,
+            weight: &self.weight.detach().t()?,
+            is_frozen: self.is_frozen,
+            bias: self.bias.as_deref(),
+            update: None,
+        };
+        Ok((product.multiply(self.x.dtype())?, ()))
     }
 
     fn backward(&self, _: &(), grad: &Upstream) -> Result<Gradients> {
@@ -143,7 +159,12 @@ impl Kernels for Linear {
             };
             match position {
                 _ if !input.is_wanted() => Ok(None),
-                0 => times(&dy, &self.weight.detach()).map(Some),
+                0 => {
+                    let (weight, is_frozen) = (&self.weight.detach(), self.is_frozen);
+                    let product =
+                        LayerProduct { x: &dy, weight, is_frozen, bias: None, update: None };
+                    Ok(Some(Gradient::new(product.multiply(input.dtype())?, input.shape())))
+                }
                 // A copy of a strided x is not worth holding.
                 1 if !self.x.is_contiguous() => times(&dy.t()?, &as_rows(&self.x)?).map(Some),
                 1 => {

@@ -6,6 +6,7 @@ pub(crate) mod activation;
 pub(crate) mod adapter;
 pub(crate) mod add;
 pub(crate) mod attention;
+pub(crate) mod cast;
 pub(crate) mod channel_norm;
 pub(crate) mod conv;
 pub(crate) mod cross_entropy;

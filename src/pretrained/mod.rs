@@ -32,4 +32,4 @@ pub use lora::{Lora, LoraConfig};
 pub use report::Report;
 pub use rope_scaling::RopeScaling;
 pub use tying::tied_weight;
-pub use weights::Weights;
+pub use weights::{LazyTensor, Weights};

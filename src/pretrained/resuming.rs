@@ -11,6 +11,7 @@ use super::files::{self, WEIGHTS_FILE, about};
 use super::weights::CHECK;
 use crate::base::{float_variables, is_real, lock, note_change, require};
 use crate::primitives::gradients::Squares;
+use crate::primitives::quantized::in_parts;
 
 impl Weights {
     /// Sets the model's variables, and BatchNorm's statistics, to what [`save`](Self::save) wrote to `folder`.
@@ -42,11 +43,13 @@ impl Weights {
     pub fn require_finite(&self) -> Result<()> {
         let state = lock(&self.state);
         for (key, tensor) in state.handed_out.iter().filter(|(_, tensor)| is_real(tensor.dtype())) {
-            require!(
-                CHECK,
-                Squares::of([tensor])?.norm()?.is_finite(),
-                "{key} has NaN, infinite or huge values, expected the weights of a model that works"
-            );
+            for part in in_parts(tensor) {
+                require!(
+                    CHECK,
+                    Squares::of([&part?])?.norm()?.is_finite(),
+                    "{key} has NaN, infinite or huge values, expected the weights of a model that works"
+                );
+            }
         }
         Ok(())
     }

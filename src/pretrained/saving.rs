@@ -15,6 +15,7 @@ use super::files::{
 use super::folder::{Content, Saved, write_folder};
 use super::saved_config::saved_config;
 use super::weights::State;
+use crate::base::quantized::type_of;
 use crate::base::{Moment, lock};
 
 impl Weights {
@@ -24,6 +25,8 @@ impl Weights {
     /// Unused tensors are carried over. One that was a copy of a used tensor, as a tied head is, gets
     /// that tensor's values. Nothing in the folder is replaced until every file has been written, and then
     /// the shards of an earlier model are removed.
+    ///
+    /// A matrix that was [quantized](Self::quantize) as it loaded is saved with the values of its file.
     ///
     /// It is an error while a [`Lora`](super::Lora) on these weights has not been merged.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
@@ -59,7 +62,9 @@ fn companion_files(state: &State) -> Vec<(String, Content)> {
 fn tensors(state: &State) -> Result<HashMap<String, Saved>> {
     let mut tensors = HashMap::new();
     for (key, tensor) in &state.handed_out {
-        if state.stored.get(key).is_none_or(Stored::is_float) || state.is_new(key) {
+        // A quantized matrix has not changed, so it is saved as it was before its rounding.
+        let has_floats = state.stored.get(key).is_none_or(Stored::is_float) || state.is_new(key);
+        if has_floats && type_of(tensor).is_none() {
             tensors.insert(key.clone(), Saved::Tensor(tensor.detach()));
         }
     }
@@ -71,9 +76,12 @@ fn tensors(state: &State) -> Result<HashMap<String, Saved>> {
             Some(shared) => Some(shared),
             None => state.original_of(stored)?,
         };
-        let saved = match original {
-            Some(original) => Saved::Tensor(state.handed_out[original].detach()),
-            None => Saved::Bytes(stored.info.dtype, stored.info.shape.clone(), stored.bytes()?),
+        let original = original.map(|original| &state.handed_out[original]);
+        let saved = match original.filter(|original| type_of(original).is_none()) {
+            Some(original) => Saved::Tensor(original.detach()),
+            None => {
+                Saved::Bytes(stored.info.dtype, stored.info.shape.clone(), stored.plain_bytes()?)
+            }
         };
         tensors.insert(key.clone(), saved);
     }

@@ -7,6 +7,7 @@ mod in_place;
 mod indices;
 pub(crate) mod matmul;
 mod memory;
+pub(crate) mod quantized;
 pub(crate) mod step;
 pub(crate) mod tensor_file;
 mod tensors;
@@ -19,7 +20,7 @@ pub(crate) use indices::cuda::sort_by_index;
 pub(crate) use indices::{Indices, SKIPPED};
 pub use memory::keep_freed_memory;
 pub(crate) use tensors::{
-    are_equal, converted, copy_of, filled, filled_like, home, leaf, require_room, to_host,
+    are_equal, cast, converted, copy_of, filled, filled_like, home, leaf, require_room, to_host,
     untracked, widened, zeros,
 };
 

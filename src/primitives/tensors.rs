@@ -1,5 +1,6 @@
 //! Makes tensors from storages, and copies them.
 
+use candle_core::backend::BackendStorage;
 use candle_core::op::BackpropOp;
 use candle_core::{DType, Device, Result, Shape, Storage, Tensor};
 
@@ -23,6 +24,23 @@ pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
         #[cfg(feature = "cuda")]
         Device::Cuda(device) => Ok(Storage::Cuda(crate::cuda::Gpu::new(device)?.copy_of(tensor)?)),
         _ => cloned_storage(&tensor.detach().force_contiguous()?),
+    }
+}
+
+/// The elements of a float tensor that has some, rounded to a float `dtype`, in a storage of their own.
+pub(crate) fn cast(tensor: &Tensor, dtype: DType) -> Result<Storage> {
+    let are_single = [tensor.dtype(), dtype].map(compute_dtype) == [DType::F32; 2];
+    match tensor.device() {
+        Device::Cpu if are_single => cpu::cast(tensor, dtype),
+        _ => {
+            require_room(tensor.elem_count(), dtype, tensor.device())?;
+            let (storage, layout) = tensor.storage_and_layout();
+            Ok(match &*storage {
+                Storage::Cpu(storage) => Storage::Cpu(storage.to_dtype(layout, dtype)?),
+                Storage::Cuda(storage) => Storage::Cuda(storage.to_dtype(layout, dtype)?),
+                Storage::Metal(storage) => Storage::Metal(storage.to_dtype(layout, dtype)?),
+            })
+        }
     }
 }
 
@@ -77,6 +95,8 @@ pub(crate) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     if a.elem_count() == 0 {
         return Ok(true);
     }
+    let [a, b] = [a, b].map(|tensor| super::quantized::to_floats(tensor, tensor.dtype()));
+    let (a, b) = (a?, b?);
     Ok(a.detach().ne(&b.detach())?.max_all()?.to_scalar::<u8>()? == 0)
 }
 

@@ -142,6 +142,11 @@ impl Config {
         self.vocab_size
     }
 
+    /// The width of the residual stream.
+    pub fn hidden_size(&self) -> usize {
+        self.hidden_size
+    }
+
     /// The `Linear` layers of each block, as targets for LoRA. A model with experts has those of attention alone.
     pub fn linear_layers(&self) -> &'static [&'static str] {
         match self.family {

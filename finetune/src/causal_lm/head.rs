@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_fused::loss::{CrossEntropy, Loss, Reduction};
-use candle_fused::{Linear, checkpoint};
+use candle_fused::{Linear, checkpoint, ops};
 
 use super::wide;
 
@@ -50,18 +50,41 @@ impl Head {
         Tensor::cat(&losses, 0)?.reshape(targets.shape())
     }
 
-    /// Their mean over the targets that count.
-    pub fn mean_loss(&self, hidden: &Tensor, targets: &Tensor) -> Result<Tensor> {
+    /// Their mean over the targets that count, for which alone there are logits.
+    pub fn mean_loss(
+        &self,
+        hidden: &Tensor,
+        Labelled { rows, targets }: &Labelled,
+    ) -> Result<Tensor> {
+        let hidden = ops::embedding(rows, &hidden.flatten_to(1)?)?;
         if self.cap.is_none() {
-            return CrossEntropy::new().unrounded().forward_linear(
-                hidden,
-                self.layer.weight(),
-                None,
-                targets,
-            );
+            let criterion = CrossEntropy::new().unrounded();
+            return criterion.forward_linear(&hidden, self.layer.weight(), None, targets);
         }
-        let ids: Vec<i64> = targets.flatten_all()?.to_dtype(DType::I64)?.to_vec1()?;
-        let counted = ids.iter().filter(|&&id| id != -100 && id != i64::from(u32::MAX)).count();
-        self.losses(hidden, targets)?.sum_all()? / counted.max(1) as f64
+        self.losses(&hidden, targets)?.sum_all()? / targets.elem_count() as f64
+    }
+}
+
+/// The positions whose target counts, through the whole batch, and those targets.
+pub(super) struct Labelled {
+    rows: Tensor,
+    targets: Tensor,
+}
+
+impl Labelled {
+    pub fn of(targets: &Tensor) -> Result<Self> {
+        const IGNORED: [i64; 2] = [-100, u32::MAX as i64];
+        if !targets.dtype().is_int() {
+            bail!("CausalLm: the targets have dtype {:?}, expected integers", targets.dtype())
+        }
+        let all: Vec<i64> = targets.flatten_all()?.to_dtype(DType::I64)?.to_vec1()?;
+        let (mut rows, mut ids): (Vec<i64>, Vec<i64>) =
+            (0..).zip(all).filter(|(_, id)| !IGNORED.contains(id)).unzip();
+        if rows.is_empty() {
+            // The loss is then 0, and every weight still gets a gradient.
+            (rows, ids) = (vec![0], vec![IGNORED[0]]);
+        }
+        let device = targets.device();
+        Ok(Self { rows: Tensor::new(rows, device)?, targets: Tensor::new(ids, device)? })
     }
 }

@@ -1,7 +1,7 @@
 //! One block of the decoder: attention and a feed-forward network, each on a residual branch.
 
-use candle_core::{Result, Tensor};
-use candle_fused::{Mode, VarBuilder, ops};
+use candle_core::{DType, Result, Tensor};
+use candle_fused::{Mode, Precision, VarBuilder, ops};
 
 use super::attention::{Attention, Past};
 use super::config::{Config, LayerConfig};
@@ -29,13 +29,21 @@ impl Branch {
         x: &Tensor,
         sublayer: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let mut y =
-            sublayer(&x.apply(&self.norm_before.as_ref())?)?.apply(&self.norm_after.as_ref())?;
+        let normed = ops::to_dtype(x, branch_dtype(x))?.apply(&self.norm_before.as_ref())?;
+        let mut y = sublayer(&normed)?.apply(&self.norm_after.as_ref())?;
         if candle_fused::mode() == Mode::Training && self.dropout > 0.0 {
             y = ops::dropout(&y, self.dropout)?;
         }
-        ops::add(x, &y)
+        ops::add(x, &ops::to_dtype(&y, x.dtype())?)
     }
+}
+
+/// As under PyTorch's autocast, a branch computes and saves its activations in bf16 where matmuls would round them
+/// in any case. The residual stream keeps its dtype, so that the roundings do not add up.
+fn branch_dtype(stream: &Tensor) -> DType {
+    let rounds = matches!(candle_fused::precision(), Precision::Bf16 | Precision::Int8);
+    let has_bf16 = || stream.device().is_cpu() || candle_fused::has_fast_bf16(stream.device());
+    if stream.dtype() == DType::F32 && rounds && has_bf16() { DType::BF16 } else { stream.dtype() }
 }
 
 pub(super) struct Layer {

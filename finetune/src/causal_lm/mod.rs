@@ -19,7 +19,7 @@ use candle_fused::pretrained::{Architecture, tied_weight};
 use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad, seeded};
 pub use config::Config;
 use family::Family;
-use head::Head;
+use head::{Head, Labelled};
 use layer::Layer;
 use norm::Norm;
 pub use pass::{Cache, Pass};
@@ -148,8 +148,17 @@ impl CausalLm {
         targets: &Tensor,
         checkpoint_layers: bool,
     ) -> Result<Tensor> {
+        if targets.dims() != inputs.dims() {
+            bail!(
+                "CausalLm: the targets have shape {:?}, expected {:?}",
+                targets.dims(),
+                inputs.dims()
+            )
+        }
+        // Before the forward, which a GPU would otherwise have to finish first.
+        let labelled = Labelled::of(targets)?;
         let hidden = self.hidden_states(inputs, Pass { checkpoint_layers, ..Pass::default() })?;
-        self.head.mean_loss(&hidden, targets)
+        self.head.mean_loss(&hidden, &labelled)
     }
 
     /// The likeliest token each time, until one of `stops`, `count` tokens, or the model's limit.

@@ -10,6 +10,7 @@ use super::memory::require_room;
 use super::output::Output;
 use super::scratch::to_cache_line;
 use super::strided::gathered;
+use crate::base::quantized::require_floats;
 use crate::base::{compute_dtype, is_real};
 use crate::cpu::simd::intrinsics::prefetch;
 use crate::cpu::simd::{Half, Real, Stored};
@@ -30,6 +31,7 @@ enum Source<'a> {
 
 impl<'a> Input<'a> {
     pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        require_floats(tensor)?;
         let (storage, layout) = tensor.storage_and_layout();
         let Storage::Cpu(data) = &*storage else {
             bail!("a CPU kernel got a tensor on another device")
@@ -140,6 +142,19 @@ pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
         _ if dtype == DType::F64 => Ok(input.copied::<f64>(len, dtype)?.finish()),
         _ => Ok(input.copied::<f32>(len, dtype)?.finish()),
     }
+}
+
+/// The same in another `dtype`. Both are computed in f32.
+pub(crate) fn cast(tensor: &Tensor, dtype: DType) -> Result<Storage> {
+    let (input, len) = (Input::new(tensor)?, tensor.elem_count());
+    let mut output = Output::new(dtype, len)?;
+    pool::run(len, output.split::<f32>(JOB), &|job, mut output| {
+        let mut reader = input.reader::<f32>();
+        for start in (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK) {
+            output.append(reader.read(start, BLOCK.min(len - start)));
+        }
+    });
+    Ok(output.finish())
 }
 
 /// One thread's view of an [`Input`].

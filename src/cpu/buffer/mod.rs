@@ -17,7 +17,7 @@ mod writer;
 pub(crate) use compact::{Bytes, GROUP};
 pub(crate) use in_place::{Values, modify, wide};
 pub(super) use input::Elements;
-pub(crate) use input::{Input, Reader, copy_of, values};
+pub(crate) use input::{Input, Reader, cast, copy_of, values};
 pub(crate) use memory::{WORTH_ASKING, allocate, keep_freed_memory, require_room};
 pub(crate) use output::{Output, Scattered, filled, gradient_from, storage_from};
 pub(crate) use scratch::{Scratch, to_cache_line};

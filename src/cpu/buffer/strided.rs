@@ -6,7 +6,7 @@ use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, Layout, Result, Storage, StorageRef, Tensor, WithDType, bail};
 
 use super::memory::{allocate, require_room};
-use crate::base::is_real;
+use crate::base::{is_real, quantized};
 use crate::cpu::simd::{Half, Real};
 use crate::cpu::{JOB, pool};
 
@@ -90,6 +90,7 @@ pub(crate) struct Strided<'a> {
 
 impl<'a> Strided<'a> {
     pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        quantized::require_floats(tensor)?;
         let (storage, layout) = tensor.storage_and_layout();
         if !matches!(*storage, Storage::Cpu(_)) {
             bail!("a CPU kernel got a tensor on another device")
@@ -152,12 +153,11 @@ pub(crate) struct Elementwise<'a> {
 impl<'a> Elementwise<'a> {
     /// `None` unless the tensor is on the CPU, and has numbers or indices of a type that the crate takes.
     pub fn of(tensor: &'a Tensor) -> Option<Self> {
-        (tensor.device().is_cpu() && (is_real(tensor.dtype()) || tensor.dtype().is_int())).then(
-            || {
-                let (storage, layout) = tensor.storage_and_layout();
-                Self { storage, axes: Axes::of(layout) }
-            },
-        )
+        let has_floats = is_real(tensor.dtype()) && quantized::type_of(tensor).is_none();
+        (tensor.device().is_cpu() && (has_floats || tensor.dtype().is_int())).then(|| {
+            let (storage, layout) = tensor.storage_and_layout();
+            Self { storage, axes: Axes::of(layout) }
+        })
     }
 
     /// The value that has this place in row-major order.

@@ -13,6 +13,11 @@ pub(super) enum Library {
     Blas,
 }
 
+/// Whether a library beats the tiles at large products of floats on this CPU.
+pub(crate) fn prefers_library() -> bool {
+    Library::for_large_products().is_some()
+}
+
 impl Library {
     /// The one that beats the crate's own tiles at large products on this CPU, if any does.
     pub fn for_large_products() -> Option<Self> {

@@ -1,8 +1,9 @@
 //! Matrix products, split over the crate's own thread pool.
 //!
-//! They run in the crate's [`blocks`] of tiles, or in a [`library`] where that is faster. Either way
+//! They run in the crate's [`blocks`] of tiles, in a [`library`] where that is faster, or in [`bands`]. Either way
 //! the order of each sum depends on the shapes alone.
 
+mod bands;
 #[cfg(any(feature = "mkl", feature = "accelerate"))]
 mod blas;
 mod blocks;
@@ -14,11 +15,16 @@ mod pairs;
 mod panels;
 mod patches;
 mod product;
+mod target;
 #[cfg(test)]
 mod tests;
 mod tile;
 
+#[cfg(test)]
+pub(crate) use bands::AS_IF_WITH_AMX;
+pub(crate) use bands::{Banded, Format, Source, Word};
 pub(crate) use factor::Factor;
+pub(crate) use library::prefers_library;
 pub(crate) use matrix::Matrix;
 pub(crate) use packed::Packed;
 #[cfg(test)]

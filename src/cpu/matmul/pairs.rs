@@ -105,7 +105,7 @@ macro_rules! with_pairs {
                 ),
                 #[cfg(any(test, not(target_arch = "x86_64")))]
                 Pairs::Model => {
-                    let $dot = super::pairs::Model;
+                    let $dot = $crate::cpu::matmul::pairs::Model;
                     vectorized!(|$simd| $body)
                 }
             }

@@ -1,15 +1,16 @@
 //! A whole product: who multiplies it, how it is cut into jobs, and where it goes.
 
-use std::mem::MaybeUninit;
+use std::mem::{MaybeUninit, transmute_copy};
 
 use candle_core::{CpuStorage, DType, Result, Storage, WithDType};
-use half::{bf16, f16};
 
+use super::bands::{Banded, Format, Source};
 use super::blocks::{self, BLOCK_VECTORS, DEPTH};
 use super::factor::Factor;
 use super::library::Library;
 use super::matrix::Matrix;
 use super::pairs::Pairs;
+use super::target::{Addend, Target};
 use super::tile::{Destination, Grid, TILE_ROWS};
 use crate::cpu::buffer::{Scratch, allocate, wide};
 use crate::cpu::simd::{Half, Real};
@@ -29,8 +30,8 @@ const MAX_CONVERTING_ROWS: usize = 86 * TILE_ROWS;
 pub(crate) struct Product<'a, A> {
     pub a: Factor<'a, A>,
     pub b: Factor<'a, A>,
-    /// With these, the operands may be rounded to bf16.
-    pub pairs: Option<Pairs>,
+    /// For f32, what the operands may be rounded to. It is never integers.
+    pub format: Format,
 }
 
 #[derive(Clone, Copy)]
@@ -40,29 +41,9 @@ enum Engine {
     Library(Library),
 }
 
-/// Room for a product. A half type is summed in the compute type, and rounded once.
-#[derive(Clone, Copy)]
-enum Target<A> {
-    Wide(*mut A),
-    F16(*mut f16),
-    BF16(*mut bf16),
-}
-
-// SAFETY: the jobs of a product write disjoint parts of it.
-unsafe impl<A: Send> Sync for Target<A> {}
-
-/// What is added to a product.
-#[derive(Clone, Copy)]
-enum Addend<'a, A> {
-    Nothing,
-    EachRow(&'a [A]),
-    /// What a wide target holds.
-    Total,
-}
-
 impl<'a, A: Real> Product<'a, A> {
-    pub fn of(a: Matrix<'a, A>, b: Matrix<'a, A>, pairs: Option<Pairs>) -> Self {
-        Self { a: Factor::Wide(a), b: Factor::Wide(b), pairs }
+    pub fn of(a: Matrix<'a, A>, b: Matrix<'a, A>, format: Format) -> Self {
+        Self { a: Factor::Wide(a), b: Factor::Wide(b), format }
     }
 
     /// The product in a new storage of `dtype`, with `bias` added to each row.
@@ -164,12 +145,16 @@ impl<'a, A: Real> Product<'a, A> {
         rows < if self.b.is_transposed() { 2 } else { 32 } || columns < 32 || depth < 4
     }
 
-    fn engine(self) -> Engine {
+    /// Fewer rows or terms would not repay making the words.
+    fn repays_rounding(self) -> bool {
         let [rows, depth] = self.a.shape();
-        match self.pairs {
+        !self.is_thin() && rows >= 32 && depth >= 16
+    }
+
+    fn engine(self) -> Engine {
+        match self.format {
             _ if self.is_thin() => Engine::Library(Library::Gemm),
-            // Fewer rows or terms would not repay making the words.
-            Some(pairs) if rows >= 32 && depth >= 16 => Engine::Pairs(pairs),
+            Format::Bf16(pairs) if self.repays_rounding() => Engine::Pairs(pairs),
             _ => Library::for_large_products().map_or(Engine::Tiles, Engine::Library),
         }
     }
@@ -179,6 +164,18 @@ impl<'a, A: Real> Product<'a, A> {
     unsafe fn multiply(self, target: Target<A>, addend: Addend<A>) {
         let ([rows, depth], [b_depth, columns]) = (self.a.shape(), self.b.shape());
         assert!(depth == b_depth && depth > 0);
+        if const { A::IS_SINGLE }
+            && matches!(self.format, Format::Amx(..))
+            && self.repays_rounding()
+        {
+            // SAFETY: `A` is f32, and the rest is the caller's promise.
+            return unsafe {
+                let operands =
+                    [self.a, self.b].map(|factor| Source::Floats(transmute_copy(&factor)));
+                Banded { format: self.format, operands, update: None }
+                    .multiply(transmute_copy(&target), transmute_copy(&addend))
+            };
+        }
         let (work, engine) = (self.work(), self.engine());
         let is_direct = matches!(
             (self.a, self.b, target, engine),

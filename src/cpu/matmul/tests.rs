@@ -1,11 +1,13 @@
 use candle_core::{CpuStorage, DType, Storage};
 use half::{bf16, f16};
 
+use super::bands::Word;
+use super::bands::tests::every_amx;
 use super::blocks::multiply_in_tiles;
 use super::library::Library;
 use super::pairs::{Dot, Model, Plain, zip};
 use super::tile::{Destination, Grid};
-use super::{Factor, Matrix, Pairs, Product};
+use super::{Factor, Format, Matrix, Pairs, Product};
 use crate::cpu::simd::{Real, Simd, on_every_level};
 
 const THIN: [[usize; 3]; 6] =
@@ -24,6 +26,12 @@ pub(super) fn every_kind_of_pairs() -> Vec<Pairs> {
     #[cfg(target_arch = "x86_64")]
     kinds.extend(crate::cpu::simd::intrinsics::Bf16Instructions::new().map(Pairs::Hardware));
     kinds
+}
+
+/// Those, and AMX's.
+pub(super) fn formats_of_pairs() -> impl Iterator<Item = Format> {
+    let tiles = every_amx().map(|amx| Format::Amx(amx, Word::Bf16));
+    every_kind_of_pairs().into_iter().map(Format::Bf16).chain(tiles)
 }
 
 fn view<T: Copy>(data: &[T], [rows, columns]: [usize; 2], transposed: bool) -> Matrix<'_, T> {
@@ -85,7 +93,7 @@ fn assert_exact<A: Real>([rows, depth, columns]: [usize; 3], transposes: [bool; 
         (view(&a, [rows, depth], transposes[0]), view(&b, [depth, columns], transposes[1]));
     let (expected, case) =
         (by_definition(a, b), format!("{rows} x {depth} x {columns}, {transposes:?}"));
-    assert_every_form_gives(Product::of(a, b, None), &expected, &case);
+    assert_every_form_gives(Product::of(a, b, Format::F32), &expected, &case);
     // SAFETY: the destination is of the right size.
     let by_gemm = written([rows, columns], |to| unsafe { Library::Gemm.multiply(a, b, to) });
     assert!(by_gemm == expected, "by gemm: {case}");
@@ -118,8 +126,8 @@ fn half_operands_and_results_are_converted_exactly() {
         let b: Vec<f16> = b.into_iter().map(f16::from_f32).collect();
         let a = Factor::BF16(view(&a, a_shape, transposes[0]));
         let b = Factor::F16(view(&b, b_shape, transposes[1]));
-        for pairs in every_kind_of_pairs().into_iter().map(Some).chain([None]) {
-            let product = Product { a, b, pairs };
+        for format in formats_of_pairs().chain([Format::F32]) {
+            let product = Product { a, b, format };
             assert_every_form_gives(product, &expected, &case);
             let rounded = on_cpu(product.into_storage(DType::BF16, None).unwrap());
             let rounded = rounded.as_slice::<bf16>().unwrap().iter().copied();
@@ -146,8 +154,8 @@ fn pairs_round_the_operands_and_nothing_else() {
             by_definition(view(&rounded_a, a_shape, left), view(&rounded_b, b_shape, right));
         let (a, b) = (view(&a, a_shape, left), view(&b, b_shape, right));
         assert!(by_definition(a, b) != expected);
-        for pairs in every_kind_of_pairs() {
-            assert_every_form_gives(Product::of(a, b, Some(pairs)), &expected, "in pairs");
+        for format in formats_of_pairs() {
+            assert_every_form_gives(Product::of(a, b, format), &expected, "in pairs");
         }
         let [a_room, b_room] = &mut [None, None];
         let (a, b) = (Factor::Wide(a).zipped(1, a_room), Factor::Wide(b).zipped(0, b_room));
@@ -167,7 +175,7 @@ fn pairs_keep_special_values_and_agree_with_the_model_bit_for_bit() {
     (a[63], a[64], a[128]) = (f32::INFINITY, f32::NAN, 1e-40);
     let multiply = |pairs| {
         let mut product = Vec::new();
-        Product::of(Matrix::new(&a, 40, 64), Matrix::new(&b, 64, 40), Some(pairs))
+        Product::of(Matrix::new(&a, 40, 64), Matrix::new(&b, 64, 40), Format::Bf16(pairs))
             .write_to(&mut product);
         product
     };

@@ -2,12 +2,16 @@
 
 mod abreast;
 mod functions;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+pub(super) mod int8;
 #[allow(unsafe_code)]
 pub(super) mod intrinsics;
 mod math;
 #[allow(unsafe_code)]
 mod stored;
 mod vector;
+mod words;
 
 pub(crate) use abreast::Abreast;
 pub(crate) use fearless_simd::Simd;
@@ -15,6 +19,7 @@ pub(super) use stored::Half;
 pub(crate) use stored::{Stored, converts_in_registers, with_stored};
 pub(super) use vector::inlined;
 pub(crate) use vector::{Mask, Real, Vector};
+pub(super) use words::ROUNDING_SHIFT;
 
 /// SSE2 has few registers, and no fused multiply-add.
 pub(super) const fn is_sse2<S: Simd>() -> bool {

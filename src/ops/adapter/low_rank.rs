@@ -2,10 +2,13 @@
 
 use candle_core::{Result, Tensor, Var};
 
+use super::fused::LoraLinear;
+use crate::autograd;
 use crate::base::modes::{Mode, Precision, mode, with_precision};
+use crate::base::{Check, Operand};
 use crate::ops::dropout::dropout;
 use crate::ops::embedding::lookup;
-use crate::ops::linear::linear;
+use crate::ops::linear::{linear, product_dims};
 use crate::primitives::widened;
 
 #[derive(Debug)]
@@ -28,11 +31,37 @@ impl LowRank {
         })
     }
 
+    fn dropped_share(&self) -> f32 {
+        if mode() == Mode::Training { self.dropout } else { 0.0 }
+    }
+
+    /// The layer of a constant weight, and of a constant bias for each output, with this update.
+    pub(super) fn layer(
+        &self,
+        x: &Tensor,
+        weight: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let (check, [a, b], share) = (Check("linear"), self.a_and_b()?, self.dropped_share());
+        product_dims(check, "input", x, weight)?;
+        check.parameter("lora_A", &a, x)?;
+        bias.map(|bias| check.parameter("bias", bias, x)).transpose()?;
+        let dropped = (share > 0.0).then(|| dropout(x, share)).transpose()?;
+        autograd::apply(LoraLinear {
+            x: Operand::new(x),
+            dropped: dropped.as_ref().map(Operand::new),
+            a: Operand::new(&a),
+            b: Operand::new(&b),
+            scale: self.scale,
+            weight: weight.clone(),
+            bias: bias.cloned(),
+        })
+    }
+
     /// `scale dropout(x) aᵀ`, and b.
     pub(super) fn term(&self, x: &Tensor) -> Result<[Tensor; 2]> {
-        let share = if mode() == Mode::Training { self.dropout } else { 0.0 };
         let [a, b] = self.a_and_b()?;
-        let narrow = linear(&dropout(&widened(x)?, share)?, &a, None)?;
+        let narrow = linear(&dropout(&widened(x)?, self.dropped_share())?, &a, None)?;
         Ok([(narrow * self.scale)?, b])
     }
 

@@ -6,6 +6,7 @@
 //!
 //! A model gets only tensors from its `VarBuilder`, so a layer finds its adapter by the weight's id.
 
+mod fused;
 mod low_rank;
 mod rows;
 mod set;
@@ -24,8 +25,9 @@ use super::embedding::lookup;
 use super::linear::linear;
 use crate::autograd::attach;
 use crate::base::modes::is_grad_enabled;
-use crate::base::{Check, lock, require};
-use crate::primitives::{converted, filled, widened};
+use crate::base::{Check, compute_dtype, lock, require};
+use crate::primitives::quantized::to_floats;
+use crate::primitives::{converted, filled};
 
 pub(crate) const CHECK: Check = Check("Lora");
 
@@ -153,7 +155,15 @@ impl Adapter {
     }
 
     pub fn forward(&self, x: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        self.terms(x, bias)?.sum(x)
+        let is_plain = |bias: &Tensor| !bias.track_op() && bias.dims() == &self.weight.dims()[..1];
+        let is_alone = self.updates.rows.is_none() && self.merged.get().is_none();
+        match &self.updates.low_rank {
+            Some(low_rank) if is_alone && bias.is_none_or(is_plain) && self.set.is_on()? => {
+                self.require_fitting_layers()?;
+                low_rank.layer(x, &self.weight, bias)
+            }
+            _ => self.terms(x, bias)?.sum(x),
+        }
     }
 
     pub fn look_up(&self, width: usize, ids: &Tensor, padding: Option<usize>) -> Result<Tensor> {
@@ -179,7 +189,7 @@ impl Adapter {
 
     /// The weight with its updates, in the compute type.
     pub fn merged_weight(&self) -> Result<Tensor> {
-        let mut weight = widened(&self.weight.detach())?;
+        let mut weight = to_floats(&self.weight.detach(), compute_dtype(self.weight.dtype()))?;
         if let Some(rows) = &self.updates.rows {
             let all = Tensor::arange(0, weight.dim(0)? as u32, weight.device())?;
             weight = rows.replace(&weight, &all, None)?;

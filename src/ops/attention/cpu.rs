@@ -8,7 +8,7 @@ use crate::base::Operand;
 use crate::base::modes::allows_bf16;
 use crate::cpu::sweep::lane_max;
 use crate::cpu::{
-    Input, Matrix, Output, Pairs, Product, Reader, Real, Simd, Writer, allocate, even_part, pool,
+    Format, Input, Matrix, Output, Product, Reader, Real, Simd, Writer, allocate, even_part, pool,
     sum, update, vectorized,
 };
 use crate::ops::dropout::FactorBuffer;
@@ -22,7 +22,7 @@ struct Call<'a> {
     inputs: [Input<'a>; 3],
     mask: Input<'a>,
     bias: Input<'a>,
-    pairs: Option<Pairs>,
+    format: Format,
 }
 
 /// Some queries of one head, and the keys that any of them sees.
@@ -110,12 +110,14 @@ impl<'a> Call<'a> {
             mask: Input::optional(op.mask.as_ref())?,
             bias: Input::optional(op.bias.as_deref())?,
             // Scores are rounded too, so this takes the mode even if the inputs are bf16.
-            pairs: Pairs::if_allowed::<A>(op.q.dtype() != DType::F16 && allows_bf16([A::DTYPE; 2])),
+            format: Format::of_floats::<A>(
+                op.q.dtype() != DType::F16 && allows_bf16([A::DTYPE; 2]),
+            ),
         })
     }
 
     fn product<'m, A: Real>(&self, a: Matrix<'m, A>, b: Matrix<'m, A>) -> Product<'m, A> {
-        Product::of(a, b, self.pairs)
+        Product::of(a, b, self.format)
     }
 
     fn readers<A: Real>(&self) -> [Reader<'_, A>; 3] {

@@ -71,6 +71,20 @@ impl Attention {
         self.visible(queries.start).start..self.visible(queries.end - 1).end
     }
 
+    /// Under `Precision::Bf16`, f32 inputs become bf16 if the fused CUDA kernels then take them.
+    fn round_for_fused_kernels(&mut self) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if self.q.dtype() == DType::F32
+            && crate::primitives::matmul::rounds_to_bf16(self.q.device())
+            && self.fused_form_for(DType::BF16).is_some()
+        {
+            for input in [&mut self.q, &mut self.k, &mut self.v] {
+                *input = Operand::new(&crate::ops::cast::to_dtype(input, DType::BF16)?);
+            }
+        }
+        Ok(())
+    }
+
     /// Whether all samples have the same bias.
     fn shares_bias(&self) -> bool {
         self.bias.as_ref().is_some_and(|bias| bias.dims()[0] == 1)

@@ -5,6 +5,7 @@ use candle_core::{DType, Result, Tensor, bail};
 use super::{Attention, CHECK};
 use crate::autograd;
 use crate::base::{Operand, compute_dtype, require};
+use crate::ops::cast::to_dtype;
 use crate::ops::dropout::Mask;
 use crate::primitives::{converted, copy_of, require_room, untracked, widened};
 
@@ -101,7 +102,7 @@ impl Sdpa {
         let drops = self.dropout > 0.0 && !scores.contains(&0);
         let dropout = drops.then(|| Mask::next(self.dropout, q.device()));
         let (before, after) = self.window.unwrap_or((keys, queries));
-        let y = autograd::apply(Attention {
+        let mut op = Attention {
             q: Operand::new(q),
             k: Operand::new(k),
             v: Operand::new(v),
@@ -120,7 +121,9 @@ impl Sdpa {
             keys,
             dim,
             v_dim,
-        })?;
+        };
+        op.round_for_fused_kernels()?;
+        let y = to_dtype(&autograd::apply(op)?, q.dtype())?;
         dropout.into_iter().for_each(Mask::use_up);
         Ok(y)
     }

@@ -9,18 +9,23 @@ use std::sync::Mutex;
 
 use candle_core::{DType, Result, Shape, Storage, Tensor};
 
+use super::labelled::Labelled;
 use super::{CHECK, CrossEntropy, Options, Reduction, Target};
 use crate::autograd::{self, Gradient, Gradients, Kernels, Operator, Phase, Upstream, run_kernel};
 use crate::base::{Operand, compute_dtype, lock, require};
 use crate::cpu::even_part;
 use crate::ops::adapter::{Adapter, Terms};
 use crate::ops::linear::{linear, product_dims};
-use crate::primitives::matmul::{as_rows, beside, product, product_over, summing_row};
+use crate::primitives::matmul::{
+    LayerProduct, as_rows, beside, product, product_over, summing_row,
+};
+use crate::primitives::quantized::to_floats;
 use crate::primitives::{SKIPPED, converted, copy_of, require_room, untracked, update, widened};
 
 struct LinearCrossEntropy {
     hidden: Operand,
     weight: Operand,
+    is_frozen: bool,
     bias: Option<Operand>,
     /// An adapter's thin pairs of a hidden state and a weight, in the compute type.
     updates: Vec<[Operand; 2]>,
@@ -55,6 +60,21 @@ pub(crate) fn linear_cross_entropy(
         let loss = super::cross_entropy(&terms.sum(hidden)?, target, dim, options)?;
         return loss.to_dtype(loss_dtype(hidden, options));
     }
+    if let Some(labelled) = Labelled::of(&checked)? {
+        let mut terms = terms;
+        for [narrow, _] in &mut terms.updates {
+            *narrow = labelled.rows_of(narrow)?;
+        }
+        let losses = apply(&labelled.rows_of(hidden)?, &terms, labelled.target()?, options)?;
+        return match options.reduction {
+            Reduction::None => labelled.spread(&losses),
+            _ => Ok(losses),
+        };
+    }
+    apply(hidden, &terms, checked, options)
+}
+
+fn apply(hidden: &Tensor, terms: &Terms, checked: Target, options: &Options) -> Result<Tensor> {
     #[cfg(feature = "cuda")]
     let checked = match checked {
         Target::Classes(classes) => Target::Classes(classes.checked_once()?),
@@ -63,6 +83,7 @@ pub(crate) fn linear_cross_entropy(
     autograd::apply(LinearCrossEntropy {
         hidden: Operand::new(hidden),
         weight: Operand::new(&terms.weight),
+        is_frozen: !terms.weight.track_op(),
         bias: terms.bias.as_ref().map(Operand::new),
         updates: terms.updates.iter().map(|pair| pair.each_ref().map(Operand::new)).collect(),
         target: checked,
@@ -98,7 +119,8 @@ impl Operator for LinearCrossEntropy {
 
     fn compose(&self) -> Result<Tensor> {
         let bias = self.bias.as_deref().map(widened).transpose()?;
-        let mut logits = linear(&widened(&self.hidden)?, &widened(&self.weight)?, bias.as_ref())?;
+        let hidden = widened(&self.hidden)?;
+        let mut logits = linear(&hidden, &to_floats(&self.weight, hidden.dtype())?, bias.as_ref())?;
         for [narrow, wide] in &self.updates {
             logits = (logits + linear(narrow, wide, None)?)?;
         }
@@ -157,22 +179,32 @@ impl Kernels for LinearCrossEntropy {
 struct Pair {
     hidden: Tensor,
     weight: Tensor,
+    is_frozen: bool,
     wants: [bool; 2],
     hidden_gradients: Vec<Tensor>,
     weight_gradient: Option<Tensor>,
 }
 
 impl Pair {
-    fn new([hidden, weight]: [&Operand; 2], wants: [bool; 2]) -> Result<Self> {
+    fn new([hidden, weight]: [&Operand; 2], is_frozen: bool, wants: [bool; 2]) -> Result<Self> {
         let (hidden, weight) = (as_rows(hidden)?, beside(weight, hidden.dtype())?);
-        Ok(Self { hidden, weight, wants, hidden_gradients: Vec::new(), weight_gradient: None })
+        Ok(Self {
+            hidden,
+            weight,
+            is_frozen,
+            wants,
+            hidden_gradients: Vec::new(),
+            weight_gradient: None,
+        })
     }
 
     /// Adds what the logits of the rows from `start` on give.
     fn backward(&mut self, dlogits: &Tensor, start: usize) -> Result<()> {
         let (len, features) = (dlogits.dim(0)?, self.weight.dim(1)?);
         if self.wants[0] {
-            let gradient = product(dlogits, &self.weight, None, compute_dtype(dlogits.dtype()))?;
+            let (weight, is_frozen) = (&self.weight, self.is_frozen);
+            let product = LayerProduct { x: dlogits, weight, is_frozen, bias: None, update: None };
+            let gradient = product.multiply(compute_dtype(dlogits.dtype()))?;
             self.hidden_gradients.push(untracked(gradient, (len, features)));
         }
         if self.wants[1] {
@@ -234,14 +266,22 @@ impl LinearCrossEntropy {
         let wanted =
             |input: Option<&Operand>| upstream.is_some() && input.is_some_and(Operand::is_wanted);
         let options = Options { reduction: Reduction::None, ..self.options.clone() };
-        let pairs = self.pairs().map(|pair| Pair::new(pair, pair.map(|input| wanted(Some(input)))));
+        let pairs = self.pairs().enumerate().map(|(at, pair)| {
+            Pair::new(pair, at == 0 && self.is_frozen, pair.map(|input| wanted(Some(input))))
+        });
         let mut pairs = pairs.collect::<Result<Vec<_>>>()?;
         let (mut losses, mut dt, mut db) = (Vec::new(), Vec::new(), None);
         let chunk = even_part(rows, (rows / 16).clamp(256, 2048));
         for start in (0..rows).step_by(chunk) {
             let len = chunk.min(rows - start);
-            let (h, weight) = (pairs[0].hidden.narrow(0, start, len)?, pairs[0].weight.t()?);
-            let logits = untracked(product(&h, &weight, bias.as_ref(), wide)?, (len, classes));
+            let logits = LayerProduct {
+                x: &pairs[0].hidden.narrow(0, start, len)?,
+                weight: &pairs[0].weight.t()?,
+                is_frozen: self.is_frozen,
+                bias: bias.as_ref(),
+                update: None,
+            };
+            let logits = untracked(logits.multiply(wide)?, (len, classes));
             for Pair { hidden, weight, .. } in &pairs[1..] {
                 product_over(&logits, &hidden.narrow(0, start, len)?, &weight.t()?, true)?;
             }

@@ -12,6 +12,7 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod labelled;
 pub(crate) mod linear;
 pub(crate) mod nll;
 

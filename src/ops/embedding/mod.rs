@@ -8,9 +8,11 @@ mod cuda;
 use candle_core::{DType, Result, Shape, Storage, Tensor};
 
 use crate::autograd::{self, Gradient, Gradients, Kernels, Operator, Upstream};
+use crate::base::quantized::Quantized;
 use crate::base::{Check, Operand, require};
 use crate::cpu::pool;
-use crate::primitives::{Indices, widened};
+use crate::primitives::quantized::{self, Picked};
+use crate::primitives::{Indices, untracked, widened};
 
 const CHECK: Check = Check("embedding");
 
@@ -36,6 +38,12 @@ pub(crate) fn lookup(
         "weight has shape {:?}, expected [rows, {width}]",
         table.dims()
     );
+    let layout = Quantized::of(table)?;
+    require!(
+        CHECK,
+        layout.is_none_or(|layout| !layout.is_transposed),
+        "weight is the transpose of a quantized matrix, expected its blocks along the rows"
+    );
     let rows = table.dims()[0];
     if let Some(padding) = padding {
         require!(CHECK, padding < rows, "padding_idx is {padding}, expected an index in 0..{rows}");
@@ -52,7 +60,22 @@ pub(crate) fn lookup(
         // No kernel will run to check them.
         ids.resolve_on_host()?;
     }
+    if let Some(layout) = layout.filter(|_| ids.tensor.elem_count() > 0 && rows > 0) {
+        let shape = [ids.tensor.dims(), &[width]].concat();
+        return Ok(untracked(quantized_rows(table, layout, &ids)?, shape));
+    }
     autograd::apply(Lookup { table: Operand::new(table), ids, width, padding })
+}
+
+/// Such a table gets no gradient.
+fn quantized_rows(table: &Tensor, layout: Quantized, ids: &Indices) -> Result<Storage> {
+    #[cfg(feature = "cuda")]
+    if let candle_core::Device::Cuda(device) = table.device() {
+        let resolved = ids.resolve_on_gpu(&crate::cuda::Gpu::new(device)?)?;
+        let picked = Picked::OnGpu(&resolved, ids.tensor.elem_count());
+        return quantized::rows(table, layout, picked, table.dtype());
+    }
+    quantized::rows(table, layout, Picked::OnHost(&ids.resolve_on_host()?), table.dtype())
 }
 
 impl Operator for Lookup {

@@ -13,6 +13,7 @@ use crate::ops::embedding::lookup;
 use crate::pretrained::names::{self, layer_of};
 use crate::pretrained::source::weights_of;
 use crate::pretrained::tied_weight;
+use crate::primitives::quantized::to_floats;
 use crate::primitives::{are_equal, converted, copy_of, leaf, untracked};
 
 const FACTORS: [&str; 2] = ["lora_A.weight", "lora_B.weight"];
@@ -196,7 +197,7 @@ impl State {
         self.set.note_use(name);
         if let Some(base) = base {
             let as_saved =
-                converted(&converted(base, DType::try_from(stored.info.dtype)?)?, *dtype)?;
+                converted(&to_floats(base, DType::try_from(stored.info.dtype)?)?, *dtype)?;
             if are_equal(&as_saved, &values)? {
                 return Ok(None);
             }
@@ -315,7 +316,7 @@ impl State {
     ) -> Result<Var> {
         let values = match self.saved(key) {
             Some(stored) => stored.load(dtype, request.base.device())?,
-            None => initial()?,
+            None => to_floats(&initial()?, dtype)?,
         };
         CHECK.shape(key, &values, shape.dims())?;
         self.set.note_use(key);

@@ -7,11 +7,13 @@ use std::sync::atomic::Ordering;
 use candle_core::{Result, Tensor, bail};
 
 use super::{Lora, State, overwrite};
+use crate::base::quantized::type_of;
 use crate::base::{compute_dtype, lock, require, storage_address};
 use crate::no_grad;
 use crate::ops::adapter::{Adapter, CHECK};
 use crate::pretrained::source::weights_of;
 use crate::primitives::gradients::Squares;
+use crate::primitives::quantized::to_floats;
 use crate::primitives::{converted, widened};
 
 /// The most that rounding to a half type may add to the updates, as a share of their norm.
@@ -38,6 +40,7 @@ impl Lora<'_> {
             };
             new_homes.push((key, home));
         }
+        state.require_float_weights(&apart, &copied)?;
         state.require_sole_user(&copied)?;
         no_grad(|| state.require_fine_weights())?;
 
@@ -67,6 +70,21 @@ impl Lora<'_> {
         }
         Ok(())
     }
+
+    /// One tensor of the built model with the adapter's updates in it, in f32 or f64. Unlike [`merge`](Self::merge),
+    /// it changes nothing and takes a quantized base, so an export can go a tensor at a time.
+    pub fn merged(&self, key: &str) -> Result<Tensor> {
+        let state = lock(&self.state);
+        state.require_complete()?;
+        let Some(tensor) = state.handed_out.get(key) else {
+            bail!("{}: the model has no {key}, expected a key that it has asked for", CHECK.0)
+        };
+        let owner = if state.is_shared(key) { &state.ties[key] } else { key };
+        match state.adapters.get(owner) {
+            Some(adapter) => no_grad(|| adapter.merged_weight()),
+            None => to_floats(&tensor.detach(), compute_dtype(tensor.dtype())),
+        }
+    }
 }
 
 fn rounded(adapter: &Adapter) -> Result<Tensor> {
@@ -90,6 +108,18 @@ impl State {
                 CHECK.0
             ),
             None => Ok(keys),
+        }
+    }
+
+    fn require_float_weights(&self, apart: &[&String], copied: &[&String]) -> Result<()> {
+        let adapted = self.adapters.iter().filter(|(_, adapter)| adapter.has_updates());
+        let mut written = adapted.map(|(key, _)| key).chain(apart.iter().chain(copied).copied());
+        match written.find(|key| self.borrowed.get(*key).and_then(type_of).is_some()) {
+            Some(key) => bail!(
+                "{}: {key} is quantized, which would round the update away; expected the adapter saved and merged into a base in floats, or `merged`",
+                CHECK.0
+            ),
+            None => Ok(()),
         }
     }
 

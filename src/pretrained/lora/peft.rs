@@ -16,6 +16,7 @@ use crate::pretrained::folder::{Content, Saved, write_folder};
 use crate::pretrained::names::{self, layer_of};
 use crate::pretrained::resuming::{named_tensors, set_from};
 use crate::pretrained::weights::HEAD_KEY;
+use crate::quantized::dequantize;
 
 /// PEFT's keys have this before the model's own.
 const PREFIX: &str = "base_model.model.";
@@ -78,11 +79,12 @@ impl<'a> Lora<'a> {
         let contents = state.contents()?;
         let config = state.saved_config(&contents);
         let tensors = contents.tensors.into_iter();
-        let tensors =
-            tensors.map(|(key, tensor)| (state.saved_key(&key), Saved::Tensor(tensor.detach())));
+        let tensors = tensors.map(|(key, tensor)| {
+            Ok((state.saved_key(&key), Saved::Tensor(dequantize(&tensor.detach())?)))
+        });
         let files = vec![
             (ADAPTER_CONFIG_FILE.to_owned(), Content::Json(config)),
-            (ADAPTER_TENSORS_FILE.to_owned(), Content::Tensors(tensors.collect())),
+            (ADAPTER_TENSORS_FILE.to_owned(), Content::Tensors(tensors.collect::<Result<_>>()?)),
         ];
         write_folder(folder.as_ref(), files)
     }

@@ -1,7 +1,9 @@
 //! A pretrained model's tensors, handed out as variables.
 
+mod quantizing;
 mod state;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
@@ -9,10 +11,11 @@ use std::sync::{Arc, Mutex};
 use candle_core::{DType, Device, Result, Shape, Tensor, Var};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
+pub use quantizing::LazyTensor;
 pub(super) use state::{HEAD_KEY, State};
 
 use super::companions::companions;
-use super::files::{self, CONFIG_FILE};
+use super::files::{self, CONFIG_FILE, Stored};
 use super::source::Source;
 use super::{Report, names};
 use crate::base::{Check, is_real, lock, require};
@@ -56,21 +59,30 @@ impl Weights {
 
     /// Opens several such paths, which have no key in common, as one model.
     pub fn open_all(paths: &[impl AsRef<Path>], dtype: DType, device: &Device) -> Result<Self> {
-        require!(CHECK, is_real(dtype), "dtype is {dtype:?}, expected f16, bf16, f32 or f64");
         let mut all = Vec::new();
         for path in paths {
             all.extend(files::weight_files(path.as_ref())?);
         }
         let stored = files::open(&all)?;
         require!(CHECK, !stored.is_empty(), "there are no tensors in {all:?}, expected some");
-        let (folder, config) = (all[0].with_file_name(""), all[0].with_file_name(CONFIG_FILE));
+        Self::of(stored, &all[0].with_file_name(""), dtype, device)
+    }
+
+    /// These tensors, with the config and the other files in `folder`.
+    fn of(
+        stored: BTreeMap<String, Stored>,
+        folder: &Path,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
+        require!(CHECK, is_real(dtype), "dtype is {dtype:?}, expected f16, bf16, f32 or f64");
+        let config = folder.join(CONFIG_FILE);
         let config = config.is_file().then(|| files::read_json(&config)).transpose()?;
         let open = |name: String| match File::open(folder.join(&name)) {
             Ok(file) => Ok((name, Arc::new(file))),
             Err(error) => Err(files::about(&folder.join(name), error)),
         };
-        let companions =
-            companions(&folder.as_path())?.into_iter().map(open).collect::<Result<_>>()?;
+        let companions = companions(&folder)?.into_iter().map(open).collect::<Result<_>>()?;
         let state = State { config, companions, stored, ..State::default() };
         Ok(Self { state: Arc::new(Mutex::new(state)), dtype, device: device.clone() })
     }
@@ -88,15 +100,7 @@ impl Weights {
 
     fn set_frozen(self, patterns: Vec<String>, is_frozen: bool) -> Result<Self> {
         let mut state = lock(&self.state);
-        for pattern in &patterns {
-            state.require_unbuilt(pattern)?;
-            require!(
-                CHECK,
-                state.stored.keys().any(|key| names::within(pattern, key)),
-                "{pattern:?} picks nothing, expected parts of a key such as {}",
-                names::listed(state.stored.keys())
-            );
-        }
+        patterns.iter().try_for_each(|pattern| state.require_fresh_keys(pattern))?;
         state.freezing.extend(patterns.into_iter().map(|pattern| (pattern, is_frozen)));
         drop(state);
         Ok(self)
@@ -142,7 +146,8 @@ impl Weights {
         VarBuilder::from_backend(Box::new(backend), self.dtype, self.device.clone())
     }
 
-    /// The variables to optimize, once the model is built: all but frozen tensors and running statistics.
+    /// The variables to optimize, once the model is built: all but frozen tensors and running statistics. It is an
+    /// error if a quantized matrix has not been [frozen](Self::freeze) by name, since that cannot train.
     pub fn trainable(&self) -> Result<VarMap> {
         let (mut state, vars) = (lock(&self.state), VarMap::new());
         require!(
@@ -159,6 +164,7 @@ impl Weights {
             );
         }
         state.require_trainable()?;
+        state.require_quantized_frozen()?;
         state.loans.forget_dropped();
         for (key, tensor) in &state.handed_out {
             if tensor.is_variable() && !names::is_statistic(key) {

@@ -4,11 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::sync::Arc;
 
+use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 use candle_nn::Init;
 use serde_json::Value;
 
 use super::CHECK;
+use crate::base::quantized::type_of;
 use crate::base::{Moment, has_changed_since, is_real, note_change, require};
 use crate::layers::initial_values::drawn;
 use crate::pretrained::files::Stored;
@@ -42,6 +44,9 @@ pub(crate) struct State {
     pub freezing: Vec<(String, bool)>,
     /// Patterns.
     pub new: Vec<String>,
+    /// The type that matrices are rounded to, and the patterns of those that stay floats.
+    pub quantizing: Option<GgmlDType>,
+    pub floats: Vec<String>,
     pub missing: BTreeSet<String>,
     pub misshapen: BTreeSet<String>,
 }
@@ -136,7 +141,9 @@ impl State {
             stored.info.shape,
             shape.dims()
         );
-        Ok((stored.load(dtype, device)?, stored.is_float() && !self.is_frozen(key)))
+        let tensor = self.load(key, stored, dtype, device)?;
+        let is_variable = stored.is_float() && !self.is_frozen(key) && type_of(&tensor).is_none();
+        Ok((tensor, is_variable))
     }
 
     pub fn lacks<T>(&mut self, key: &str) -> Result<T> {
@@ -217,6 +224,30 @@ impl State {
         match self.handed_out.keys().find(|key| names::within(pattern, key)) {
             Some(key) => bail!(
                 "{}: {key} is in use already, expected this call before the model is built",
+                CHECK.0
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The pattern picks some keys of the files, and none that is in use.
+    pub fn require_fresh_keys(&self, pattern: &str) -> Result<()> {
+        self.require_unbuilt(pattern)?;
+        require!(
+            CHECK,
+            self.stored.keys().any(|key| names::within(pattern, key)),
+            "{pattern:?} picks nothing, expected parts of a key such as {}",
+            names::listed(self.stored.keys())
+        );
+        Ok(())
+    }
+
+    /// Otherwise a model would seem to train in full, while only its norms do.
+    pub fn require_quantized_frozen(&self) -> Result<()> {
+        let mut tensors = self.handed_out.iter();
+        match tensors.find(|(key, tensor)| type_of(tensor).is_some() && !self.is_frozen(key)) {
+            Some((key, _)) => bail!(
+                "{}: {key} is quantized and cannot train; expected a `Lora` on these weights, or that key named in `freeze` or `keep_float`",
                 CHECK.0
             ),
             None => Ok(()),

@@ -2,7 +2,7 @@ use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
 
 use super::{batch_size, matrix_shape, stored_form};
 use crate::base::modes::allows_bf16;
-use crate::cpu::{Factor, Input, Pairs, Product, Real, values, wide};
+use crate::cpu::{Factor, Format, Input, Product, Real, values, wide};
 
 pub(super) fn product<A: Real>(
     a: &Tensor,
@@ -32,7 +32,7 @@ pub(super) fn batched_product<A: Real>(a: &Tensor, b: &Tensor) -> Result<Storage
     let product = |matrix: usize| Product::<A> {
         a: Factor::in_batch(&inputs[0], matrix, matrix_shape(&a), transposes_a),
         b: Factor::in_batch(&inputs[1], matrix, matrix_shape(&b), transposes_b),
-        pairs: Pairs::if_allowed::<A>(allows_bf16([a.dtype(), b.dtype()])),
+        format: Format::of_floats::<A>(allows_bf16([a.dtype(), b.dtype()])),
     };
     Product::all_into_storage((0..batch_size(&a)).map(product).collect(), a.dtype())
 }
@@ -47,6 +47,6 @@ fn with_product<A: Real, R>(
     Ok(finish(Product {
         a: Factor::new(&inputs[0], a.dims2()?.into(), transposes_a),
         b: Factor::new(&inputs[1], b.dims2()?.into(), transposes_b),
-        pairs: Pairs::if_allowed::<A>(allows_bf16([a.dtype(), b.dtype()])),
+        format: Format::of_floats::<A>(allows_bf16([a.dtype(), b.dtype()])),
     }))
 }

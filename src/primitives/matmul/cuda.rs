@@ -43,11 +43,11 @@ fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) 
     };
     let (batch, rows, columns) = (batch_size(a), matrix_shape(a)[0], matrix_shape(b)[1]);
     let (product, a, b) = (Matrices::new(rows, columns), stored_form(a)?, stored_form(b)?);
-    let (a_values, b_values) = (beside(&a.0, b.0.dtype())?, beside(&b.0, a.0.dtype())?);
-    let (left, right) = (gpu.input(&a_values)?, gpu.input(&b_values)?);
     // Tensor cores gain nothing on a single row, such as the sum for a bias.
     let precision = if rows == 1 { Precision::Full } else { modes::current().precision };
     modes::with_precision(precision, || {
+        let (a_values, b_values) = (beside(&a.0, b.0.dtype())?, beside(&b.0, a.0.dtype())?);
+        let (left, right) = (gpu.input(&a_values)?, gpu.input(&b_values)?);
         gpu.multiply(
             batch,
             (left.data(), layout(&a)),

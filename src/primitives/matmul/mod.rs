@@ -5,10 +5,15 @@
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod layer;
 
-use candle_core::{DType, Result, Storage, Tensor};
+use candle_core::{DType, Device, Result, Storage, Tensor};
+pub(crate) use layer::{LayerProduct, thin_product};
 
 use super::{StorageMut, copy_of, filled, in_place, on_cpu, untracked};
+use crate::base::modes::allows_bf16;
+use crate::base::quantized::type_of;
+use crate::cpu::{Format, Word};
 
 /// `a · b + bias`, where `dtype` is that of an operand or their compute type, and so is the bias's.
 pub(crate) fn product(
@@ -68,9 +73,28 @@ pub(crate) fn summing_row(matrix: &Tensor) -> Result<Tensor> {
 /// `operand` as the device multiplies it with one of dtype `other`, for a caller with several products
 /// to make. cuBLAS takes one dtype, and the CPU converts as it goes.
 pub(crate) fn beside(operand: &Tensor, other: DType) -> Result<Tensor> {
-    match operand.device().is_cuda() && operand.dtype() == DType::F32 {
-        true => operand.detach().to_dtype(other),
-        false => Ok(operand.detach()),
+    if !operand.device().is_cuda() || operand.dtype() != DType::F32 || type_of(operand).is_some() {
+        return Ok(operand.detach());
+    }
+    let rounds = other == DType::F32 && rounds_to_bf16(operand.device());
+    operand.detach().to_dtype(if rounds { DType::BF16 } else { other })
+}
+
+/// Whether this thread's precision has a GPU multiply f32 operands as bf16. cuBLAS would use TF32's
+/// instructions for f32 buffers, which have half the rate.
+pub(crate) fn rounds_to_bf16(device: &Device) -> bool {
+    device.is_cuda() && allows_bf16([DType::F32; 2]) && has_fast_bf16(device)
+}
+
+/// Whether `device` multiplies bf16 faster than f32, so that [`Precision::Bf16`](crate::Precision::Bf16) gains there.
+pub fn has_fast_bf16(device: &Device) -> bool {
+    match device {
+        Device::Cpu => Format::fastest(Word::Bf16).word() == Word::Bf16,
+        #[cfg(feature = "cuda")]
+        Device::Cuda(device) => crate::cuda::Gpu::new(device)
+            .and_then(|gpu| gpu.has_bf16_tensor_cores())
+            .unwrap_or(false),
+        _ => false,
     }
 }
 

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use candle_finetune::trainer::{self, Recipe};
+use candle_fused::quantized::GgmlDType;
 use clap::{Parser, ValueEnum};
 
 /// Fine-tunes a language model on text or chats, and saves it for transformers and PEFT.
@@ -48,12 +49,16 @@ pub struct Args {
     /// The most tokens in an example, if the model takes as many.
     #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(2..))]
     pub max_length: u32,
-    /// The most tokens in one pass. A larger batch is taken in parts, with the same gradient.
-    #[arg(long, value_name = "TOKENS", default_value = "2048")]
-    pub tokens_per_pass: NonZeroUsize,
-    /// [default: f32 on the CPU, and mixed on a GPU].
+    /// The most tokens in one pass. A larger batch is taken in parts, with the same gradient [default: 1024 on the
+    /// CPU and 2048 on a GPU, or fewer if memory is short].
+    #[arg(long, value_name = "TOKENS")]
+    pub tokens_per_pass: Option<NonZeroUsize>,
+    /// [default: mixed where that is faster, and otherwise f32].
     #[arg(long, value_enum)]
     pub precision: Option<Precision>,
+    /// Hold a LoRA's base in one of llama.cpp's types, such as q8_0 or q4_k, to save memory (QLoRA).
+    #[arg(long, value_name = "TYPE", value_parser = quantized_type, requires = "lora")]
+    pub quantize: Option<GgmlDType>,
     /// Keep AdamW's moments in a byte each, to save memory.
     #[arg(long)]
     pub eight_bit_moments: bool,
@@ -103,10 +108,12 @@ pub enum Decay {
 pub enum Precision {
     /// Everything in f32.
     F32,
-    /// f32 weights and bf16 products: faster, in the same memory.
+    /// f32 weights, with bf16 matmuls and activations, as under autocast.
     Mixed,
     /// bf16 weights too: as fast, in less memory.
     Bf16,
+    /// As mixed, with the matmuls of a LoRA's frozen weights in 8-bit integers: the fastest on a CPU.
+    Int8,
 }
 
 impl Args {
@@ -125,6 +132,7 @@ impl Args {
         recipe.precision = match precision {
             Precision::F32 => candle_fused::Precision::Full,
             Precision::Mixed | Precision::Bf16 => candle_fused::Precision::Bf16,
+            Precision::Int8 => candle_fused::Precision::Int8,
         };
         recipe.warm_up = self.warm_up;
         recipe.weight_decay = self.weight_decay;
@@ -135,6 +143,26 @@ impl Args {
         recipe.seed = self.seed;
         recipe
     }
+}
+
+fn quantized_type(name: &str) -> Result<GgmlDType, String> {
+    use GgmlDType::*;
+    let types = [
+        ("q8_0", Q8_0),
+        ("q6_k", Q6K),
+        ("q5_k", Q5K),
+        ("q5_1", Q5_1),
+        ("q5_0", Q5_0),
+        ("q4_k", Q4K),
+        ("q4_1", Q4_1),
+        ("q4_0", Q4_0),
+        ("q3_k", Q3K),
+        ("q2_k", Q2K),
+    ];
+    let found = types.iter().find(|(own, _)| own.eq_ignore_ascii_case(name));
+    found
+        .map(|&(_, kind)| kind)
+        .ok_or(format!("expected one of {}", types.map(|(name, _)| name).join(", ")))
 }
 
 fn positive(text: &str) -> Result<f64, &'static str> {

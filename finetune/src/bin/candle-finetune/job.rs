@@ -12,7 +12,7 @@ use candle_fused::pretrained::{self, Checkpoint};
 use serde_json::{Value, json};
 
 use crate::args::{Args, Precision};
-use crate::resuming::is_of_version_1;
+use crate::resuming::{is_of_version_1, precision_of};
 
 pub struct Job<'a> {
     pub args: &'a Args,
@@ -49,11 +49,10 @@ impl<'a> Job<'a> {
         }
         let chat_template = args.chat_template.as_deref().map(template_in).transpose()?;
         let device = device(args.device.as_deref(), group)?;
-        let precision = args.precision.unwrap_or(if device.is_cpu() {
-            Precision::F32
-        } else {
-            Precision::Mixed
-        });
+        ensure!(
+            args.precision != Some(Precision::Int8) || args.lora.is_some(),
+            "--precision int8 is for frozen weights, and without --lora all train; pass --lora, or another --precision"
+        );
 
         let find = || pretrained::find_if(&args.model, |json| Config::from_json(json).map(drop));
         if group.size() > 1 {
@@ -69,6 +68,8 @@ impl<'a> Job<'a> {
             folder.display()
         );
         let config = Config::read(&folder)?;
+        let precision = args.precision.or(resumed.and_then(precision_of));
+        let precision = precision.unwrap_or_else(|| fastest_precision(&config, &device));
         let mut config_json = pretrained::read_json(folder.join("config.json"))?;
         for key in ["_name_or_path", "transformers_version"] {
             config_json.as_object_mut().map(|keys| keys.remove(key));
@@ -130,12 +131,20 @@ impl<'a> Job<'a> {
             "examples": self.fingerprints,
             "skips": datasets.iter().any(|dataset| dataset.findings.skipped > 0),
             "lora": self.args.lora, "batch-size": self.args.batch_size, "precision": format!("{:?}", self.precision),
+            "quantize": self.args.quantize.map(|kind| format!("{kind:?}")),
         })
     }
 
     pub fn batches(&self) -> Batches<'_> {
         Batches::new(&self.training, self.args.batch_size, self.args.seed)
     }
+}
+
+/// The matmuls of a narrower model are too small to repay their rounding.
+fn fastest_precision(config: &Config, device: &Device) -> Precision {
+    const NARROWEST: usize = 128;
+    let gains = config.hidden_size() >= NARROWEST && candle_fused::has_fast_bf16(device);
+    if gains { Precision::Mixed } else { Precision::F32 }
 }
 
 fn template_in(path: &Path) -> Result<String> {

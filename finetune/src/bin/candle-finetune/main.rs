@@ -3,6 +3,7 @@
 mod args;
 mod job;
 mod model;
+mod plan;
 mod resuming;
 mod showing;
 
@@ -18,6 +19,7 @@ use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
 use job::Job;
 use model::Model;
+use plan::Plan;
 
 fn main() -> ExitCode {
     let args = Args::parse();
@@ -52,7 +54,12 @@ fn train(args: &Args, group: &Group) -> Result<ExitCode> {
     resuming::require_same(&mut run, &job)?;
     run.say(&showing::introduction(&job)?);
 
+    let plan = Plan::new(&job)?;
+    run.say(&plan.summary());
+
     let model = Model::load(&job, resumed)?;
+    // After the load, whose buffers go back to the system. A steady step then touches no fresh page.
+    candle_fused::keep_freed_memory();
     let mut settings = job.settings();
     settings["tokens"] = model.new_tokens.clone().into();
     let trainer = Trainer::new(&run, job.recipe.clone(), model.trained(), settings)?;
@@ -63,8 +70,8 @@ fn train(args: &Args, group: &Group) -> Result<ExitCode> {
         encoder: &job.encoder,
         batches: job.batches(),
         held_out: &job.held_out,
-        tokens_per_pass: args.tokens_per_pass.get(),
-        checkpoint_layers: args.checkpointing,
+        tokens_per_pass: plan.tokens_per_pass,
+        checkpoint_layers: plan.checkpoints_layers,
     })?;
     if outcome.is_interrupted {
         run.say("to go on, run the same command with --resume");

@@ -30,11 +30,11 @@ pub struct Model {
 
 impl Model {
     pub fn load(job: &Job, resumed: Option<&Checkpoint>) -> Result<Self> {
-        if !job.device.is_cpu() {
-            candle_fused::keep_freed_memory();
-        }
         let dtype = if job.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
-        let weights = Weights::open(&job.folder, dtype, &job.device)?;
+        let mut weights = Weights::open(&job.folder, dtype, &job.device)?;
+        if let Some(kind) = job.args.quantize {
+            weights = weights.quantize(kind)?;
+        }
         let base = CausalLm::new(&job.config, weights.var_builder())?;
         let is_of_text_layer =
             |key: &&String| key.contains(".layers.") && !key.contains("vision_tower");

@@ -3,8 +3,10 @@
 use anyhow::{Result, anyhow, ensure};
 use candle_finetune::trainer::{OtherSetting, Run};
 use candle_fused::pretrained::Checkpoint;
+use clap::ValueEnum;
 use serde_json::Value;
 
+use crate::args::Precision;
 use crate::job::Job;
 
 const OTHER_EXAMPLES: &str = "the checkpoint was trained on other examples; resume with the same data, --chat-template, --max-length, --held-out and --seed";
@@ -12,6 +14,11 @@ const OTHER_EXAMPLES: &str = "the checkpoint was trained on other examples; resu
 /// Its settings lack some keys, and its labels were made by rules that have since been corrected.
 pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
     checkpoint.settings["version"].is_null()
+}
+
+/// A resumed run keeps it, whatever the default is on this machine.
+pub fn precision_of(checkpoint: &Checkpoint) -> Option<Precision> {
+    Precision::from_str(checkpoint.settings["precision"].as_str()?, true).ok()
 }
 
 /// All that can be checked before the model loads.

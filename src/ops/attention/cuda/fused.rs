@@ -37,6 +37,11 @@ impl<'a> Heads<'a> {
 impl Attention {
     /// The form of the fused kernels that takes this call, if one does.
     pub(in crate::ops::attention) fn fused_form(&self) -> Option<&'static str> {
+        self.fused_form_for(self.q.dtype())
+    }
+
+    /// The same if the inputs were of this dtype.
+    pub(in crate::ops::attention) fn fused_form_for(&self, dtype: DType) -> Option<&'static str> {
         let Self { batch, heads, queries, keys, dim, v_dim, .. } = *self;
         let mask_len = self.mask.as_ref().map_or(0, |mask| mask.dims()[2] * mask.dims()[3]);
         let blocks = (batch * heads).saturating_mul(queries.max(keys).div_ceil(64));
@@ -48,7 +53,8 @@ impl Attention {
         let suits =
             self.q.device().is_cuda() && fits && is_plain && dim <= 128 && dim.is_multiple_of(8);
         // They exist for half types, from sm_80 on.
-        (suits && self.kernel("attention_forward").constant(form, "rows").is_some()).then_some(form)
+        (suits && KERNELS.kernel("attention_forward", dtype).constant(form, "rows").is_some())
+            .then_some(form)
     }
 
     pub(super) fn forward_fused(
