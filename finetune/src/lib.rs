@@ -5,11 +5,14 @@
 //! - [`causal_lm`] is one decoder for every supported language model.
 //! - [`data`] turns text and chats into tokens and labels.
 //! - [`tasks`] joins those two into a task for the trainer.
+//! - [`source`] finds the files of a model, and [`gguf`] reads and writes llama.cpp's.
 
 #![deny(unsafe_code)]
 
 pub mod causal_lm;
 pub mod data;
+pub mod gguf;
+pub mod source;
 pub mod tasks;
 pub mod trainer;
 

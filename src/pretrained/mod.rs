@@ -28,7 +28,7 @@ pub use files::read_json;
 #[cfg(feature = "hub")]
 pub use hub::HubSettings;
 pub use hub::{find, find_if};
-pub use lora::{Lora, LoraConfig};
+pub use lora::{Lora, LoraConfig, StreamedTensor, TensorStream};
 pub use report::Report;
 pub use rope_scaling::RopeScaling;
 pub use tying::tied_weight;

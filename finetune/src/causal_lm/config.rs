@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use candle_core::{Error, Result, bail};
-use candle_fused::Activation;
 use candle_fused::pretrained::read_json;
+use candle_fused::{Activation, VarBuilder};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -15,27 +15,27 @@ use super::rotary::Rotary;
 /// The `config.json` of a supported language model.
 #[derive(Clone, Debug)]
 pub struct Config {
-    pub(super) family: Family,
+    pub(crate) family: Family,
     /// The model's class in transformers.
-    pub(super) class: &'static str,
-    pub(super) vocab_size: usize,
-    pub(super) hidden_size: usize,
-    pub(super) norm_eps: f64,
-    pub(super) attention: AttentionConfig,
-    pub(super) mlp: MlpConfig,
-    pub(super) layers: Vec<LayerConfig>,
+    pub(crate) class: &'static str,
+    pub(crate) vocab_size: usize,
+    pub(crate) hidden_size: usize,
+    pub(crate) norm_eps: f64,
+    pub(crate) attention: AttentionConfig,
+    pub(crate) mlp: MlpConfig,
+    pub(crate) layers: Vec<LayerConfig>,
     /// The rotary embeddings. Each layer names one by its place here.
-    pub(super) rotaries: Vec<Rotary>,
-    pub(super) residual_dropout: f32,
+    pub(crate) rotaries: Vec<Rotary>,
+    pub(crate) residual_dropout: f32,
     /// The row of the table that gets no gradient from a lookup.
-    pub(super) padding_row: Option<usize>,
-    pub(super) is_tied: bool,
-    pub(super) logit_cap: Option<f64>,
+    pub(crate) padding_row: Option<usize>,
+    pub(crate) is_tied: bool,
+    pub(crate) logit_cap: Option<f64>,
     max_length: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct AttentionConfig {
+pub(crate) struct AttentionConfig {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_dim: usize,
@@ -47,14 +47,14 @@ pub(super) struct AttentionConfig {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct MlpConfig {
+pub(crate) struct MlpConfig {
     pub width: usize,
     pub activation: Activation,
     pub has_bias: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct ExpertsConfig {
+pub(crate) struct ExpertsConfig {
     pub count: usize,
     pub per_token: usize,
     pub width: usize,
@@ -63,7 +63,7 @@ pub(super) struct ExpertsConfig {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct LayerConfig {
+pub(crate) struct LayerConfig {
     /// How many keys a query sees, its own included.
     pub window: Option<usize>,
     pub rotary: Option<usize>,
@@ -145,6 +145,13 @@ impl Config {
     /// The width of the residual stream.
     pub fn hidden_size(&self) -> usize {
         self.hidden_size
+    }
+
+    /// Tells `vb` which model it is for. Returns the prefix of the body's keys, and the key of the head.
+    pub(crate) fn declare(&self, vb: &VarBuilder) -> [&'static str; 2] {
+        let (architecture, body, head) = super::names(self, vb);
+        architecture.declare(vb);
+        [body, head]
     }
 
     /// The `Linear` layers of each block, as targets for LoRA. A model with experts has those of attention alone.

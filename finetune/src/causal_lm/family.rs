@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::keys::{COUNT, Keys};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Family {
+pub(crate) enum Family {
     Llama,
     Mistral,
     Mixtral,
@@ -54,6 +54,10 @@ impl Family {
         }
     }
 
+    pub fn model_type(self) -> &'static str {
+        NAMES.iter().find(|(family, ..)| *family == self).map_or("", |(_, name, _)| name)
+    }
+
     pub fn is_gemma(self) -> bool {
         matches!(self, Gemma | Gemma2) || self.is_gemma3()
     }
@@ -63,7 +67,7 @@ impl Family {
     }
 
     /// The decoder's keys in `config`, with the defaults of those that are missing.
-    pub fn keys(self, config: &Value) -> Keys {
+    pub(super) fn keys(self, config: &Value) -> Keys {
         let mut keys =
             Keys::new(if self == Gemma3WithVision { &config["text_config"] } else { config });
         keys.set_defaults(self.own_defaults());
@@ -121,7 +125,7 @@ impl Family {
     }
 
     /// Whether a layer's queries and keys get the rotary embedding.
-    pub fn rotates(self, keys: &Keys, layer: usize) -> Result<bool> {
+    pub(super) fn rotates(self, keys: &Keys, layer: usize) -> Result<bool> {
         if self != SmolLm3 {
             return Ok(true);
         }
@@ -132,7 +136,7 @@ impl Family {
     }
 
     /// How many keys a query of this layer sees, if not all.
-    pub fn window(self, keys: &Keys, layer: usize) -> Result<Option<usize>> {
+    pub(super) fn window(self, keys: &Keys, layer: usize) -> Result<Option<usize>> {
         let is_enabled = match self {
             Llama | Gemma | Olmo2 => return Ok(None),
             Qwen2 | Qwen3 | Qwen3Moe | SmolLm3 => keys.flag("use_sliding_window")?,
@@ -158,7 +162,7 @@ impl Family {
     }
 
     /// Whether a layer has a mixture of experts in place of its MLP.
-    pub fn has_experts(self, keys: &Keys, layer: usize) -> Result<bool> {
+    pub(super) fn has_experts(self, keys: &Keys, layer: usize) -> Result<bool> {
         if self != Qwen3Moe {
             return Ok(self == Mixtral);
         }

@@ -13,17 +13,25 @@ use super::wide;
 const CONTEXT: &str = "original_max_position_embeddings";
 
 #[derive(Clone, Debug)]
-pub(super) struct Rotary {
+pub(crate) struct Rotary {
+    /// The base of the periods, and how those were slowed, unless by LongRoPE.
+    pub theta: f64,
+    pub scaling: Option<RopeScaling>,
     /// Each pair's angle per position.
     speeds: Vec<f32>,
     /// LongRoPE has other speeds for a sequence of more than so many tokens.
-    long: Option<(usize, Vec<f32>)>,
+    pub long: Option<(usize, Vec<f32>)>,
     /// The factor of the sines and cosines.
-    gain: f64,
+    pub gain: f64,
 }
 
 impl Rotary {
-    pub fn read(family: Family, keys: &Keys, layer_type: &str, head_dim: usize) -> Result<Self> {
+    pub(super) fn read(
+        family: Family,
+        keys: &Keys,
+        layer_type: &str,
+        head_dim: usize,
+    ) -> Result<Self> {
         let settings = RopeScaling::settings(
             keys.get("rope_scaling"),
             keys.get("rope_parameters"),
@@ -73,7 +81,7 @@ impl Rotary {
             if !gain.is_finite() || speeds.iter().any(|speed| !speed.is_finite()) {
                 bail!("its settings give angles that are no numbers")
             }
-            return Ok(Self { speeds, long: None, gain });
+            return Ok(Self { theta, scaling: Some(scaling), speeds, long: None, gain });
         }
 
         let slowed_by = |key: &str| match Vec::<f32>::deserialize(settings.get(key)) {
@@ -91,6 +99,8 @@ impl Rotary {
         let context = settings.size(CONTEXT, 2..=*LENGTH.end())?;
         let factor = factor.unwrap_or(max_length as f64 / context as f64).max(1.0);
         Ok(Self {
+            theta,
+            scaling: None,
             speeds: slowed_by("short_factor")?,
             long: Some((context, slowed_by("long_factor")?)),
             gain: positive("attention_factor")?
@@ -107,7 +117,12 @@ impl Rotary {
     }
 
     /// The angles at `positions`, which have the shape `dims`, for heads with the dtype and device of `like`.
-    pub fn angles(&self, positions: &[u32], dims: &[usize], like: &Tensor) -> Result<Angles> {
+    pub(super) fn angles(
+        &self,
+        positions: &[u32],
+        dims: &[usize],
+        like: &Tensor,
+    ) -> Result<Angles> {
         let speeds = self.speeds(positions.iter().max().map_or(0, |&last| last as usize + 1));
         let angles: Vec<f32> = positions
             .iter()

@@ -24,11 +24,11 @@ pub(super) type Marked = Vec<(u32, bool)>;
 
 /// Turns text and chats into the tokens that transformers would.
 pub struct Encoder {
-    tokenizer: Tokenizer,
+    pub(super) tokenizer: Tokenizer,
     /// Whether transformers changes the tokenizer that is in `tokenizer.json`.
     pub(super) is_rebuilt: bool,
     /// An error here matters only if there are chats.
-    template: Result<Template, String>,
+    pub(super) template: Result<Template, String>,
     /// For chats with tools, if the model has one for them.
     tool_template: Option<Result<Template, String>>,
     /// The source that takes the place of the model's own templates.
@@ -43,10 +43,17 @@ impl Encoder {
     /// Reads the tokenizer's files in a model's folder. `chat_template` takes the place of the model's own.
     /// Some templates print the date, which is `today`, as in `2026-01-31`.
     pub fn read(folder: &Path, chat_template: Option<&str>, today: &str) -> Result<Self> {
-        let (files, today) = (ModelFiles::read(folder)?, today.parse()?);
+        Self::of_files(&ModelFiles::read(folder)?, chat_template, today.parse()?)
+    }
+
+    pub(super) fn of_files(
+        files: &ModelFiles,
+        chat_template: Option<&str>,
+        today: Date,
+    ) -> Result<Self> {
         // On this thread, whose allocator will reuse what the reading has freed.
-        let tokenizer = tokenizer::read(&files)?;
-        on_large_stack(|| Self::new(&files, tokenizer, chat_template, today))
+        let tokenizer = tokenizer::read(files)?;
+        on_large_stack(|| Self::new(files, tokenizer, chat_template, today))
     }
 
     fn new(
@@ -138,7 +145,7 @@ impl Encoder {
     }
 
     /// The special token with which the template ends a reply, if there is one.
-    fn find_end_of_turn(&self) -> Option<u32> {
+    pub(super) fn find_end_of_turn(&self) -> Option<u32> {
         let after_reply = |count: usize| {
             let text = Chat::of_turns(&["?", "The reply", "?"][..count])
                 .print(self.template.as_ref().ok()?)

@@ -5,6 +5,7 @@
 mod batches;
 mod chat;
 mod dataset;
+mod description;
 mod encoder;
 mod files;
 mod model_files;
@@ -15,5 +16,6 @@ mod tokenizer;
 
 pub use batches::{Batch, Batches};
 pub use dataset::{Dataset, Example};
+pub(crate) use description::Description;
 pub use encoder::Encoder;
 pub use reading::Findings;

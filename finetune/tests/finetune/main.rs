@@ -5,6 +5,7 @@ mod chats;
 mod command;
 mod config_keys;
 mod data;
+mod gguf;
 #[cfg(feature = "mpi")]
 #[path = "../../../tests/distributed/mpiexec.rs"]
 mod mpiexec;

@@ -8,6 +8,7 @@ mod naming;
 mod peft;
 mod peft_config;
 mod state;
+mod streaming;
 
 use std::sync::{Arc, Mutex};
 
@@ -16,6 +17,7 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 pub use config::LoraConfig;
 pub(super) use state::State;
+pub use streaming::{StreamedTensor, TensorStream};
 
 use self::building::Request;
 use super::source::Source;

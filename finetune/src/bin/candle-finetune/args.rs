@@ -10,11 +10,14 @@ use clap::{Parser, ValueEnum};
 /// Fine-tunes a language model on text or chats, and saves it for transformers and PEFT.
 #[derive(Parser)]
 #[command(name = "candle-finetune", version)]
+#[command(
+    after_help = "To write a tuned model for llama.cpp, see `candle-finetune export --help`."
+)]
 pub struct Args {
     /// Plain text, or JSON Lines with `text`, `prompt` and `completion`, or `messages`.
     pub data: PathBuf,
-    /// A model's folder, or its name on the Hugging Face Hub.
-    #[arg(long, value_name = "NAME_OR_FOLDER")]
+    /// A model's folder, a GGUF file, or a name on the Hugging Face Hub.
+    #[arg(long, value_name = "MODEL")]
     pub model: String,
     /// Where the tuned model goes, as a folder step-N. The last is kept, and the best.
     #[arg(long, value_name = "FOLDER", default_value = "finetuned")]

@@ -1,11 +1,12 @@
 //! All that is settled before the model loads: its config, the data and the recipe.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::Device;
+use candle_core::{Device, Error};
 use candle_finetune::causal_lm::Config;
 use candle_finetune::data::{Batches, Dataset, Encoder, Example};
+use candle_finetune::source::Base;
 use candle_finetune::trainer::Recipe;
 use candle_fused::distributed::Group;
 use candle_fused::pretrained::{self, Checkpoint};
@@ -17,9 +18,9 @@ use crate::resuming::{is_of_version_1, precision_of};
 pub struct Job<'a> {
     pub args: &'a Args,
     pub group: &'a Group,
-    /// A name on the Hub, or the one true path of a folder.
+    /// A name on the Hub, or the one true path of a folder or a file.
     pub model: String,
-    pub folder: PathBuf,
+    pub base: Base,
     pub config: Config,
     pub encoder: Encoder,
     pub training: Dataset,
@@ -54,12 +55,14 @@ impl<'a> Job<'a> {
             "--precision int8 is for frozen weights, and without --lora all train; pass --lora, or another --precision"
         );
 
-        let find = || pretrained::find_if(&args.model, |json| Config::from_json(json).map(drop));
         if group.size() > 1 {
             // So that one rank downloads it, and not all at once.
-            group.on_first(|| find().map(drop))?;
+            group.on_first(|| {
+                Base::find(&args.model).map(drop).map_err(|error| Error::msg(format!("{error:#}")))
+            })?;
         }
-        let folder = find()?;
+        let base = Base::find(&args.model)?;
+        let folder = base.folder();
         let model = std::fs::canonicalize(&args.model)
             .map_or(args.model.clone(), |path| path.display().to_string());
         ensure!(
@@ -67,7 +70,7 @@ impl<'a> Job<'a> {
             "{} has an adapter, expected a whole model; to go on with its run, pass --resume",
             folder.display()
         );
-        let config = Config::read(&folder)?;
+        let config = Config::read(folder)?;
         let precision = args.precision.or(resumed.and_then(precision_of));
         let precision = precision.unwrap_or_else(|| fastest_precision(&config, &device));
         let mut config_json = pretrained::read_json(folder.join("config.json"))?;
@@ -80,7 +83,7 @@ impl<'a> Job<'a> {
         let first_day = resumed.and_then(|resumed| resumed.settings["date"].as_str());
         let date =
             first_day.map_or_else(|| jiff::ZonedDateTime::now().date().to_string(), str::to_owned);
-        let encoder = Encoder::read(&folder, chat_template.as_deref(), &date)?;
+        let encoder = Encoder::read(folder, chat_template.as_deref(), &date)?;
         // A run of version 1 refused no record, and must go on with its own flags.
         let skips = args.skip_refused
             || resumed.is_some_and(|resumed| {
@@ -108,7 +111,7 @@ impl<'a> Job<'a> {
             args,
             group,
             model,
-            folder,
+            base,
             config,
             encoder,
             training,

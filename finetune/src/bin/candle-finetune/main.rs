@@ -1,6 +1,7 @@
 //! `candle-finetune`: from a file of text or chats to a tuned model. docs/finetune.md is its manual.
 
 mod args;
+mod export;
 mod job;
 mod model;
 mod plan;
@@ -17,12 +18,12 @@ use candle_finetune::trainer::{INTERRUPTED, Run, Trainer};
 use candle_fused::distributed::Group;
 use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
+use export::Export;
 use job::Job;
 use model::Model;
 use plan::Plan;
 
 fn main() -> ExitCode {
-    let args = Args::parse();
     // A file past `ulimit -f` is then an error like a full disk, and not the end of the process.
     #[cfg(unix)]
     // SAFETY: ignoring a signal runs no code.
@@ -34,6 +35,10 @@ fn main() -> ExitCode {
         drop(writeln!(std::io::stderr(), "error: {}", showing::as_text(&message)));
         ExitCode::FAILURE
     };
+    if let Some(export) = Export::if_asked_for() {
+        return export.run().map_or_else(explain, |()| ExitCode::SUCCESS);
+    }
+    let args = Args::parse();
     let command = if args.show_batches { show_batches } else { train };
     // The error is told while the group lives, since its end waits for the other ranks.
     Group::world().map_or_else(

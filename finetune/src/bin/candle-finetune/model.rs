@@ -31,7 +31,10 @@ pub struct Model {
 impl Model {
     pub fn load(job: &Job, resumed: Option<&Checkpoint>) -> Result<Self> {
         let dtype = if job.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
-        let mut weights = Weights::open(&job.folder, dtype, &job.device)?;
+        let mut weights = job.base.weights(dtype, &job.device)?;
+        if job.args.lora.is_none() {
+            weights = weights.keep_float(&["*"])?;
+        }
         if let Some(kind) = job.args.quantize {
             weights = weights.quantize(kind)?;
         }
