@@ -26,6 +26,7 @@ impl<'a, T: Copy> Rows<'a, T> {
         prefetch(self.data.as_ptr().wrapping_add(row * self.stride + column));
     }
 
+    #[inline]
     pub(super) fn prefetch_row(self, row: usize) {
         (0..self.len).step_by(64 / size_of::<T>()).for_each(|column| self.prefetch(row, column));
     }
@@ -176,13 +177,10 @@ impl<A: Real> Rows<'_, A> {
     /// The cache lines of the rows, to be prefetched in so many steps.
     #[inline(always)]
     pub(super) fn lines(self, steps: usize) -> Lines {
-        let row = self.data.as_ptr().cast::<u8>();
-        let per_row = (row.addr() % 64 + self.len * size_of::<A>()).div_ceil(64);
-        let (stride, left) = (self.stride * size_of::<A>(), per_row * self.count);
-        let per_step = left.div_ceil(steps);
+        let (first, size) = (self.data.as_ptr().cast(), size_of::<A>());
+        let lines = Lines::new(first, [self.count, self.len * size], self.stride * size, steps);
         // A longer burst would stall the arithmetic that it is meant to hide behind.
-        let left = if per_step <= 16 { left } else { 0 };
-        Lines { row, stride, per_row, in_row: 0, left, per_step }
+        if lines.per_step <= 16 { lines } else { Lines::default() }
     }
 }
 
@@ -197,6 +195,15 @@ pub(super) struct Lines {
 }
 
 impl Lines {
+    /// Those of so many rows of so many bytes, which start `stride` bytes apart.
+    #[inline(always)]
+    pub fn new(row: *const u8, [count, bytes]: [usize; 2], stride: usize, steps: usize) -> Self {
+        let offset = if stride.is_multiple_of(64) { row.addr() % 64 } else { 63 };
+        let per_row = (offset + bytes).div_ceil(64);
+        let left = per_row * count;
+        Self { row, stride, per_row, in_row: 0, left, per_step: left.div_ceil(steps) }
+    }
+
     #[inline(always)]
     pub fn prefetch_some(&mut self) {
         for _ in 0..self.per_step.min(self.left) {

@@ -172,7 +172,7 @@ impl<'a, A: Real> Product<'a, A> {
             return unsafe {
                 let operands =
                     [self.a, self.b].map(|factor| Source::Floats(transmute_copy(&factor)));
-                Banded { format: self.format, operands, update: None }
+                Banded { format: self.format, operands, update: None, scale: 1.0 }
                     .multiply(transmute_copy(&target), transmute_copy(&addend))
             };
         }

@@ -1,8 +1,8 @@
 //! A frozen `Linear` layer and its LoRA as one op. With u as x after dropout, and s as the scale:
 //!
 //! ```text
-//! t = u aᵀ          y = x wᵀ + bias + t (s b)ᵀ
-//! dt = dy (s b)     dx = dy w      du = dt a      da = dtᵀ u      db = s dyᵀ t
+//! t = s u aᵀ      y = x wᵀ + bias + t bᵀ
+//! r = s dy b      dx = dy w      du = r a      da = rᵀ u      db = dyᵀ t
 //! ```
 //!
 //! Each sum of two products is made in one pass, and rounded once. Without dropout, dx and du are such a sum.
@@ -31,10 +31,6 @@ pub(super) struct LoraLinear {
 impl LoraLinear {
     fn u(&self) -> &Operand {
         self.dropped.as_ref().unwrap_or(&self.x)
-    }
-
-    fn scaled_b(&self) -> Result<Tensor> {
-        self.b.detach() * self.scale
     }
 }
 
@@ -71,36 +67,52 @@ impl Kernels for LoraLinear {
     type Saved = Tensor;
 
     fn forward(&self) -> Result<(Storage, Tensor)> {
-        let t = thin_product(&as_rows(self.u())?, &self.a.detach().t()?)?;
+        let t = thin_product(&as_rows(self.u())?, &self.a.detach().t()?, self.scale)?;
         let product = LayerProduct {
             x: &as_rows(&self.x)?,
             weight: &self.weight.t()?,
             is_frozen: true,
             bias: self.bias.as_ref(),
-            update: Some([&t, &self.scaled_b()?.t()?]),
+            update: Some([&t, &self.b.detach().t()?]),
         };
         Ok((product.multiply(self.x.dtype())?, t))
     }
 
     fn backward(&self, t: &Tensor, grad: &Upstream) -> Result<Gradients> {
         let (dy, a) = (as_rows(grad)?, self.a.detach());
-        let dt = thin_product(&dy, &self.scaled_b()?)?;
-        let gradient_of = |input: &Operand, storage: &dyn Fn() -> Result<Storage>| {
-            input.is_wanted().then(|| Ok(Gradient::new(storage()?, input.shape()))).transpose()
+        let r = thin_product(&dy, &self.b.detach(), self.scale)?;
+        let like_x = |product: LayerProduct| {
+            Ok(Gradient::new(product.multiply(self.x.dtype())?, self.x.shape()))
         };
-        let input_gradient =
-            |x: &Tensor, weight: &Tensor, is_frozen, update: Option<[&Tensor; 2]>| {
-                LayerProduct { x, weight, is_frozen, bias: None, update }.multiply(self.x.dtype())
-            };
-        let update = self.dropped.is_none().then_some([&dt, &a]);
-        let mut gradients = [
-            gradient_of(&self.b, &|| copy_of(&(thin_product(&t.t()?, &dy)? * self.scale)?.t()?)),
-            gradient_of(&self.a, &|| copy_of(&thin_product(&dt.t()?, &as_rows(self.u())?)?)),
-            gradient_of(&self.x, &|| input_gradient(&dy, &self.weight, true, update)),
-        ];
+        let gradient = |position: usize| match position {
+            0 => {
+                let update = self.dropped.is_none().then_some([&r, &a]);
+                like_x(LayerProduct {
+                    x: &dy,
+                    weight: &self.weight,
+                    is_frozen: true,
+                    bias: None,
+                    update,
+                })
+            }
+            1 => thin_product(&r.t()?, &as_rows(self.u())?, 1.0).map(Gradient::Own),
+            2 => {
+                Ok(Gradient::new(copy_of(&thin_product(&t.t()?, &dy, 1.0)?.t()?)?, self.b.shape()))
+            }
+            _ => like_x(LayerProduct {
+                x: &r,
+                weight: &a,
+                is_frozen: false,
+                bias: None,
+                update: None,
+            }),
+        };
+        // From the last, so that all which read dy come while it is in the cache, and dx is there for the next op.
+        let inputs = self.inputs().into_iter().enumerate().rev();
+        let mut gradients = inputs
+            .map(|(position, input)| input.is_wanted().then(|| gradient(position)).transpose())
+            .collect::<Result<Gradients>>()?;
         gradients.reverse();
-        let du =
-            self.dropped.iter().map(|u| gradient_of(u, &|| input_gradient(&dt, &a, false, None)));
-        gradients.into_iter().chain(du).collect()
+        Ok(gradients)
     }
 }

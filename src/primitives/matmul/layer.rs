@@ -32,7 +32,7 @@ impl LayerProduct<'_> {
             let format = Format::fastest(self.coarsest_word()?);
             let gains = format.word() != Word::F32 || self.update.is_some() && !prefers_library();
             if gains || layout.is_some() {
-                return in_bands(format, [self.x, self.weight], self.update, self.bias, dtype);
+                return self.in_bands(format, dtype);
             }
         }
         let total = match layout {
@@ -63,6 +63,19 @@ impl LayerProduct<'_> {
             Word::Bf16
         } else {
             Word::F32
+        })
+    }
+
+    fn in_bands(&self, format: Format, dtype: DType) -> Result<Storage> {
+        let bias = self.bias.map(values::<f32>).transpose()?;
+        with_sources([self.x, self.weight], &|operands| {
+            let multiply = |update: Option<[Source; 2]>| {
+                Banded { format, operands, update, scale: 1.0 }.into_storage(dtype, bias.as_deref())
+            };
+            match self.update {
+                Some(update) => with_sources(update, &|update| multiply(Some(update))),
+                None => multiply(None),
+            }
         })
     }
 
@@ -97,39 +110,23 @@ impl LayerProduct<'_> {
     }
 }
 
-/// `a · b` in the compute type, where one side of the result is a LoRA's rank. Only the thread's precision lets it
-/// round an f32 operand, and a half one beside it does not.
-pub(crate) fn thin_product(a: &Tensor, b: &Tensor) -> Result<Tensor> {
+/// `scale a · b` in the compute type, where one side of the result is a LoRA's rank. Only the thread's precision
+/// lets it round an f32 operand, and a half one beside it does not.
+pub(crate) fn thin_product(a: &Tensor, b: &Tensor, scale: f64) -> Result<Tensor> {
     let (shape, wide) = ((a.dim(0)?, b.dim(1)?), compute_dtype(a.dtype()));
     let rounds = allows_bf16([DType::F32; 2]) && ![a.dtype(), b.dtype()].contains(&DType::F16);
-    let storage = if a.device().is_cpu() && wide == DType::F32 {
-        let word = if rounds && a.dim(1)? >= 32 { Word::Bf16 } else { Word::F32 };
-        in_bands(Format::fastest(word), [a, b], None, None, wide)?
-    } else if rounds {
-        product(a, b, None, wide)?
-    } else {
-        product(&widened(a)?, &widened(b)?, None, wide)?
+    if a.device().is_cpu() && wide == DType::F32 {
+        let format = Format::of_floats::<f32>(rounds);
+        let storage = with_sources([a, b], &|operands| {
+            Banded { format, operands, update: None, scale: scale as f32 }.into_storage(wide, None)
+        });
+        return Ok(untracked(storage?, shape));
+    }
+    let storage = match rounds {
+        true => product(a, b, None, wide)?,
+        false => product(&widened(a)?, &widened(b)?, None, wide)?,
     };
-    Ok(untracked(storage, shape))
-}
-
-fn in_bands(
-    format: Format,
-    [a, b]: [&Tensor; 2],
-    update: Option<[&Tensor; 2]>,
-    bias: Option<&Tensor>,
-    dtype: DType,
-) -> Result<Storage> {
-    let bias = bias.map(values::<f32>).transpose()?;
-    with_sources([a, b], &|operands| {
-        let multiply = |update: Option<[Source; 2]>| {
-            Banded { format, operands, update }.into_storage(dtype, bias.as_deref())
-        };
-        match update {
-            Some(update) => with_sources(update, &|update| multiply(Some(update))),
-            None => multiply(None),
-        }
-    })
+    if scale == 1.0 { Ok(untracked(storage, shape)) } else { untracked(storage, shape) * scale }
 }
 
 fn with_sources(

@@ -6,6 +6,9 @@ use crate::cpu::simd::Real;
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::int8::{Avx2Bytes, Vnni};
 
+/// Sixteen words.
+pub(super) type Line = [f32; 16];
+
 /// What 32 bits of a packed operand hold.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Word {
@@ -17,7 +20,7 @@ pub(crate) enum Word {
 }
 
 impl Word {
-    /// The terms in 16 words.
+    /// The terms in a *chunk*, which is 16 words deep.
     pub(super) fn chunk_len(self) -> usize {
         match self {
             Self::F32 => 16,
@@ -64,6 +67,17 @@ impl Format {
     /// For a product in `A` whose operands may or may not be rounded to bf16.
     pub fn of_floats<A: Real>(allows_bf16: bool) -> Self {
         Self::fastest(if allows_bf16 && A::IS_SINGLE { Word::Bf16 } else { Word::F32 })
+    }
+
+    /// For a product that joins one in this format, and may not be rounded to integers.
+    pub(super) fn of_floats_beside(self) -> Self {
+        match self {
+            Self::Amx(amx, _) => Self::Amx(amx, Word::Bf16),
+            _ if self.word() == Word::Int8 => {
+                Pairs::if_allowed::<f32>(true).map_or(Self::F32, Self::Bf16)
+            }
+            _ => self,
+        }
     }
 
     pub fn word(self) -> Word {

@@ -4,7 +4,8 @@ use std::mem::MaybeUninit;
 
 use half::f16;
 
-use super::packing::{BAND_ROWS, PANEL_COLUMNS};
+use super::band::BAND_ROWS;
+use super::panel::PANEL_COLUMNS;
 use super::tiles::Totals;
 use crate::cpu::matmul::target::{Addend, Target};
 use crate::cpu::simd::intrinsics::prefetch;
@@ -13,6 +14,7 @@ use crate::cpu::simd::{Half, Stored, Vector, vectorized};
 pub(super) struct Output<'a> {
     pub target: Target<f32>,
     pub addend: Addend<'a, f32>,
+    pub scale: f32,
     pub shape: [usize; 2],
 }
 
@@ -29,7 +31,7 @@ impl Output<'_> {
     pub unsafe fn start(&self, [row, column]: [usize; 2], panels: &mut [Totals]) {
         let (rows, columns) = (self.rows_from(row), self.shape[1]);
         if let Addend::Nothing = self.addend {
-            return panels.fill(Totals::default());
+            return panels.as_flattened_mut().as_flattened_mut().as_flattened_mut().fill(0.0);
         }
         for at in 0..rows {
             let len = (panels.len() * PANEL_COLUMNS).min(columns - column);
@@ -42,7 +44,7 @@ impl Output<'_> {
                 _ => unreachable!("only a wide target is added to"),
             };
             vectorized!(|simd| for (line, values) in values.chunks(16).enumerate() {
-                Vector::load(simd, values).store(&mut panels[line / 2][at][line % 2].0);
+                Vector::load(simd, values).store(&mut panels[line / 2][at][line % 2]);
             });
         }
     }
@@ -85,8 +87,11 @@ impl Output<'_> {
         let len = (panels.len() * PANEL_COLUMNS).min(self.shape[1] - column);
         vectorized!(|simd| for at in 0..self.rows_from(row) {
             for line in 0..len.div_ceil(16) {
-                let (sums, count) =
-                    (Vector::load_whole(simd, &panels[line / 2][at][line % 2].0), len - 16 * line);
+                let (sums, count) = (
+                    Vector::load_whole(simd, &panels[line / 2][at][line % 2])
+                        * f64::from(self.scale),
+                    len - 16 * line,
+                );
                 // SAFETY: the caller's promise.
                 unsafe {
                     let to = first.add((row + at) * self.shape[1] + column + 16 * line);
@@ -107,7 +112,8 @@ impl Output<'_> {
                 std::slice::from_raw_parts_mut(first.add(start).cast::<MaybeUninit<f16>>(), len)
             };
             for (line, to) in to.chunks_mut(16).enumerate() {
-                f16::narrow(&panels[line / 2][at][line % 2].0[..to.len()], to);
+                let values = panels[line / 2][at][line % 2].map(|total| total * self.scale);
+                f16::narrow(&values[..to.len()], to);
             }
         }
     }

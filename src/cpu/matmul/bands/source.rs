@@ -6,8 +6,7 @@ use crate::base::quantized::byte_count;
 use crate::cpu::dequantize::Blocks;
 use crate::cpu::matmul::factor::Factor;
 use crate::cpu::matmul::matrix::Matrix;
-use crate::cpu::matmul::panels::Rows;
-use crate::cpu::simd::intrinsics::prefetch;
+use crate::cpu::matmul::panels::{Lines, Rows};
 use crate::cpu::simd::{Half, Stored, Vector, vectorized};
 
 #[derive(Clone, Copy)]
@@ -19,7 +18,13 @@ pub(crate) enum Source<'a> {
 /// Some rows and columns of a matrix, which may reach past its edges.
 pub(super) type Area = [Range<usize>; 2];
 
-impl Source<'_> {
+/// Stored rows that need no conversion before they are packed.
+pub(super) enum InPlace<'a> {
+    F32(Rows<'a, f32>),
+    Bf16(Rows<'a, half::bf16>),
+}
+
+impl<'a> Source<'a> {
     pub(super) fn shape(self) -> [usize; 2] {
         match self {
             Self::Floats(factor) => factor.shape(),
@@ -46,6 +51,16 @@ impl Source<'_> {
         }
         self.read_stored([columns, rows], &mut room[..height * width]);
         Rows { data: room, count: width, len: height, stride: height }.transpose(to, width)
+    }
+
+    /// `None` unless the area lies within a matrix of f32 or bf16 that is not transposed.
+    pub(super) fn in_place(self, area: Area) -> Option<InPlace<'a>> {
+        match self {
+            _ if self.is_transposed() || self.clipped(area.clone()) != area => None,
+            Self::Floats(Factor::Wide(matrix)) => Some(InPlace::F32(stored_part(matrix, area))),
+            Self::Floats(Factor::BF16(matrix)) => Some(InPlace::Bf16(stored_part(matrix, area))),
+            _ => None,
+        }
     }
 
     /// The part of an area of the stored matrix that exists.
@@ -83,8 +98,8 @@ impl Source<'_> {
         }
     }
 
-    /// Starts to fetch an area that will be read soon.
-    pub(super) fn prefetch(self, [rows, columns]: Area) {
+    /// The cache lines of an area, to be prefetched in so many steps.
+    pub(super) fn lines(self, [rows, columns]: Area, steps: usize) -> Lines {
         let [rows, columns] =
             self.clipped(if self.is_transposed() { [columns, rows] } else { [rows, columns] });
         fn in_bytes<T: Copy>(
@@ -95,7 +110,7 @@ impl Source<'_> {
             (data.as_ptr().cast(), stride * size, columns.start * size..columns.end * size)
         }
         let (first, stride, bytes) = match self {
-            _ if columns.is_empty() => return,
+            _ if columns.is_empty() => return Lines::default(),
             Self::Floats(Factor::Wide(matrix)) => in_bytes(matrix, columns),
             Self::Floats(Factor::BF16(matrix)) => in_bytes(matrix, columns),
             Self::Floats(Factor::F16(matrix)) => in_bytes(matrix, columns),
@@ -105,12 +120,12 @@ impl Source<'_> {
                 (bytes.as_ptr(), layout.row_bytes(), start..end)
             }
         };
-        for row in rows {
-            let start = first.wrapping_add(row * stride + bytes.start);
-            (0..start.addr() % 64 + bytes.len())
-                .step_by(64)
-                .for_each(|at| prefetch(start.wrapping_add(at)));
-        }
+        Lines::new(
+            first.wrapping_add(rows.start * stride + bytes.start),
+            [rows.len(), bytes.len()],
+            stride,
+            steps,
+        )
     }
 }
 

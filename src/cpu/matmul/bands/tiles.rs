@@ -1,8 +1,9 @@
 //! Adds the product of a band and a panel to their totals.
 #![expect(clippy::needless_range_loop, reason = "closures would not inherit the target features")]
 
-use super::format::{Format, Word};
-use super::packing::{BAND_ROWS, Band, Line, Panel};
+use super::band::{BAND_ROWS, Band};
+use super::format::{Format, Line, Word};
+use super::panel::Panel;
 use crate::cpu::matmul::blocks::has_wide_tiles;
 use crate::cpu::matmul::pairs::{Dot, Pairs, Plain, with_pairs};
 #[cfg(target_arch = "x86_64")]
@@ -71,10 +72,10 @@ impl Format {
                 || in_tiles(dot.0, dot, band, panel, totals),
             ),
             Self::Amx(amx, word) => {
-                let sums = amx.multiply(word, band, panel);
+                let sums = amx.multiply(word, band.chunks, panel.chunks);
                 vectorized!(|simd| for row in 0..band.rows {
                     for side in 0..2 {
-                        let sums = Vector::load_whole(simd, &sums[row][side].0);
+                        let sums = Vector::load_whole(simd, &sums[row][side]);
                         add_to(totals, [row, side], sums, word == Word::Int8, band, panel);
                     }
                 })
@@ -138,21 +139,23 @@ fn tile<S: Simd, D: Sums, const ROWS: usize, const SIDES: usize>(
                     SIDES];
         }
     }
-    for (lines, steps) in band.chunks.iter().zip(&panel.chunks) {
+    for (chunk, (lines, steps)) in band.chunks.iter().zip(panel.chunks).enumerate() {
         let lines = &lines[first_row..][..ROWS];
-        for step in 0..16 {
+        for step in 0..16.min(panel.words - 16 * chunk) {
             let mut columns = [zero; SIDES];
             for side in 0..SIDES {
-                columns[side] = Vector::load_whole(simd, &steps[step][first_side + side].0);
+                columns[side] = Vector::load_whole(simd, &steps[step][first_side + side]);
             }
             for row in 0..ROWS {
-                let factor = Vector::repeat(simd, lines[row].0[step]);
+                let factor = Vector::repeat(simd, lines[row][step]);
                 for side in 0..SIDES {
                     sums[row][side] = dot.add(sums[row][side], [columns[side], factor]);
                 }
             }
         }
     }
+    // Indexing a copy lets the sums themselves stay in registers.
+    let sums = std::hint::black_box(sums);
     for row in 0..ROWS {
         for side in 0..SIDES {
             add_to(
@@ -176,10 +179,10 @@ fn add_to<S: Simd>(
     band: &Band,
     panel: &Panel,
 ) {
-    let (simd, to) = (sums.simd(), &mut totals[row][side].0);
+    let (simd, to) = (sums.simd(), &mut totals[row][side]);
     let total = Vector::load_whole(simd, to);
     if are_integers {
-        let scaled = sums.integers_to_floats() * Vector::load_whole(simd, &panel.scales[side].0);
+        let scaled = sums.integers_to_floats() * Vector::load_whole(simd, &panel.scales[side]);
         scaled.mul_add(Vector::repeat(simd, band.scales[row]), total).store(to)
     } else {
         (total + sums).store(to)

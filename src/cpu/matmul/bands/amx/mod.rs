@@ -9,8 +9,9 @@ mod model;
 
 use std::sync::LazyLock;
 
-use super::format::Word;
-use super::packing::{BAND_ROWS, Band, Line, Panel};
+use super::band::{BAND_ROWS, BandChunk};
+use super::format::{Line, Word};
+use super::panel::PanelChunk;
 use super::tiles::Totals;
 
 /// The rows of a band that one register takes.
@@ -47,12 +48,17 @@ trait Instructions {
     fn add_product<const TO: usize, const A: usize, const B: usize>(&mut self, word: Word);
 }
 
-fn multiply(unit: &mut impl Instructions, word: Word, band: &Band, panel: &Panel) -> Totals {
+fn multiply(
+    unit: &mut impl Instructions,
+    word: Word,
+    band: &[BandChunk],
+    panel: &[PanelChunk],
+) -> Totals {
     unit.zero::<0>();
     unit.zero::<1>();
     unit.zero::<2>();
     unit.zero::<3>();
-    for (rows, steps) in band.chunks.iter().zip(&panel.chunks) {
+    for (rows, steps) in band.iter().zip(panel) {
         unit.load::<4>(rows, 1);
         unit.load::<6>(steps.as_flattened(), 2);
         unit.add_product::<0, 4, 6>(word);
@@ -118,7 +124,7 @@ impl Amx {
     }
 
     /// The sums in f32, or as the bits of 32-bit integers. The registers must be configured.
-    pub(super) fn multiply(self, word: Word, band: &Band, panel: &Panel) -> Totals {
+    pub(super) fn multiply(self, word: Word, band: &[BandChunk], panel: &[PanelChunk]) -> Totals {
         match self {
             #[cfg(all(target_arch = "x86_64", target_os = "linux"))]
             Self::Hardware(mut permit) => multiply(&mut permit, word, band, panel),
@@ -129,7 +135,9 @@ impl Amx {
 
 /// Whether `candidate` gives the model's bits for both kinds of word. The terms are small whole numbers, so
 /// their sums are exact in any order.
-pub(super) fn agrees_with_model(candidate: impl Fn(Word, &Band, &Panel) -> Totals) -> bool {
+pub(super) fn agrees_with_model(
+    candidate: impl Fn(Word, &[BandChunk], &[PanelChunk]) -> Totals,
+) -> bool {
     [Word::Bf16, Word::Int8].into_iter().all(|word| {
         let mut state = 1u32;
         let mut term = || {
@@ -137,7 +145,7 @@ pub(super) fn agrees_with_model(candidate: impl Fn(Word, &Band, &Panel) -> Total
             (state >> 24) as i8
         };
         let mut fill = |lines: &mut [Line]| {
-            for bits in lines.iter_mut().flat_map(|line| &mut line.0) {
+            for bits in lines.as_flattened_mut() {
                 let mut bf16 = || f32::from(term()).to_bits() >> 16;
                 *bits = f32::from_bits(match word {
                     Word::Bf16 => bf16() | bf16() << 16,
@@ -145,11 +153,10 @@ pub(super) fn agrees_with_model(candidate: impl Fn(Word, &Band, &Panel) -> Total
                 });
             }
         };
-        let mut band = Band { chunks: vec![Default::default(); 3], ..Band::default() };
-        let mut panel = Panel { chunks: vec![Default::default(); 3], ..Panel::default() };
-        fill(band.chunks.as_flattened_mut());
-        fill(panel.chunks.as_flattened_mut().as_flattened_mut());
-        let bits = |sums: Totals| sums.map(|lines| lines.map(|line| line.0.map(f32::to_bits)));
+        let (mut band, mut panel) = ([BandChunk::default(); 3], [PanelChunk::default(); 3]);
+        fill(band.as_flattened_mut());
+        fill(panel.as_flattened_mut().as_flattened_mut());
+        let bits = |sums: Totals| sums.map(|lines| lines.map(|line| line.map(f32::to_bits)));
         bits(candidate(word, &band, &panel)) == bits(Amx::Model.multiply(word, &band, &panel))
     })
 }

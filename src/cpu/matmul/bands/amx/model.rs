@@ -1,8 +1,8 @@
 //! AMX in software, after the pseudocode in Intel's manual.
 
 use super::{CONFIG, Instructions};
+use crate::cpu::matmul::bands::format::Line;
 use crate::cpu::matmul::bands::format::Word;
-use crate::cpu::matmul::bands::packing::Line;
 
 #[derive(Default)]
 pub(super) struct Model {
@@ -21,13 +21,13 @@ impl Instructions for Model {
 
     fn load<const TO: usize>(&mut self, lines: &[Line], step: usize) {
         for row in 0..shape(TO)[0] {
-            self.registers[TO][row] = lines[row * step].0.map(f32::to_bits);
+            self.registers[TO][row] = lines[row * step].map(f32::to_bits);
         }
     }
 
     fn store<const FROM: usize>(&mut self, lines: &mut [Line], step: usize) {
         for row in 0..shape(FROM)[0] {
-            lines[row * step].0 = self.registers[FROM][row].map(f32::from_bits);
+            lines[row * step] = self.registers[FROM][row].map(f32::from_bits);
         }
     }
 
