@@ -51,15 +51,18 @@ impl GgufModel {
         let (metadata, factors) = (&container.metadata, RopeFactors::in_file(&container)?);
         let architecture = Architecture::in_file(metadata)?;
         let has = |name: &str| container.tensors.contains_key(name);
-        let json = settings::config_json(metadata, &has, &factors, vocabulary::size(metadata)?)?;
+        let mut json =
+            settings::config_json(metadata, &has, &factors, vocabulary::size(metadata)?)?;
         let config = Config::from_json(&json).context("its settings, under transformers' names")?;
         let head = (!config.is_tied).then_some("lm_head.weight");
         let slots = layout::slots(architecture, &config, "model", head);
         require_same_tensors(&container, &slots, &factors)?;
 
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+        for (key, id) in vocabulary::unpack(metadata, architecture, folder.path())? {
+            json[key] = id.into();
+        }
         std::fs::write(folder.path().join("config.json"), format!("{json:#}\n"))?;
-        vocabulary::unpack(metadata, architecture, folder.path())?;
         container.metadata = Default::default();
         Ok(Self { path: path.to_owned(), container: Arc::new(container), slots, folder })
     }

@@ -71,6 +71,10 @@ pub(super) fn choose(
             notes.extend(otherwise_found(tokenizer, &there).map(|token| {
                 format!("llama.cpp treats the white space beside {token:?} otherwise than transformers, should a message have some there")
             }));
+            let end = text.end.and_then(|id| tokenizer.id_to_token(id)).unwrap_or_default();
+            if ![" a".to_owned(), format!("a{end}a")].iter().all(agree) {
+                notes.push("llama.cpp puts a space before every text and after every special token, and transformers does not always".to_owned());
+            }
             return Ok(vocabulary);
         }
         tried.push((fits_chats, fits_texts, vocabulary));

@@ -19,7 +19,12 @@ pub fn size(metadata: &Metadata) -> Result<usize> {
     Ok(metadata.required::<&[String]>(TOKENS)?.len())
 }
 
-pub fn unpack(metadata: &Metadata, architecture: Architecture, folder: &Path) -> Result<()> {
+/// Returns the keys of `config.json` that name tokens, for which transformers has wrong defaults.
+pub fn unpack(
+    metadata: &Metadata,
+    architecture: Architecture,
+    folder: &Path,
+) -> Result<[(&'static str, Option<usize>); 2]> {
     let mut vocabulary = read(metadata)?;
     let (adds_start, usual_ids) = match &vocabulary.method {
         Method::Bytes { splitting, .. } => (splitting.adds_start, [None; 3]),
@@ -62,7 +67,8 @@ pub fn unpack(metadata: &Metadata, architecture: Architecture, folder: &Path) ->
     fs::write(folder.join("tokenizer.json"), vocabulary.tokenizer_json(added_start)?.to_string())?;
     fs::write(folder.join("tokenizer_config.json"), format!("{tokenizer_config:#}\n"))?;
     fs::write(folder.join("generation_config.json"), format!("{generation_config:#}\n"))?;
-    unpack_templates(metadata, named(added_start), folder)
+    unpack_templates(metadata, named(added_start), folder)?;
+    Ok([("bos_token_id", start), ("eos_token_id", end)])
 }
 
 fn read(metadata: &Metadata) -> Result<Vocabulary> {

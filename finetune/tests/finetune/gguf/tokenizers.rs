@@ -123,6 +123,9 @@ fn white_space_that_llama_cpp_treats_otherwise_is_named() -> Result<()> {
     let (file, notes) = exported(only_first.path())?;
     assert!(notes.contains("puts no space before a plain prompt"), "{notes}");
     assert_eq!(prompt(&file, TEXT)?, prompt(only_first.path(), TEXT)?);
+    fs::remove_file(only_first.path().join("chat_template.jinja"))?;
+    let (_, notes) = exported(only_first.path())?;
+    assert!(notes.contains("after every special token"), "{notes}");
 
     for (id, note) in [(3, "a few tokens of each chat differ"), (6, "beside \"<|eot_id|>\"")] {
         let folder = llama_with(|json| json["added_tokens"][id]["rstrip"] = true.into())?;
@@ -149,6 +152,7 @@ fn llama_cpp_stops_at_each_end_token() -> Result<()> {
     // It knows the name of token 6.
     assert_eq!(ids, [1, 3, 4]);
     assert_eq!(encoder_of(&file)?.stops(), [1, 3, 4]);
+    assert_eq!(json_at(source(&file)?.base.folder().join("config.json"))["eos_token_id"], 1);
     assert_error(stopping_at(json!([1, 4, 5])), "it has 4 end tokens");
     Ok(())
 }
