@@ -21,8 +21,8 @@
 //! ```
 
 pub use candle_core::quantized::GgmlDType;
-use candle_core::quantized::QTensor;
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::quantized::{QStorage, QTensor};
+use candle_core::{DType, Device, Error, Result, Tensor};
 
 use crate::base::quantized::code_of;
 pub use crate::base::quantized::type_of;
@@ -32,12 +32,18 @@ use crate::primitives::quantized as blocks;
 /// Rounds a matrix to one of the types from `Q2K` to `Q8_0`. The result has its dtype and device, and gets no
 /// gradient. Each row must be whole blocks: 256 values for the K types, and otherwise 32.
 pub fn quantize(matrix: &Tensor, kind: GgmlDType) -> Result<Tensor> {
+    from_qtensor(&to_qtensor(matrix, kind)?, matrix.dtype(), matrix.device())
+}
+
+/// The same as one of Candle's quantized matrices on the CPU, for a GGUF file. Unlike `QTensor::quantize`, it
+/// uses all threads, takes any view, and keeps a group of equal values.
+pub fn to_qtensor(matrix: &Tensor, kind: GgmlDType) -> Result<QTensor> {
     let check = Check("quantize");
     check.float("matrix", matrix)?;
     require_blocks(check, kind, matrix.dims())?;
-    let on_host = dequantize(matrix)?.detach().to_device(&Device::Cpu)?;
-    blocks::quantize(&on_host, kind, matrix.dtype(), matrix.device())
-        .map_err(|error| error.context("quantize: cannot use the matrix"))
+    let bytes = blocks::blocks_of(&dequantize(matrix)?.detach().to_device(&Device::Cpu)?, kind)
+        .map_err(|error| Error::msg(format!("{}: cannot round the matrix: {error}", check.0)))?;
+    QTensor::new(QStorage::from_data(bytes.into(), &Device::Cpu, kind)?, matrix.shape())
 }
 
 /// A weight on `device` with the blocks of one of Candle's quantized matrices, such as a GGUF file's. An

@@ -9,7 +9,9 @@ use anyhow::Result;
 use candle_core::{DType, Tensor, Var};
 use candle_fused::loss::Reduction::Mean;
 use candle_fused::ops::Sdpa;
-use candle_fused::{AdamW, Optimizer, SGD, optim};
+use candle_fused::{
+    AdamW, Linear, Module, Optimizer, Precision, SGD, optim, quantized, with_precision,
+};
 use simulator::Launch;
 use table::ops::*;
 use table::results::views;
@@ -72,7 +74,8 @@ fn the_table_reaches_every_kernel_with_several_warps_and_blocks() -> Result<()> 
         |xs| xs[0].exp(),
         &[Var::ones(1 << 17, DType::F32, &device())?.into_inner()],
     )?;
-    candle_fused::rand(1 << 17, DType::F32, &device())?;
+    let matrix = candle_fused::rand((512, 256), DType::F32, &device())?;
+    quantized::dequantize(&quantized::quantize(&matrix, quantized::GgmlDType::Q8_0)?)?;
     all.extend(launches());
     for row in rows().iter().chain(&methods()).filter(|row| !row.is_small()) {
         let leaves = row.tracked(&row.tensors(DType::F32, &device())?)?;
@@ -241,6 +244,28 @@ fn fused_attention_takes_three_launches_reads_heads_in_place_and_writes_no_score
         let results = 2 * (2 * heads + 2 * kv_heads) * time * dim + 24 * heads * time;
         assert_eq!(launched.len(), 3, "{launched:?}");
         assert_eq!(launched.iter().map(|launch| launch.stored).sum::<f64>(), results as f64);
+    }
+    Ok(())
+}
+
+#[test]
+fn mixed_precision_gives_cublas_and_the_fused_attention_bf16() -> Result<()> {
+    let heads = Var::ones((1, 2, 64, 64), DType::F32, &device())?;
+    let layer = Linear::new(Tensor::ones((64, 64), DType::F32, &device())?, None);
+    for (precision, expected) in [(Precision::Full, 0), (Precision::Bf16, 1)] {
+        let count = |name: &str, op: &dyn Fn() -> candle_core::Result<Tensor>| -> Result<usize> {
+            simulator::launches();
+            let y = with_precision(precision, op)?;
+            let gradients = candle_fused::backward(&y)?;
+            assert_eq!([y.dtype(), gradients.get(&heads).unwrap().dtype()], [DType::F32; 2]);
+            Ok(simulator::launches().iter().filter(|launch| launch.kernel.ends_with(name)).count())
+        };
+        // Both operands of both products, and the three kernels of attention.
+        assert_eq!(count("cast_f32_bf16", &|| layer.forward(&heads))?, 4 * expected);
+        assert_eq!(
+            count("_64_bf16", &|| Sdpa::new().forward(&heads, &heads, &heads))?,
+            3 * expected
+        );
     }
     Ok(())
 }

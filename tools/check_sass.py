@@ -22,8 +22,8 @@ SCALAR = re.compile(
 )
 # These write one value for each row or block.
 REDUCING = re.compile(r"^(channel_moments|channel_gradient_sums|categorical_loss_rows|sum_)")
-# This reads nothing.
-SOURCE = "uniform_"
+# These read nothing, or bytes that are not aligned.
+SOURCES = ("uniform_", "dequantize_")
 ROW_KERNEL = re.compile(r"_(pack|scalar)_")
 # The entry of each module that `fuse` writes. Its accesses are as wide as its tensors allow.
 FORMULA = "fused"
@@ -74,7 +74,7 @@ def check(ptx: Path, architecture: str) -> tuple[int, list[str]]:
         if name == FORMULA or name.endswith("_f64"):
             continue
         wanted = [] if SCALAR.search(name) else ["LDG"] if REDUCING.search(name) else ["LDG", "STG"]
-        if name.startswith(SOURCE):
+        if name.startswith(SOURCES):
             wanted.remove("LDG")
         # LDGSTS, the asynchronous copy, counts as a load.
         missing = [op for op in wanted if not re.search(rf"{op}[A-Z.0-9]*\.128", code)]

@@ -12,7 +12,7 @@ use table::{DTYPES, Random, Role, Row, device, methods, random_row, rows, upstre
 
 use super::{Gradient, Gradients, Kernels, Operator, Upstream, apply, pass};
 use crate::base::{AS_IF_ON_METAL, Moment, Operand};
-use crate::cpu::AS_IF_WITH_BF16;
+use crate::cpu::{AS_IF_WITH_AMX, AS_IF_WITH_BF16};
 use crate::{AdamW, Linear, Module, Optimizer, Precision, with_precision};
 
 fn as_if_on_metal<T>(work: impl FnOnce() -> T) -> T {
@@ -204,6 +204,17 @@ fn inputs_of_any_wrong_shape_never_panic() {
 #[test]
 fn products_in_bf16_are_off_by_no_more_than_rounding_their_operands() {
     AS_IF_WITH_BF16.set(true);
+    assert_rounded_products(&["linear", "conv2d", "conv_transpose2d", "sdpa", "forward_linear"]);
+}
+
+#[test]
+fn so_are_those_on_amx() {
+    AS_IF_WITH_AMX.set(true);
+    assert_rounded_products(&["linear", "sdpa", "forward_linear"]);
+}
+
+/// These ops must show the rounding.
+fn assert_rounded_products(ops: &[&str]) {
     let changed = std::cell::RefCell::new(std::collections::BTreeSet::new());
     for_each(rows().into_iter().filter(|row| row.multiplies), |row| {
         let tensors = row.tensors(DType::F32, &device())?;
@@ -220,7 +231,7 @@ fn products_in_bf16_are_off_by_no_more_than_rounding_their_operands() {
         }
         Ok(())
     });
-    for op in ["linear", "conv2d", "conv_transpose2d", "sdpa", "forward_linear"] {
+    for &op in ops {
         assert!(changed.borrow().contains(op), "{op} is not among {changed:?}");
     }
 }

@@ -32,16 +32,24 @@ impl<'a> Blocks<'a> {
         })
     }
 
-    /// Writes these parts of some rows to `to`, where they start `pitch` apart. The columns are whole groups.
+    /// Writes these parts of some rows to `to`, where they start `pitch` apart. The columns and the
+    /// pitch are whole groups.
     pub fn read(self, rows: Range<usize>, columns: Range<usize>, to: &mut [f32], pitch: usize) {
         let Self { bytes, layout: Quantized { kind, shape: [_, stride], .. } } = self;
+        let in_groups = [rows.start * stride + columns.start, columns.len(), stride, pitch]
+            .map(|len| len / GROUP);
+        let to = to[..rows.len() * pitch].as_chunks_mut::<GROUP>().0;
         macro_rules! with_groups_of {
             ($group:ident, $bytes:literal, $groups:literal) => {{
                 let blocks = bytes.as_chunks::<$bytes>().0;
-                vectorized!(|_simd| for (row, to) in rows.clone().zip(to.chunks_mut(pitch)) {
-                    let first = (row * stride + columns.start) / GROUP;
-                    for (at, to) in (first..).zip(to[..columns.len()].as_chunks_mut::<GROUP>().0) {
-                        *to = $group(&blocks[at / $groups], at % $groups);
+                vectorized!(|_simd| {
+                    // Copies stay in registers, while the stores might change what the closure refers to.
+                    let (blocks, [mut first, groups, stride, pitch]) = (blocks, in_groups);
+                    for to in to.chunks_exact_mut(pitch) {
+                        for (at, to) in (first..).zip(&mut to[..groups]) {
+                            *to = $group(&blocks[at / $groups], at.rem_euclid($groups));
+                        }
+                        first += stride;
                     }
                 })
             }};

@@ -23,8 +23,8 @@ pub(crate) use long_sum::LongSum;
 #[cfg(test)]
 pub(crate) use matmul::{AS_IF_WITH_AMX, AS_IF_WITH_BF16};
 pub(crate) use matmul::{
-    Banded, Factor, Format, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches, Product, RUN,
-    Rows, Sheets, Source, Word, prefers_library,
+    Banded, FEW_ROWS, Factor, Format, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches,
+    Product, RUN, Rows, Sheets, Source, Word, multiply_few_rows, prefers_library,
 };
 pub(crate) use simd::intrinsics::prefetch;
 pub(crate) use simd::{

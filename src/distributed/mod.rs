@@ -38,6 +38,7 @@ struct World {
     size: usize,
     /// Among the ranks of this machine.
     local_rank: usize,
+    local_size: usize,
     link: Mutex<Link>,
     /// How many forwards have shared their statistics.
     shared_statistics: AtomicU64,
@@ -96,6 +97,11 @@ impl Group {
     /// How many processes there are.
     pub fn size(&self) -> usize {
         self.0.as_ref().map_or(1, |world| world.size)
+    }
+
+    /// How many of them run on this machine, and so share its memory.
+    pub fn ranks_on_machine(&self) -> usize {
+        self.0.as_ref().map_or(1, |world| world.local_size)
     }
 
     /// A GPU for each rank of a machine, in turn. Without the feature `cuda`, or a GPU, it is the CPU.

@@ -35,8 +35,10 @@ pub(super) fn start() -> Result<World> {
         )
     };
     let world = universe.world();
-    let [rank, size, local_rank] =
-        [world.rank(), world.size(), world.split_shared(0).rank()].map(|n| n as usize);
+    let [rank, size, local_rank, local_size] = {
+        let local = world.split_shared(0);
+        [world.rank(), world.size(), local.rank(), local.size()].map(|n| n as usize)
+    };
     let transport = Mpi {
         #[cfg(feature = "nccl")]
         nccl: None,
@@ -46,6 +48,7 @@ pub(super) fn start() -> Result<World> {
         rank,
         size,
         local_rank,
+        local_size,
         link: Mutex::new(Link::new(transport)),
         shared_statistics: 0.into(),
         optimizers: 0.into(),

@@ -14,6 +14,7 @@ use crate::random;
 pub const CHECKS: &[crate::Check] = &[
     forward_linear,
     forward_linear_with_an_adapter,
+    quantized_weight,
     attention,
     pooling,
     convolution,
@@ -25,6 +26,20 @@ pub const CHECKS: &[crate::Check] = &[
     formula,
     recurrence,
 ];
+
+fn quantized_weight() -> Result<()> {
+    use candle_fused::quantized::{GgmlDType, quantize};
+    use candle_fused::{Module, Precision, with_precision};
+
+    let (side, floats) = (4096, 4 * 4096 * 4096);
+    let layer = Linear::new(quantize(random(&[side, side])?.as_tensor(), GgmlDType::Q4_0)?, None);
+    for (rows, precision) in [(1, Precision::Full), (32, Precision::Full), (32, Precision::Int8)] {
+        let x = random(&[rows, side])?;
+        let (peak, _) = bytes(|| backward(&with_precision(precision, || layer.forward(&x))?))?;
+        assert!(peak < floats / 8, "{peak} bytes for a weight of {floats}");
+    }
+    Ok(())
+}
 
 fn forward_linear() -> Result<()> {
     let (tokens, classes) = (4096, 128_000);

@@ -29,6 +29,16 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
     host(tensor).unwrap()
 }
 
+/// The norm of the difference, relative to that of `expected`.
+pub fn gap(actual: &Tensor, expected: &Tensor) -> f64 {
+    assert_eq!(actual.dims(), expected.dims());
+    let (actual, expected) = (values(actual), values(expected));
+    let squares: f64 = actual.iter().zip(&expected).map(|(a, b)| (a - b).powi(2)).sum();
+    let gap = (squares / expected.iter().map(|value| value * value).sum::<f64>()).sqrt();
+    assert!(gap.is_finite());
+    gap
+}
+
 /// The gradient of the sum of `output`.
 pub fn gradient(output: &Tensor, of: &Tensor) -> Vec<f64> {
     values(output.backward().unwrap().get(of).expect("a gradient"))

@@ -4,6 +4,7 @@ mod attention;
 mod config;
 mod experts;
 mod family;
+mod footprint;
 mod head;
 mod keys;
 mod layer;
@@ -19,6 +20,7 @@ use candle_fused::pretrained::{Architecture, tied_weight};
 use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad, seeded};
 pub use config::Config;
 use family::Family;
+pub use footprint::Footprint;
 use head::{Head, Labelled};
 use layer::Layer;
 use norm::Norm;
@@ -148,6 +150,9 @@ impl CausalLm {
         targets: &Tensor,
         checkpoint_layers: bool,
     ) -> Result<Tensor> {
+        // Before the forward, which a GPU would otherwise have to finish first.
+        let labelled = Labelled::of(targets)?;
+        let hidden = self.hidden_states(inputs, Pass { checkpoint_layers, ..Pass::default() })?;
         if targets.dims() != inputs.dims() {
             bail!(
                 "CausalLm: the targets have shape {:?}, expected {:?}",
@@ -155,9 +160,6 @@ impl CausalLm {
                 inputs.dims()
             )
         }
-        // Before the forward, which a GPU would otherwise have to finish first.
-        let labelled = Labelled::of(targets)?;
-        let hidden = self.hidden_states(inputs, Pass { checkpoint_layers, ..Pass::default() })?;
         self.head.mean_loss(&hidden, &labelled)
     }
 

@@ -77,6 +77,20 @@ impl GgufModel {
         self.folder.path()
     }
 
+    /// The bytes of the quantized tensors, and their share of all values.
+    pub fn quantized_part(&self) -> (u64, f64) {
+        let (mut bytes, mut quantized, mut all) = (0, 0.0, 0.0);
+        for stored in self.container.tensors.values() {
+            let (kind, values) = (stored.kind, stored.dims.iter().product::<usize>());
+            all += values as f64;
+            if kind.block_size() > 1 {
+                bytes += (values / kind.block_size() * kind.type_size()) as u64;
+                quantized += values as f64;
+            }
+        }
+        (bytes, quantized / all)
+    }
+
     /// The tensors under transformers' keys. Quantized matrices stay quantized and frozen, unless
     /// [`Weights::keep_float`] names them.
     pub fn weights(&self, dtype: DType, device: &Device) -> Result<Weights> {

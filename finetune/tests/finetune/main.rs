@@ -9,6 +9,7 @@ mod gguf;
 #[cfg(feature = "mpi")]
 #[path = "../../../tests/distributed/mpiexec.rs"]
 mod mpiexec;
+mod resources;
 mod run_folder;
 mod support;
 mod templates;

@@ -204,6 +204,15 @@ impl Lines {
         Self { row, stride, per_row, in_row: 0, left, per_step: left.div_ceil(steps) }
     }
 
+    /// Leaves the first steps to others.
+    pub fn skip(&mut self, steps: usize) {
+        let lines = (steps * self.per_step).min(self.left);
+        if lines > 0 {
+            self.row = self.row.wrapping_add(lines / self.per_row * self.stride);
+            (self.in_row, self.left) = (lines % self.per_row, self.left - lines);
+        }
+    }
+
     #[inline(always)]
     pub fn prefetch_some(&mut self) {
         for _ in 0..self.per_step.min(self.left) {

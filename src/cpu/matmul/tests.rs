@@ -13,7 +13,8 @@ use crate::cpu::simd::{Real, Simd, on_every_level};
 const THIN: [[usize; 3]; 6] =
     [[1, 1, 1], [1, 300, 700], [2, 16, 16], [700, 300, 1], [5, 600, 40], [40, 1, 40]];
 const LARGE: [[usize; 3]; 3] = [[101, 601, 37], [53, 19, 1403], [1100, 17, 127]];
-const TRANSPOSES: [[bool; 2]; 4] = [[false, false], [false, true], [true, false], [true, true]];
+pub(super) const TRANSPOSES: [[bool; 2]; 4] =
+    [[false, false], [false, true], [true, false], [true, true]];
 
 /// Small whole numbers, so that every sum is exact in any order.
 pub(super) fn numbers<A: Real>(len: usize, seed: usize) -> Vec<A> {
@@ -34,14 +35,18 @@ pub(super) fn formats_of_pairs() -> impl Iterator<Item = Format> {
     every_kind_of_pairs().into_iter().map(Format::Bf16).chain(tiles)
 }
 
-fn view<T: Copy>(data: &[T], [rows, columns]: [usize; 2], transposed: bool) -> Matrix<'_, T> {
+pub(super) fn view<T: Copy>(
+    data: &[T],
+    [rows, columns]: [usize; 2],
+    transposed: bool,
+) -> Matrix<'_, T> {
     match transposed {
         true => Matrix::new(data, columns, rows).t(),
         false => Matrix::new(data, rows, columns),
     }
 }
 
-fn by_definition<A: Real>(a: Matrix<A>, b: Matrix<A>) -> Vec<A> {
+pub(super) fn by_definition<A: Real>(a: Matrix<A>, b: Matrix<A>) -> Vec<A> {
     let ([rows, depth], columns) = (a.shape, b.shape[1]);
     let at = |matrix: Matrix<A>, row, column| matrix.part([row, column], [1, 1]).data[0];
     let mut sums = vec![A::default(); rows * columns];

@@ -13,7 +13,6 @@ use crate::no_grad;
 use crate::ops::adapter::{Adapter, CHECK};
 use crate::pretrained::source::weights_of;
 use crate::primitives::gradients::Squares;
-use crate::primitives::quantized::to_floats;
 use crate::primitives::{converted, widened};
 
 /// The most that rounding to a half type may add to the updates, as a share of their norm.
@@ -70,21 +69,6 @@ impl Lora<'_> {
         }
         Ok(())
     }
-
-    /// One tensor of the built model with the adapter's updates in it, in f32 or f64. Unlike [`merge`](Self::merge),
-    /// it changes nothing and takes a quantized base, so an export can go a tensor at a time.
-    pub fn merged(&self, key: &str) -> Result<Tensor> {
-        let state = lock(&self.state);
-        state.require_complete()?;
-        let Some(tensor) = state.handed_out.get(key) else {
-            bail!("{}: the model has no {key}, expected a key that it has asked for", CHECK.0)
-        };
-        let owner = if state.is_shared(key) { &state.ties[key] } else { key };
-        match state.adapters.get(owner) {
-            Some(adapter) => no_grad(|| adapter.merged_weight()),
-            None => to_floats(&tensor.detach(), compute_dtype(tensor.dtype())),
-        }
-    }
 }
 
 fn rounded(adapter: &Adapter) -> Result<Tensor> {
@@ -116,7 +100,7 @@ impl State {
         let mut written = adapted.map(|(key, _)| key).chain(apart.iter().chain(copied).copied());
         match written.find(|key| self.borrowed.get(*key).and_then(type_of).is_some()) {
             Some(key) => bail!(
-                "{}: {key} is quantized, which would round the update away; expected the adapter saved and merged into a base in floats, or `merged`",
+                "{}: {key} is quantized, which would round the update away; expected the adapter saved and merged into a base in floats",
                 CHECK.0
             ),
             None => Ok(()),

@@ -6,7 +6,10 @@ use super::{beside, product, product_over, stored_form};
 use crate::base::compute_dtype;
 use crate::base::modes::{self, Precision, allows_bf16};
 use crate::base::quantized::{Quantized, type_of};
-use crate::cpu::{Banded, Blocks, Factor, Format, Input, Source, Word, prefers_library, values};
+use crate::cpu::{
+    Banded, Blocks, FEW_ROWS, Factor, Format, Input, Source, Word, allocate, multiply_few_rows,
+    prefers_library, values,
+};
 use crate::primitives::quantized::{self, Picked};
 use crate::primitives::{cast, require_room, untracked, widened};
 
@@ -28,7 +31,10 @@ impl LayerProduct<'_> {
     /// `dtype` is that of an operand, or their compute type.
     pub fn multiply(&self, dtype: DType) -> Result<Storage> {
         let (layout, wide) = (Quantized::of(self.weight)?, compute_dtype(dtype));
-        if self.x.device().is_cpu() && wide == DType::F32 {
+        let is_single_on_cpu = self.x.device().is_cpu() && wide == DType::F32;
+        let has_few_rows =
+            self.x.dim(0)? <= FEW_ROWS && layout.is_none_or(|layout| layout.is_transposed);
+        if is_single_on_cpu && !has_few_rows {
             let format = Format::fastest(self.coarsest_word()?);
             let gains = format.word() != Word::F32 || self.update.is_some() && !prefers_library();
             if gains || layout.is_some() {
@@ -38,6 +44,7 @@ impl LayerProduct<'_> {
         let total = match layout {
             None if self.update.is_none() => return product(self.x, self.weight, self.bias, dtype),
             None => untracked(product(self.x, self.weight, self.bias, wide)?, self.shape()?),
+            Some(layout) if is_single_on_cpu => self.row_by_row(layout)?,
             Some(layout) => self.in_parts(layout)?,
         };
         if let Some([narrow, wide]) = self.update {
@@ -79,7 +86,18 @@ impl LayerProduct<'_> {
         })
     }
 
-    /// The product without the update, in the compute type, from a few stored rows of a quantized weight at a time.
+    /// The product without the update, in f32, for a few rows on the CPU.
+    fn row_by_row(&self, layout: Quantized) -> Result<Tensor> {
+        let ((rows, columns), storage) = (self.shape()?, self.weight.storage_and_layout().0);
+        let mut totals = allocate(rows * columns)?;
+        totals.resize(rows * columns, 0.0);
+        multiply_few_rows(&values::<f32>(self.x)?, Blocks::new(&storage, layout)?, &mut totals);
+        let total =
+            Tensor::from_vec(totals, (columns, rows), self.x.device())?.t()?.contiguous()?;
+        self.bias.map_or(Ok(total.clone()), |bias| total.broadcast_add(&widened(&bias.detach())?))
+    }
+
+    /// The same in the compute type, from a few stored rows of a quantized weight at a time.
     fn in_parts(&self, layout: Quantized) -> Result<Tensor> {
         let ([count, len], (rows, columns)) = (layout.shape, self.shape()?);
         let (x, wide) = (beside(self.x, self.x.dtype())?, compute_dtype(self.x.dtype()));
@@ -115,7 +133,7 @@ impl LayerProduct<'_> {
 pub(crate) fn thin_product(a: &Tensor, b: &Tensor, scale: f64) -> Result<Tensor> {
     let (shape, wide) = ((a.dim(0)?, b.dim(1)?), compute_dtype(a.dtype()));
     let rounds = allows_bf16([DType::F32; 2]) && ![a.dtype(), b.dtype()].contains(&DType::F16);
-    if a.device().is_cpu() && wide == DType::F32 {
+    if a.device().is_cpu() && wide == DType::F32 && a.dim(0)?.min(a.dim(1)?) > FEW_ROWS {
         let format = Format::of_floats::<f32>(rounds);
         let storage = with_sources([a, b], &|operands| {
             Banded { format, operands, update: None, scale: scale as f32 }.into_storage(wide, None)

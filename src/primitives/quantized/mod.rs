@@ -7,9 +7,9 @@ use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
 
 use super::{SKIPPED, StorageMut, converted, filled, in_place, untracked};
+use crate::base::has_kernels;
 use crate::base::quantized::{Quantized, byte_count, padded_len, type_of};
-use crate::base::{has_kernels, lock};
-use crate::cpu::{Blocks, JOB, Output, Scratch, allocate, pool};
+use crate::cpu::{Blocks, JOB, Output, Scratch, allocate, pool, values};
 
 /// An empty vector with room for the blocks of a matrix, and for their padding.
 fn room_for(kind: GgmlDType, [rows, columns]: [usize; 2]) -> Result<Vec<u8>> {
@@ -29,37 +29,47 @@ pub(crate) fn from_blocks(
     holding(kind, bytes, shape, dtype, device)
 }
 
-/// Quantizes a matrix on the CPU whose rows are whole blocks. The threads take a few rows at a time, so a
-/// half matrix is never whole in f32.
+/// The same with the blocks of a matrix on the CPU.
 pub(crate) fn quantize(
     matrix: &Tensor,
     kind: GgmlDType,
     dtype: DType,
     device: &Device,
 ) -> Result<Tensor> {
+    holding(kind, blocks_of(matrix, kind)?, matrix.dims2()?.into(), dtype, device)
+}
+
+/// Rounds a matrix on the CPU whose rows are whole blocks. The threads take a few rows at a time, so a half
+/// matrix is never whole in f32.
+pub(crate) fn blocks_of(matrix: &Tensor, kind: GgmlDType) -> Result<Vec<u8>> {
     let (rows, columns) = matrix.dims2()?;
     let (mut bytes, rows_per_job) = (room_for(kind, [rows, columns])?, JOB.div_ceil(columns));
     bytes.resize(byte_count(kind, rows * columns), 0);
     let jobs = bytes.chunks_mut(byte_count(kind, rows_per_job * columns)).collect();
-    let failure = std::sync::Mutex::new(Ok(()));
-    pool::run(rows * columns, jobs, &|job, blocks: &mut [u8]| {
+    let outcomes = pool::map(rows * columns, jobs, &|job, blocks: &mut [u8]| {
         let first = job * rows_per_job;
-        let mut quantize_part = || -> Result<()> {
-            let part = matrix.detach().narrow(0, first, rows_per_job.min(rows - first))?;
-            let values = crate::cpu::values::<f32>(&part)?;
-            if !values.iter().all(|value| value.abs() <= half::f16::MAX.to_f32()) {
-                bail!("it has NaN, infinite or huge values, expected ones that f16 can hold")
-            }
-            let part = Tensor::from_vec(values, part.shape(), &Device::Cpu)?;
-            blocks.copy_from_slice(&QTensor::quantize(&part, kind)?.data()?);
-            Ok(())
-        };
-        if let Err(error) = quantize_part() {
-            *lock(&failure) = Err(error);
-        }
+        round_into(blocks, &matrix.detach().narrow(0, first, rows_per_job.min(rows - first))?, kind)
     });
-    std::mem::replace(&mut *lock(&failure), Ok(()))?;
-    holding(kind, bytes, [rows, columns], dtype, device)
+    outcomes.into_iter().collect::<Result<()>>().map(|()| bytes)
+}
+
+fn round_into(blocks: &mut [u8], rows: &Tensor, kind: GgmlDType) -> Result<()> {
+    // A copy, since Candle's quantizer reads from the start of a storage, whatever the view.
+    let mut values = values::<f32>(rows)?;
+    if !values.iter().all(|value| value.abs() <= half::f16::MAX.to_f32()) {
+        bail!("it has NaN, infinite or huge values, expected ones that f16 can hold")
+    }
+    // In these types, it would turn a group of equal values into zeros.
+    if matches!(kind, GgmlDType::Q2K | GgmlDType::Q4K | GgmlDType::Q5K) {
+        for group in values.chunks_mut(16) {
+            if group[0] != 0.0 && group.iter().all(|value| *value == group[0]) {
+                group[0] = group[0].next_up();
+            }
+        }
+    }
+    let rows = Tensor::from_vec(values, rows.shape(), &Device::Cpu)?;
+    blocks.copy_from_slice(&QTensor::quantize(&rows, kind)?.data()?);
+    Ok(())
 }
 
 fn holding(
@@ -122,7 +132,7 @@ pub(crate) fn rows(
     let single = if dtype == DType::F64 { DType::F32 } else { dtype };
     let (mut output, rows_per_job) = (Output::new(single, count * columns)?, JOB.div_ceil(columns));
     pool::run(count * columns, output.split::<f32>(rows_per_job * columns), &|job, mut output| {
-        let mut values = Scratch::new(columns);
+        let mut values = Scratch::<f32>::new(columns);
         for at in (job * rows_per_job..count).take(rows_per_job) {
             let row = match &picked {
                 Picked::OnHost(rows) if rows[at] == SKIPPED => {

@@ -62,6 +62,9 @@ pub struct Args {
     /// Hold a LoRA's base in one of llama.cpp's types, such as q8_0 or q4_k, to save memory (QLoRA).
     #[arg(long, value_name = "TYPE", value_parser = quantized_type, requires = "lora")]
     pub quantize: Option<GgmlDType>,
+    /// The memory that each process may take, in GB [default: what is free].
+    #[arg(long, value_name = "GB", value_parser = positive)]
+    pub memory: Option<f64>,
     /// Keep AdamW's moments in a byte each, to save memory.
     #[arg(long)]
     pub eight_bit_moments: bool,

@@ -3,6 +3,7 @@
 mod args;
 mod export;
 mod job;
+mod memory;
 mod model;
 mod plan;
 mod resuming;
@@ -59,8 +60,9 @@ fn train(args: &Args, group: &Group) -> Result<ExitCode> {
     resuming::require_same(&mut run, &job)?;
     run.say(&showing::introduction(&job)?);
 
-    let plan = Plan::new(&job)?;
-    run.say(&plan.summary());
+    let planned = Plan::choose(&job).map_err(|error| candle_core::Error::msg(format!("{error:#}")));
+    let (plan, about_memory) = group.agree(planned)?;
+    run.say(&about_memory);
 
     let model = Model::load(&job, resumed)?;
     // After the load, whose buffers go back to the system. A steady step then touches no fresh page.

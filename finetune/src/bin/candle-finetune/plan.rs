@@ -1,18 +1,177 @@
+//! Estimates a run's peak memory before the model loads, and picks passes that fit.
+
+use anyhow::{Result, bail};
+use candle_finetune::causal_lm::Footprint;
+use candle_finetune::source::Base;
+use candle_fused::quantized::{GgmlDType, fitting_type};
+use indicatif::DecimalBytes;
+
+use crate::args::Precision;
 use crate::job::Job;
-use anyhow::Result;
+use crate::memory::{self, Memory};
+
+/// The default tokens of a pass. On a CPU, more gain little speed.
+const USUAL_PASS: [usize; 2] = [1024, 2048];
+/// Smaller passes would be slower than checkpointing.
+const SMALLEST_PASS: usize = 256;
+/// What the allocator loses between activations of changing sizes.
+const FRAGMENTATION: f64 = 1.15;
+/// The loss makes the logits of at least so many tokens at a time.
+const LOGIT_ROWS: usize = 256;
+
+#[derive(Clone, Copy)]
 pub struct Plan {
     pub tokens_per_pass: usize,
     pub checkpoints_layers: bool,
 }
+
 impl Plan {
-    pub fn new(job: &Job) -> Result<Self> {
-        let usual = if job.device.is_cpu() { 1024 } else { 2048 };
-        Ok(Self {
-            tokens_per_pass: job.args.tokens_per_pass.map_or(usual, Into::into),
-            checkpoints_layers: job.args.checkpointing,
-        })
+    /// The plan that the flags ask for, or else the fastest one that fits. It comes with a line about it.
+    pub fn choose(job: &Job) -> Result<(Self, String)> {
+        let Memory { used, free } = memory::of(job)?;
+        let (estimate, args) = (Estimate::new(job)?, job.args);
+        let asked = Self {
+            tokens_per_pass: args
+                .tokens_per_pass
+                .map_or(USUAL_PASS[usize::from(!job.device.is_cpu())], Into::into),
+            checkpoints_layers: args.checkpointing,
+        };
+        let halves = std::iter::successors(Some(asked.tokens_per_pass), |&tokens| {
+            (tokens > SMALLEST_PASS).then(|| (tokens / 2).max(SMALLEST_PASS))
+        });
+        let plans = [args.checkpointing, true].map(|checkpoints_layers| {
+            halves.clone().map(move |tokens_per_pass| Self { tokens_per_pass, checkpoints_layers })
+        });
+        let plans: Vec<Self> = plans.into_iter().flatten().collect();
+        let size = |bytes: f64| DecimalBytes((used + bytes) as u64);
+        let Some(place) = plans.iter().position(|&plan| estimate.peak(plan) <= free) else {
+            let least = plans.iter().map(|&plan| estimate.peak(plan)).fold(f64::INFINITY, f64::min);
+            bail!(
+                "the run needs about {} of memory, even with small passes and checkpointing, and may use {}; {}",
+                size(least),
+                size(free),
+                estimate.advice(free)
+            )
+        };
+        let (plan, mut line) =
+            (plans[place], format!("memory: about {}", size(estimate.peak(plans[place]))));
+        if place > 0 {
+            let checkpointing = if plan.checkpoints_layers { ", and checkpointing" } else { "" };
+            line += &format!(
+                ", with passes of {} tokens{checkpointing}, to stay within {}",
+                plan.tokens_per_pass,
+                size(free)
+            );
+        }
+        Ok((plan, line))
     }
-    pub fn summary(&self) -> String {
-        format!("a pass takes up to {} tokens", self.tokens_per_pass)
+}
+
+/// In bytes, beyond what the process has already.
+struct Estimate<'a> {
+    job: &'a Job<'a>,
+    footprint: Footprint,
+    weights: f64,
+    /// The tokens of the longest example.
+    longest: usize,
+}
+
+impl<'a> Estimate<'a> {
+    fn new(job: &'a Job) -> Result<Self> {
+        let footprint = job.config.footprint();
+        let float = if job.precision == Precision::Bf16 { 2.0 } else { 4.0 };
+        let bytes_of = |kind: GgmlDType| kind.type_size() as f64 / kind.block_size() as f64;
+        let of_matrices = footprint.matrices.iter().map(|&([rows, columns], count)| {
+            let kind = job.args.quantize.and_then(|kind| fitting_type(kind, columns));
+            count * (rows * columns) as f64 * kind.map_or(float, bytes_of)
+        });
+        let mut weights: f64 = of_matrices.sum();
+        if let (Base::Gguf(file), Some(_)) = (&job.base, job.args.lora) {
+            let (quantized, share) = file.quantized_part();
+            weights = quantized as f64 + (1.0 - share) * weights;
+        }
+        let lengths = job
+            .training
+            .examples()
+            .chain(job.held_out.examples())
+            .map(|example| example.tokens().len());
+        Ok(Self { job, footprint, weights, longest: lengths.max().unwrap_or(0) })
+    }
+
+    fn sizes(&self) -> impl Iterator<Item = (f64, f64)> {
+        self.footprint
+            .matrices
+            .iter()
+            .map(|&([rows, columns], count)| ((rows * columns) as f64, count))
+    }
+
+    fn peak(&self, plan: Plan) -> f64 {
+        // A tensor is read, converted and copied.
+        let loading = 10.0 * self.sizes().map(|(values, _)| values).fold(0.0, f64::max);
+        let stepping = self.trained(plan) + FRAGMENTATION * self.activations(plan);
+        self.weights + if self.job.device.is_cpu() { stepping.max(loading) } else { stepping }
+    }
+
+    /// The gradients and the optimizer's state, and a LoRA's own weights.
+    fn trained(&self, plan: Plan) -> f64 {
+        let (args, ranks) = (self.job.args, self.job.group.size() as f64);
+        let moments = if args.eight_bit_moments { 2.1 } else { 8.0 } / ranks;
+        let has_parts =
+            args.accumulate > 1 || ranks > 1.0 || self.batch_tokens() > plan.tokens_per_pass;
+        let sums = if has_parts { 4.0 } else { 0.0 };
+        match args.lora {
+            Some(rank) => f64::from(rank) * self.footprint.values_per_rank * (8.0 + moments + sums),
+            // A gradient in bf16 has a remainder beside it.
+            None => {
+                self.sizes().map(|(values, count)| values * count).sum::<f64>()
+                    * (4.0 + moments + sums)
+            }
+        }
+    }
+
+    fn batch_tokens(&self) -> usize {
+        let examples = self.job.args.batch_size.get().div_ceil(self.job.group.size());
+        examples.min(self.job.training.len()).saturating_mul(self.longest)
+    }
+
+    fn activations(&self, plan: Plan) -> f64 {
+        let (config, layers) = (&self.job.config, &self.footprint.saved_by_layers);
+        let tokens = plan.tokens_per_pass.min(self.batch_tokens()).max(self.longest);
+        let size = if self.job.precision == Precision::F32 { 4.0 } else { 2.0 };
+        let largest = size * layers.iter().copied().fold(0.0, f64::max);
+        let saved = match plan.checkpoints_layers {
+            true => 4.0 * (layers.len() * config.hidden_size()) as f64 + largest,
+            false => size * layers.iter().sum::<f64>(),
+        };
+        let logit_rows = (tokens / 16).max(LOGIT_ROWS).min(tokens);
+        let logits =
+            4.0 * self.footprint.copies_of_logits * (logit_rows * config.vocab_size()) as f64;
+        // A layer's backward holds about as much again as it has saved.
+        tokens as f64 * (saved + largest) + logits
+    }
+
+    /// The flags that would save the most.
+    fn advice(&self, free: f64) -> String {
+        let (args, mut steps) = (self.job.args, Vec::new());
+        let is_coarse =
+            args.quantize.is_some_and(|kind| kind.type_size() * 8 < kind.block_size() * 5);
+        if args.lora.is_none() {
+            steps.push("--lora 16");
+            steps.extend((!args.eight_bit_moments).then_some("--eight-bit-moments"));
+        }
+        if !is_coarse && !matches!(&self.job.base, Base::Gguf(file) if file.quantized_part().0 > 0)
+        {
+            steps.push(if args.lora.is_some() {
+                "--quantize q4_k"
+            } else {
+                "--lora 16 --quantize q4_k"
+            });
+        }
+        if self.weights < free {
+            steps.extend((self.job.precision == Precision::F32).then_some("--precision mixed"));
+            steps.extend((self.longest > SMALLEST_PASS).then_some("a lower --max-length"));
+        }
+        steps.push("a smaller model");
+        format!("try {}, or say with --memory how much there is", steps.join(", or "))
     }
 }

@@ -4,8 +4,9 @@ use std::io::{BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::Tensor;
 use candle_core::quantized::{GgmlDType, QTensor};
+use candle_core::{D, Tensor};
+use candle_fused::quantized::to_qtensor;
 use tempfile::NamedTempFile;
 
 use super::types::{bytes_of, code_of};
@@ -100,17 +101,13 @@ fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 
 fn rounded(matrix: &Tensor, kind: GgmlDType) -> Result<QTensor> {
     // A copy, since Candle's quantizer reads from the start of the storage, whatever the view.
-    let mut values: Vec<f32> = matrix.flatten_all()?.to_vec1()?;
+    let values: Vec<f32> = matrix.flatten_all()?.to_vec1()?;
     require_in_range(&values, kind)?;
-    // In these types, it turns a group of equal values into zeros.
-    if matches!(kind, GgmlDType::Q2K | GgmlDType::Q4K | GgmlDType::Q5K) {
-        for group in values.chunks_mut(16) {
-            if group[0] != 0.0 && group.iter().all(|value| *value == group[0]) {
-                group[0] = group[0].next_up();
-            }
-        }
-    }
-    Ok(QTensor::quantize(&Tensor::from_vec(values, matrix.shape(), matrix.device())?, kind)?)
+    let copy = Tensor::from_vec(values, matrix.shape(), matrix.device())?;
+    Ok(match kind.block_size() {
+        1 => QTensor::quantize(&copy, kind)?,
+        _ => to_qtensor(&copy.reshape(((), copy.dim(D::Minus1)?))?, kind)?,
+    })
 }
 
 fn require_in_range(values: &[f32], kind: GgmlDType) -> Result<()> {

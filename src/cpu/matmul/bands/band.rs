@@ -1,5 +1,4 @@
 //! Rounds some rows of the left operand to words, in the order in which a tile reads them.
-#![expect(clippy::needless_range_loop, reason = "closures would not inherit the target features")]
 
 use std::ops::Range;
 

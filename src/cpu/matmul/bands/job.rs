@@ -38,7 +38,7 @@ impl Run<'_> {
     }
 
     /// What these panels read of the right operand.
-    fn area(&self, panels: &Range<usize>) -> Area {
+    pub fn area(&self, panels: &Range<usize>) -> Area {
         [self.terms.clone(), panels.start * PANEL_COLUMNS..panels.end * PANEL_COLUMNS]
     }
 }

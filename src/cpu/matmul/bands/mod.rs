@@ -20,6 +20,8 @@ mod source;
 pub(super) mod tests;
 mod tiles;
 
+use std::ops::Range;
+
 #[cfg(test)]
 pub(crate) use amx::AS_IF_WITH_AMX;
 use band::{BAND_ROWS, Band, BandChunk};
@@ -121,9 +123,12 @@ impl<'a> Banded<'a> {
         let (threads, bands) = (pool::threads_for(usize::MAX, size), rows.div_ceil(BAND_ROWS));
         let most = if self.streams() { [1, SINGLE_BAND_PANELS] } else { JOB_SHAPE };
         let jobs = jobs([bands, columns.div_ceil(PANEL_COLUMNS)], most, threads);
+        let first_panels =
+            0..jobs.iter().take(threads).map(|job| job.panels.end).max().unwrap_or(0);
         // A band that only one job reads is packed by that job, and never leaves its cache.
         let (are_shared, mut room) = (jobs.iter().any(|job| job.panels.start > 0), Vec::new());
-        let bands = if are_shared { pack_bands(&runs, bands, &mut room) } else { Vec::new() };
+        let bands =
+            if are_shared { pack_bands(&runs, bands, &mut room, first_panels) } else { Vec::new() };
         let output = Output { target, addend, scale: self.scale, shape };
         let work = Work { runs: &runs, stages, bands: &bands, output };
         pool::run(size, jobs.iter().collect(), &|at, job| {
@@ -148,14 +153,20 @@ fn jobs([bands, panels]: [usize; 2], most: [usize; 2], threads: usize) -> Vec<Jo
     let parts = |count: usize, len: usize| {
         (0..count).step_by(len).map(move |first| first..count.min(first + len))
     };
-    let row_of_jobs = |bands: std::ops::Range<usize>| {
+    let row_of_jobs = |bands: Range<usize>| {
         parts(panels, width).map(move |panels| Job { bands: bands.clone(), panels })
     };
     parts(bands, height).flat_map(row_of_jobs).collect()
 }
 
-/// Each of so many bands for each run, in the spare capacity of `room`.
-fn pack_bands<'r>(runs: &[Run], count: usize, room: &'r mut Vec<f32>) -> Vec<Vec<Band<'r>>> {
+/// Each of so many bands for each run, in the spare capacity of `room`. Meanwhile, what the first jobs will read
+/// of the right operand is fetched.
+fn pack_bands<'r>(
+    runs: &[Run],
+    count: usize,
+    room: &'r mut Vec<f32>,
+    first_panels: Range<usize>,
+) -> Vec<Vec<Band<'r>>> {
     let chunks_each = runs.iter().map(Run::chunks).sum::<usize>();
     let len = count * chunks_each * size_of::<BandChunk>() / 4;
     room.reserve_exact(len + 16);
@@ -169,6 +180,9 @@ fn pack_bands<'r>(runs: &[Run], count: usize, room: &'r mut Vec<f32>) -> Vec<Vec
         4 * len,
         chunks.chunks_mut(chunks_each).collect(),
         &|number, mut room: &'r mut [BandChunk]| {
+            let mut ahead = runs[0].operands[1].lines(runs[0].area(&first_panels), count);
+            ahead.skip(number);
+            ahead.prefetch_some();
             let mut own =
                 |run: &Run| room.split_off_mut(..run.chunks()).expect("each run has its part");
             runs.iter().map(|run| run.band(number, own(run))).collect()

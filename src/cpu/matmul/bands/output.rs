@@ -1,4 +1,5 @@
 //! Where the totals of a band start from, and where they go.
+#![expect(clippy::needless_range_loop, reason = "a row is found in each of the panels")]
 
 use std::mem::MaybeUninit;
 

@@ -1,5 +1,4 @@
 //! Rounds some columns of the right operand to words, in the order in which a tile reads them.
-#![expect(clippy::needless_range_loop, reason = "closures would not inherit the target features")]
 
 use std::ops::Range;
 
@@ -48,6 +47,7 @@ impl<'a> Panel<'a> {
         let room = &mut Scratch::new(ROTATED * PANEL_COLUMNS);
         match (word, in_place) {
             (Word::Bf16, Some(InPlace::Bf16(rows))) => interleave_rows(rows, chunks),
+            (Word::Bf16, Some(InPlace::F32(rows))) => pair_rows(rows, chunks.as_flattened_mut()),
             (Word::F32, _) => {
                 for (at, rows) in chunks.as_flattened_mut().chunks_mut(ROTATED).enumerate() {
                     read(at * ROTATED, rows.len(), rows, room);
@@ -58,7 +58,8 @@ impl<'a> Panel<'a> {
                 let block = &mut as_blocks(&mut scratch)[0];
                 for (at, words) in chunks.as_flattened_mut().chunks_mut(ROTATED / 2).enumerate() {
                     read(at * ROTATED, 2 * words.len(), block, room);
-                    pair_rows(block, words);
+                    let (data, len) = (block.as_flattened().as_flattened(), PANEL_COLUMNS);
+                    pair_rows(Rows { data, count: ROTATED, len, stride: len }, words);
                 }
             }
             (Word::Int8, _) => {
@@ -91,11 +92,12 @@ fn interleave_rows(rows: Rows<bf16>, chunks: &mut [PanelChunk]) {
     })
 }
 
-fn pair_rows(block: &Block, words: &mut [[Line; 2]]) {
-    vectorized!(|simd| for (words, [even, odd]) in words.iter_mut().zip(block.as_chunks().0) {
+fn pair_rows(rows: Rows<f32>, words: &mut [[Line; 2]]) {
+    vectorized!(|simd| for (step, words) in words.iter_mut().enumerate() {
+        let (even, odd) = (rows.row(2 * step), rows.row(2 * step + 1));
         for side in 0..2 {
-            let even = Vector::load_whole(simd, &even[side]);
-            even.bf16_pairs(Vector::load_whole(simd, &odd[side])).store(&mut words[side]);
+            let even = Vector::load_whole(simd, &even[16 * side..]);
+            even.bf16_pairs(Vector::load_whole(simd, &odd[16 * side..])).store(&mut words[side]);
         }
     })
 }

@@ -1,7 +1,6 @@
 //! The Hadamard rotation of each 64 terms of a sum, which spreads an outlier over them all.
 //!
 //! Rotating both operands makes their product 64 times as large, and changes nothing else.
-#![expect(clippy::needless_range_loop, reason = "closures would not inherit the target features")]
 
 use super::format::Line;
 use crate::cpu::simd::{Simd, Stored, Vector};
