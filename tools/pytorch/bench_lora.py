@@ -50,7 +50,10 @@ def write_chats(folder: str, path: Path, count: int) -> None:
             start = start if start + length <= len(ids) else 0
             cut = start + max(1, int(length * draw.uniform(0.1, 0.55)))
             parts = {"user": ids[start:cut], "assistant": ids[cut : start + length]}
-            turns = [{"role": role, "content": tokenizer.decode(part).strip() or "?"} for role, part in parts.items()]
+            turns = [
+                {"role": role, "content": tokenizer.decode(part).strip() or "?"}
+                for role, part in parts.items()
+            ]
             print(json.dumps({"messages": turns}), file=file)
             start += length
 
@@ -63,7 +66,9 @@ def train_in_pytorch(folder: str, batches: str, autocast: bool) -> None:
 
     imports = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
     base: Any = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="sdpa")
-    model = peft.get_peft_model(base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"))
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
+    )
     trained = [weight for weight in model.train().parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=5e-4, fused=True)
     for batch in map(json.loads, Path(batches).read_text().splitlines()):
@@ -105,7 +110,10 @@ def report(results: dict[str, list[Result]]) -> None:
     """A speed is compared with PyTorch's better one of the same round."""
     theirs = [results[side] for side in PYTORCH_SIDES if side in results]
     for side, rounds in results.items():
-        speed, peak = statistics.median(one.tokens_per_second for one in rounds), max(one.peak_mib for one in rounds)
+        speed, peak = (
+            statistics.median(one.tokens_per_second for one in rounds),
+            max(one.peak_mib for one in rounds),
+        )
         line = f"{side:18}{speed:7.0f} tokens a second{peak:7.0f} MiB"
         if theirs:
             best = [max(one.tokens_per_second for one in both) for both in zip(*theirs)]
@@ -121,7 +129,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
     parser.add_argument("--command", help="a built candle-finetune")
-    parser.add_argument("--sides", nargs="+", choices=[*PYTORCH_SIDES, *FLAGS], default=[*PYTORCH_SIDES, *FLAGS])
+    parser.add_argument(
+        "--sides", nargs="+", choices=[*PYTORCH_SIDES, *FLAGS], default=[*PYTORCH_SIDES, *FLAGS]
+    )
     parser.add_argument("--steps", type=int, default=10, help="they are one epoch")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--held-out", type=int, default=0, help="so many more chats give a held-out loss")
@@ -150,7 +160,9 @@ def main() -> None:
                     rounds.append(measure([*theirs, "--sides", side]))
                 else:
                     output = Path(scratch, f"{side} {number}")
-                    rounds.append(measure([*ours, *FLAGS[side], "--output", str(output)], output / "metrics.jsonl"))
+                    rounds.append(
+                        measure([*ours, *FLAGS[side], "--output", str(output)], output / "metrics.jsonl")
+                    )
     report(results)
 
 

@@ -29,7 +29,8 @@ impl Branch {
         x: &Tensor,
         sublayer: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let normed = ops::to_dtype(x, branch_dtype(x))?.apply(&self.norm_before.as_ref())?;
+        let dtype = if is_mixed(x) { DType::BF16 } else { x.dtype() };
+        let normed = ops::to_dtype(x, dtype)?.apply(&self.norm_before.as_ref())?;
         let mut y = sublayer(&normed)?.apply(&self.norm_after.as_ref())?;
         if candle_fused::mode() == Mode::Training && self.dropout > 0.0 {
             y = ops::dropout(&y, self.dropout)?;
@@ -38,12 +39,12 @@ impl Branch {
     }
 }
 
-/// As under PyTorch's autocast, a branch computes and saves its activations in bf16 where matmuls would round them
-/// in any case. The residual stream keeps its dtype, so that the roundings do not add up.
-fn branch_dtype(stream: &Tensor) -> DType {
+/// Whether the model runs as under PyTorch's autocast: each branch computes and saves its activations in bf16, to which
+/// its matmuls would round them in any case. The residual stream is in f32, so that the roundings do not add up.
+pub(super) fn is_mixed(stream: &Tensor) -> bool {
     let rounds = matches!(candle_fused::precision(), Precision::Bf16 | Precision::Int8);
     let has_bf16 = || stream.device().is_cpu() || candle_fused::has_fast_bf16(stream.device());
-    if stream.dtype() == DType::F32 && rounds && has_bf16() { DType::BF16 } else { stream.dtype() }
+    matches!(stream.dtype(), DType::F32 | DType::BF16) && rounds && has_bf16()
 }
 
 pub(super) struct Layer {

@@ -17,7 +17,9 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_fused::pretrained::{Architecture, tied_weight};
-use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad, seeded};
+use candle_fused::{
+    Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad, ops, seeded,
+};
 pub use config::Config;
 use family::Family;
 pub use footprint::Footprint;
@@ -98,6 +100,10 @@ impl CausalLm {
         let (positions, dims) = pass.positions(batch, length, self.config.max_length())?;
         let mask = pass.visible_keys(batch, length)?;
         let mut x = self.embedding.forward(ids)?;
+        let dtype = x.dtype();
+        if layer::is_mixed(&x) {
+            x = ops::to_dtype(&x, DType::F32)?;
+        }
         if self.config.family.is_gemma() {
             x = (x * (self.config.hidden_size as f64).sqrt())?;
         }
@@ -124,7 +130,7 @@ impl CausalLm {
                 )?
             };
         }
-        let hidden = x.apply(&self.norm)?;
+        let hidden = ops::to_dtype(&x, dtype)?.apply(&self.norm)?;
         if let Some((cache, layers)) = pass.cache.zip(pasts) {
             *cache = Cache { layers, len: cache.len + length };
         }

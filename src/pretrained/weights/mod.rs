@@ -140,6 +140,18 @@ impl Weights {
         self
     }
 
+    /// The dtype in which the files have all their floats, if that is one. Opening them in it loses nothing.
+    pub fn stored_dtype(&self) -> Option<DType> {
+        let state = lock(&self.state);
+        let mut dtypes = state
+            .stored
+            .values()
+            .filter(|stored| stored.is_float())
+            .map(|stored| stored.info.dtype);
+        let first = dtypes.next()?;
+        dtypes.all(|dtype| dtype == first).then(|| first.try_into().ok())?
+    }
+
     /// What to build the model from. A key that is missing or misshapen, and not new, is an error.
     pub fn var_builder(&self) -> VarBuilder<'static> {
         let backend = Backend(self.clone());

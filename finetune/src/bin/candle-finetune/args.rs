@@ -114,7 +114,7 @@ pub enum Decay {
 pub enum Precision {
     /// Everything in f32.
     F32,
-    /// f32 weights, with bf16 matmuls and activations, as under autocast.
+    /// bf16 matmuls and activations, as under autocast. The weights that train are f32.
     Mixed,
     /// bf16 weights too: as fast, in less memory.
     Bf16,

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{Device, Error};
+use candle_core::{DType, Device, Error};
 use candle_finetune::causal_lm::Config;
 use candle_finetune::data::{Batches, Dataset, Encoder, Example};
 use candle_finetune::source::Base;
@@ -136,6 +136,23 @@ impl<'a> Job<'a> {
             "lora": self.args.lora, "batch-size": self.args.batch_size, "precision": format!("{:?}", self.precision),
             "quantize": self.args.quantize.map(|kind| format!("{kind:?}")),
         })
+    }
+
+    /// A LoRA's frozen base stays in bf16 if its files and its matmuls are, and so takes half the memory.
+    pub fn dtype_of_weights(&self) -> DType {
+        let is_frozen = self.args.lora.is_some() && self.args.quantize.is_none();
+        let has_bf16 = self.device.is_cpu() || candle_fused::has_fast_bf16(&self.device);
+        // Files that cannot be opened give their error when they load.
+        let stored = || self.base.weights(DType::F32, &self.device).ok()?.stored_dtype();
+        match self.precision {
+            Precision::Bf16 => DType::BF16,
+            Precision::Mixed | Precision::Int8
+                if is_frozen && has_bf16 && stored() == Some(DType::BF16) =>
+            {
+                DType::BF16
+            }
+            _ => DType::F32,
+        }
     }
 
     pub fn batches(&self) -> Batches<'_> {

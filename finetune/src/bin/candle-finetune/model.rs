@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Context, Result, bail};
-use candle_core::{DType, Tensor};
+use candle_core::Tensor;
 use candle_finetune::causal_lm::{CausalLm, Pass};
 use candle_finetune::data::Example;
 use candle_finetune::trainer::Trained;
@@ -11,7 +11,6 @@ use candle_fused::no_grad;
 use candle_fused::pretrained::{Checkpoint, Lora, LoraConfig, Weights};
 use serde::Deserialize;
 
-use crate::args::Precision;
 use crate::job::Job;
 
 /// The most tokens of a sample reply.
@@ -30,8 +29,7 @@ pub struct Model {
 
 impl Model {
     pub fn load(job: &Job, resumed: Option<&Checkpoint>) -> Result<Self> {
-        let dtype = if job.precision == Precision::Bf16 { DType::BF16 } else { DType::F32 };
-        let mut weights = job.base.weights(dtype, &job.device)?;
+        let mut weights = job.base.weights(job.dtype_of_weights(), &job.device)?;
         if job.args.lora.is_none() {
             weights = weights.keep_float(&["*"])?;
         }

@@ -79,7 +79,7 @@ struct Estimate<'a> {
 impl<'a> Estimate<'a> {
     fn new(job: &'a Job) -> Result<Self> {
         let footprint = job.config.footprint();
-        let float = if job.precision == Precision::Bf16 { 2.0 } else { 4.0 };
+        let float = job.dtype_of_weights().size_in_bytes() as f64;
         let bytes_of = |kind: GgmlDType| kind.type_size() as f64 / kind.block_size() as f64;
         let of_matrices = footprint.matrices.iter().map(|&([rows, columns], count)| {
             let kind = job.args.quantize.and_then(|kind| fitting_type(kind, columns));

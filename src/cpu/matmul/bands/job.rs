@@ -48,8 +48,9 @@ pub(super) struct Work<'a> {
     pub runs: &'a [Run<'a>],
     /// How many of them are the main product's. Those of the update join its last.
     pub stages: usize,
-    /// For each band, that of each run. If it is empty, a job packs its own.
+    /// For each band from the first on, that of each run. If it is empty, a job packs its own.
     pub bands: &'a [Vec<Band<'a>>],
+    pub first_band: usize,
     pub output: Output<'a>,
 }
 
@@ -102,7 +103,9 @@ impl Work<'_> {
                 }
                 for (at, (run, packed)) in runs.iter().zip(packed.chunks(width)).enumerate() {
                     let own = self.bands.is_empty().then(|| run.band(number, lines_in!(band_room)));
-                    let band = own.as_ref().unwrap_or_else(|| &self.bands[number][stage + at]);
+                    let band = own
+                        .as_ref()
+                        .unwrap_or_else(|| &self.bands[number - self.first_band][stage + at]);
                     for (side, (panel, totals)) in packed.iter().zip(&mut *totals).enumerate() {
                         if at == 0 {
                             ahead.prefetch_some();

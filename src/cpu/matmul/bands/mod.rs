@@ -34,11 +34,12 @@ use rotation::ROTATED;
 pub(crate) use source::Source;
 
 use super::target::{Addend, Target};
-use crate::cpu::buffer::{allocate, require_room, to_cache_line};
+use crate::cpu::buffer::{allocate, to_cache_line};
 use crate::cpu::{even_part, pool};
 
-/// The most bands and panels of a job, whose panels and totals stay in the L2 cache.
-const JOB_SHAPE: [usize; 2] = [64, 4];
+/// The most bands that are packed at once, and the most panels of a job. Its panels and totals stay in the L2 cache.
+const SLAB_BANDS: usize = 64;
+const JOB_PANELS: usize = 4;
 /// A product with a single band, such as the gradient of a LoRA's factor, only waits for its right operand. Wide
 /// jobs with short runs read that in long stretches.
 const SINGLE_BAND_PANELS: usize = 32;
@@ -61,8 +62,6 @@ pub(crate) struct Banded<'a> {
 impl<'a> Banded<'a> {
     /// The result in a new storage of `dtype`, which is computed in f32. `bias` joins each row before the scale.
     pub fn into_storage(self, dtype: DType, bias: Option<&[f32]>) -> Result<Storage> {
-        let ([rows, depth], word) = (self.operands[0].shape(), self.format.word());
-        require_room(rows.saturating_mul(depth) / (word.chunk_len() / 16), DType::F32)?;
         let addend = bias.map_or(Addend::Nothing, Addend::EachRow);
         match dtype {
             DType::F16 => self.stored(Target::F16, addend),
@@ -120,56 +119,63 @@ impl<'a> Banded<'a> {
 
         let size = ((rows * columns).saturating_mul(depth) / PRODUCTS_PER_ELEMENT)
             .max(rows.max(columns) * depth);
-        let (threads, bands) = (pool::threads_for(usize::MAX, size), rows.div_ceil(BAND_ROWS));
-        let most = if self.streams() { [1, SINGLE_BAND_PANELS] } else { JOB_SHAPE };
-        let jobs = jobs([bands, columns.div_ceil(PANEL_COLUMNS)], most, threads);
-        let first_panels =
-            0..jobs.iter().take(threads).map(|job| job.panels.end).max().unwrap_or(0);
-        // A band that only one job reads is packed by that job, and never leaves its cache.
-        let (are_shared, mut room) = (jobs.iter().any(|job| job.panels.start > 0), Vec::new());
-        let bands =
-            if are_shared { pack_bands(&runs, bands, &mut room, first_panels) } else { Vec::new() };
-        let output = Output { target, addend, scale: self.scale, shape };
-        let work = Work { runs: &runs, stages, bands: &bands, output };
-        pool::run(size, jobs.iter().collect(), &|at, job| {
-            // SAFETY: the caller's promise, and no other job has any of this part.
-            self.format.prepared(|| unsafe { work.run(job, jobs.get(at + threads)) })
-        });
+        let (threads, panels) =
+            (pool::threads_for(usize::MAX, size), columns.div_ceil(PANEL_COLUMNS));
+        let widest = if self.streams() { SINGLE_BAND_PANELS } else { JOB_PANELS };
+        let (all_bands, mut room) = (rows.div_ceil(BAND_ROWS), Vec::new());
+        for slab in parts(0..all_bands, even_part(all_bands, SLAB_BANDS)) {
+            let jobs = jobs(slab.clone(), panels, widest, threads);
+            let first_panels =
+                jobs.iter().take(threads).map(|job| job.panels.end).max().unwrap_or(0);
+            // A band that only one job reads is packed by that job, and never leaves its cache.
+            let bands = match jobs[0].panels.len() < panels {
+                true => pack_bands(&runs, slab.clone(), &mut room, 0..first_panels),
+                false => Vec::new(),
+            };
+            let output = Output { target, addend, scale: self.scale, shape };
+            let work = Work { runs: &runs, stages, bands: &bands, first_band: slab.start, output };
+            pool::run(size, jobs.iter().collect(), &|at, job| {
+                // SAFETY: the caller's promise, and no other job has any of this part.
+                self.format.prepared(|| unsafe { work.run(job, jobs.get(at + threads)) })
+            });
+        }
     }
 }
 
-/// Cuts so many bands and panels into jobs of at most `most`, so that the threads get equal shares. It changes no sum.
-fn jobs([bands, panels]: [usize; 2], most: [usize; 2], threads: usize) -> Vec<Job> {
+fn parts(all: Range<usize>, len: usize) -> impl Iterator<Item = Range<usize>> {
+    all.clone().step_by(len).map(move |first| first..all.end.min(first + len))
+}
+
+/// Cuts these bands and so many panels into jobs, so that the threads get equal shares. It changes no sum.
+fn jobs(bands: Range<usize>, panels: usize, widest: usize, threads: usize) -> Vec<Job> {
     let cost = |&[height, width]: &[usize; 2]| {
-        let count = bands.div_ceil(height) * panels.div_ceil(width);
+        let count = bands.len().div_ceil(height) * panels.div_ceil(width);
         // Packing a panel costs as much as three bands, and fetching a band a quarter of a panel.
         count.div_ceil(threads) * (height + 3) * (4 * width + 1)
     };
-    let heights =
-        (1..=threads).map(|parts| bands.div_ceil(bands.div_ceil(most[0]).next_multiple_of(parts)));
+    let heights = (1..=threads).map(|count| bands.len().div_ceil(count));
     let shapes =
-        heights.flat_map(|height| (1..=most[1].min(panels)).map(move |width| [height, width]));
+        heights.flat_map(|height| (1..=widest.min(panels)).map(move |width| [height, width]));
     let [height, width] = shapes.min_by_key(cost).expect("there are panels");
-    let parts = |count: usize, len: usize| {
-        (0..count).step_by(len).map(move |first| first..count.min(first + len))
-    };
     let row_of_jobs = |bands: Range<usize>| {
-        parts(panels, width).map(move |panels| Job { bands: bands.clone(), panels })
+        parts(0..panels, width).map(move |panels| Job { bands: bands.clone(), panels })
     };
-    parts(bands, height).flat_map(row_of_jobs).collect()
+    parts(bands.clone(), height).flat_map(row_of_jobs).collect()
 }
 
-/// Each of so many bands for each run, in the spare capacity of `room`. Meanwhile, what the first jobs will read
-/// of the right operand is fetched.
+/// These bands for each run, in the spare capacity of `room`, or none if memory is short. Meanwhile, what the first
+/// jobs will read of the right operand is fetched.
 fn pack_bands<'r>(
     runs: &[Run],
-    count: usize,
+    bands: Range<usize>,
     room: &'r mut Vec<f32>,
     first_panels: Range<usize>,
 ) -> Vec<Vec<Band<'r>>> {
-    let chunks_each = runs.iter().map(Run::chunks).sum::<usize>();
+    let (count, chunks_each) = (bands.len(), runs.iter().map(Run::chunks).sum::<usize>());
     let len = count * chunks_each * size_of::<BandChunk>() / 4;
-    room.reserve_exact(len + 16);
+    if room.try_reserve_exact(len + 16).is_err() {
+        return Vec::new();
+    }
     // SAFETY: the chunks lie within the capacity, which is borrowed for as long, and a band writes all of its
     // own before any is read.
     let chunks: &mut [BandChunk] = unsafe {
@@ -185,7 +191,7 @@ fn pack_bands<'r>(
             ahead.prefetch_some();
             let mut own =
                 |run: &Run| room.split_off_mut(..run.chunks()).expect("each run has its part");
-            runs.iter().map(|run| run.band(number, own(run))).collect()
+            runs.iter().map(|run| run.band(bands.start + number, own(run))).collect()
         },
     )
 }

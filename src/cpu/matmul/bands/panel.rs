@@ -43,9 +43,12 @@ impl<'a> Panel<'a> {
             let area = [run.start + start..run.start + start + len, first..first + PANEL_COLUMNS];
             source.read(area, to.as_flattened_mut().as_flattened_mut(), room)
         };
-        let in_place = source.in_place([run.start..run.start + len, first..first + PANEL_COLUMNS]);
+        let area = [run.start..run.start + len, first..first + PANEL_COLUMNS];
         let room = &mut Scratch::new(ROTATED * PANEL_COLUMNS);
-        match (word, in_place) {
+        match (word, source.in_place(area.clone())) {
+            (Word::Bf16, _) if let Some(rows) = source.transposed_halves(area) => {
+                transpose_words(rows, chunks, room)
+            }
             (Word::Bf16, Some(InPlace::Bf16(rows))) => interleave_rows(rows, chunks),
             (Word::Bf16, Some(InPlace::F32(rows))) => pair_rows(rows, chunks.as_flattened_mut()),
             (Word::F32, _) => {
@@ -90,6 +93,19 @@ fn interleave_rows(rows: Rows<bf16>, chunks: &mut [PanelChunk]) {
         left.store(&mut words[0]);
         right.store(&mut words[1]);
     })
+}
+
+/// Each of `rows` is a column of the panel, whose neighbours are words already.
+fn transpose_words(rows: Rows<bf16>, chunks: &mut [PanelChunk], room: &mut [f32]) {
+    for (at, chunk) in chunks.iter_mut().enumerate() {
+        vectorized!(
+            |simd| for (row, words) in room[..16 * PANEL_COLUMNS].chunks_mut(16).enumerate() {
+                Vector::of_halves(simd, &rows.row(row).as_chunks().0[at]).store(words);
+            }
+        );
+        let words = Rows { data: room, count: PANEL_COLUMNS, len: 16, stride: 16 };
+        words.transpose(chunk.as_flattened_mut().as_flattened_mut(), PANEL_COLUMNS);
+    }
 }
 
 fn pair_rows(rows: Rows<f32>, words: &mut [[Line; 2]]) {

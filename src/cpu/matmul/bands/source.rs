@@ -53,6 +53,15 @@ impl<'a> Source<'a> {
         Rows { data: room, count: width, len: height, stride: height }.transpose(to, width)
     }
 
+    /// The stored rows of an area that lies within the transpose of a bf16 matrix.
+    pub(super) fn transposed_halves(self, [rows, columns]: Area) -> Option<Rows<'a, half::bf16>> {
+        let (area, Self::Floats(Factor::BF16(matrix))) = ([columns, rows], self) else {
+            return None;
+        };
+        (self.is_transposed() && self.clipped(area.clone()) == area)
+            .then(|| stored_part(matrix, area))
+    }
+
     /// `None` unless the area lies within a matrix of f32 or bf16 that is not transposed.
     pub(super) fn in_place(self, area: Area) -> Option<InPlace<'a>> {
         match self {

@@ -15,7 +15,7 @@ const SHAPES: [[usize; 3]; 8] = [
     [33, 65, 47],
     [58, 1600, 40],
     [50, 192, 170],
-    [1560, 17, 15],
+    [1560, 17, 135],
 ];
 
 /// The model, and the hardware if this CPU has it.
@@ -87,8 +87,12 @@ fn floats_are_exact_in_every_layout_with_a_bias_an_update_and_a_scale() {
                 ([Factor::Wide(main[0]), Factor::F16(view(&b_f16, b_shape, right))], DType::F16),
             ];
             for format in formats_of_pairs().chain([Format::F32]) {
-                // The software models are slow, so each case takes one form there.
-                let count = if matches!(format, Format::F32) { 3 } else { 1 };
+                // The software models are slow, so a large case takes one form there.
+                let count = if matches!(format, Format::F32) || rows * depth * columns < 1 << 21 {
+                    3
+                } else {
+                    1
+                };
                 for (operands, dtype) in
                     forms.into_iter().cycle().skip(case + usize::from(left)).take(count)
                 {
@@ -115,8 +119,33 @@ fn floats_are_exact_in_every_layout_with_a_bias_an_update_and_a_scale() {
     }
 }
 
+/// The product after each row of `a` and each column of `b` has been rotated and rounded, a run at a time.
+fn in_integers(a: Matrix<f32>, b: Matrix<f32>) -> Vec<f32> {
+    let ([rows, depth], columns) = (a.shape, b.shape[1]);
+    let run = crate::cpu::even_part(depth, Word::Int8.longest_run()).next_multiple_of(64);
+    let rounded = |matrix: Matrix<f32>, row: usize| {
+        let term = |at: usize| {
+            if at < depth { matrix.part([row, at], [1, 1]).data[0].into() } else { 0f64 }
+        };
+        let sign = |a: usize, b: usize| if (a & b & 63).count_ones() % 2 == 0 { 1.0 } else { -1.0 };
+        let rotate =
+            |at: usize| (at / 64 * 64..).take(64).map(|other| sign(at, other) * term(other)).sum();
+        let mut values: Vec<f64> = (0..depth.next_multiple_of(64)).map(rotate).collect();
+        for values in values.chunks_mut(run) {
+            let unit = values.iter().fold(0.0, |largest, value| value.abs().max(largest)) / 127.0;
+            values.iter_mut().for_each(|value| *value = (*value / unit).round() * unit);
+        }
+        values
+    };
+    let columns: Vec<_> = (0..columns).map(|column| rounded(b.t(), column)).collect();
+    let dot =
+        |a: &[f64], b: &[f64]| (a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>() / 64.0) as f32;
+    let row_of_product = |row: Vec<f64>| columns.iter().map(move |column| dot(&row, column));
+    (0..rows).map(|row| rounded(a, row)).flat_map(row_of_product).collect()
+}
+
 #[test]
-fn all_instructions_for_integers_give_the_same_bits_within_a_hundredth_of_the_product() {
+fn all_instructions_for_integers_give_the_same_bits_which_are_those_of_the_definition() {
     for [rows, depth, columns] in &SHAPES[1..7] {
         let (a, b) = (noise(rows * depth, 1), noise(depth * columns, 2));
         for [left, right] in TRANSPOSES {
@@ -126,8 +155,9 @@ fn all_instructions_for_integers_give_the_same_bits_within_a_hundredth_of_the_pr
                 .into_iter()
                 .map(|format| values(banded(format, operands), DType::F32, None));
             let results: Vec<_> = results.collect();
-            let error = relative_error(&results[0], &by_definition(a, b));
-            assert!((1e-3..1.2e-2).contains(&error), "{rows} x {depth} x {columns}: {error}");
+            // A few values lie so close to a half that f32 rounds them the other way. The rounding itself makes 1e-2.
+            let error = relative_error(&results[0], &in_integers(a, b));
+            assert!(error < 3e-4, "{rows} x {depth} x {columns}: {error}");
             assert!(results.iter().all(|result| *result == results[0]));
         }
     }
