@@ -6,7 +6,7 @@
 //! and give their input its gradient. They turn a small part of it into floats at a time.
 //!
 //! Any other op fails on it. The crate's ops name the cause, and Candle's speak of the dtype `F8E8M0`, under which
-//! the blocks are stored. [`Weights::quantize`](crate::pretrained::Weights::quantize) makes such weights for a whole model.
+//! the blocks are stored. `candle_core::safetensors::save` panics on it, so [`dequantize`] it first. [`Weights::quantize`](crate::pretrained::Weights::quantize) makes such weights for a whole model.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};

@@ -88,7 +88,7 @@ fn without_kernels(op: &impl Operator) -> Result<Tensor> {
 fn empty(op: &impl Operator) -> Result<Tensor> {
     let (inputs, shape) = (op.inputs(), op.output_shape());
     let storage =
-        filled(op.empty_value(), shape.elem_count(), inputs[0].dtype(), inputs[0].device())?;
+        filled(op.empty_value(), shape.elem_count(), op.output_dtype(), inputs[0].device())?;
     let wanted = wanted_tensors(&inputs);
     let device = inputs[0].device().clone();
     let kinds: Vec<_> = wanted.iter().map(|input| (input.shape().clone(), input.dtype())).collect();

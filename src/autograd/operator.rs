@@ -1,6 +1,6 @@
 //! What an op says of itself. Its kernels are in [`kernel`](super::kernel).
 
-use candle_core::{Result, Shape, Tensor};
+use candle_core::{DType, Result, Shape, Tensor};
 
 use crate::base::Operand;
 
@@ -25,6 +25,11 @@ pub(crate) trait Operator: Send + Sync + 'static {
 
     fn output_shape(&self) -> Shape {
         self.inputs()[0].shape().clone()
+    }
+
+    /// Only that of an empty output needs asking, since a kernel makes its own.
+    fn output_dtype(&self) -> DType {
+        self.inputs()[0].dtype()
     }
 
     /// What fills the output if it or an input is empty. Kernels never see that case.

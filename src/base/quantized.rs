@@ -28,7 +28,8 @@ impl Quantized {
     pub fn of(tensor: &Tensor) -> Result<Option<Self>> {
         let Some(kind) = type_of(tensor) else { return Ok(None) };
         let (rows, columns) = tensor.dims2()?;
-        let is_transposed = !tensor.is_contiguous();
+        // Candle calls the transpose of a single row contiguous.
+        let is_transposed = !tensor.is_contiguous() || columns == 1;
         let (shape, start) = (
             if is_transposed { [columns, rows] } else { [rows, columns] },
             tensor.layout().start_offset(),

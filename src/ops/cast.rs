@@ -18,8 +18,8 @@ pub(crate) fn to_dtype(x: &Tensor, dtype: DType) -> Result<Tensor> {
     CHECK.float("input", x)?;
     require_floats(x)?;
     require!(CHECK, is_real(dtype), "dtype is {}, expected f16, bf16, f32 or f64", dtype.as_str());
-    if dtype == x.dtype() || x.elem_count() == 0 {
-        return autograd::as_recorded(x).to_dtype(dtype);
+    if dtype == x.dtype() {
+        return Ok(autograd::as_recorded(x));
     }
     autograd::apply(Cast { x: Operand::new(x), dtype })
 }
@@ -31,6 +31,10 @@ impl Operator for Cast {
 
     fn inputs(&self) -> Vec<&Operand> {
         vec![&self.x]
+    }
+
+    fn output_dtype(&self) -> DType {
+        self.dtype
     }
 
     fn save(&mut self, _: &Tensor) {

@@ -7,7 +7,7 @@
 use candle_core::{Module, Result, Shape, Storage, Tensor};
 
 use crate::autograd::{self, Factors, Gradient, Gradients, Kernels, Operator, Upstream};
-use crate::base::quantized::{Quantized, type_of};
+use crate::base::quantized::{Quantized, require_floats, type_of};
 use crate::base::{Check, Operand, require};
 use crate::primitives::matmul::{LayerProduct, as_rows, product, summing_row};
 use crate::primitives::quantized::to_floats;
@@ -32,6 +32,7 @@ pub(super) fn product_dims(
     weight: &Tensor,
 ) -> Result<Vec<usize>> {
     check.float(name, x)?;
+    require_floats(x)?;
     match Quantized::of(weight)? {
         // Its values have no dtype until they are read.
         Some(_) => check.device("weight", weight, x)?,

@@ -74,6 +74,7 @@ fn tensors(state: &State) -> Result<HashMap<String, Saved>> {
         }
         let original = match state.ties.get(key) {
             Some(shared) => Some(shared),
+            None if state.handed_out.contains_key(key) => None,
             None => state.original_of(stored)?,
         };
         let original = original.map(|original| &state.handed_out[original]);

@@ -75,7 +75,9 @@ fn it_has_the_results_of_its_formula_in_every_dtype() -> Result<()> {
 #[test]
 fn a_lower_precision_costs_no_more_than_its_rounding() -> Result<()> {
     for (precision, tolerance) in [(Precision::Bf16, 8e-3), (Precision::Int8, 1.5e-2)] {
-        for (dtype, dropout) in [(DType::F32, 0.0), (DType::F32, 0.25), (DType::BF16, 0.0)] {
+        for (dtype, dropout) in
+            [(DType::F32, 0.0), (DType::F32, 0.25), (DType::BF16, 0.0), (DType::F16, 0.25)]
+        {
             let error = error([25, 130, 70, 16], dtype, dropout, precision)?;
             assert!(error <= tolerance, "{precision:?} in {dtype:?}: {error}");
         }

@@ -120,8 +120,12 @@ fn linear_gives_the_output_and_the_gradient_of_its_values() -> Result<()> {
 #[test]
 fn some_rows_and_a_transpose_work_and_any_other_view_is_an_error() -> Result<()> {
     let [weight, exact] = weight(Q5_0, &[64, 64], DType::F32)?;
-    let views: [fn(&Tensor) -> candle_core::Result<Tensor>; 3] =
-        [|all| all.narrow(0, 7, 20), Tensor::t, |all| all.narrow(0, 3, 40)?.t()];
+    let views: [fn(&Tensor) -> candle_core::Result<Tensor>; 4] = [
+        |all| all.narrow(0, 7, 20),
+        |all| all.narrow(0, 5, 1),
+        Tensor::t,
+        |all| all.narrow(0, 3, 40)?.t(),
+    ];
     for view in views {
         let [layer, reference] = [&weight, &exact].map(|all| Linear::new(view(all).unwrap(), None));
         let x = random(3, &[9, layer.weight().dim(1)?], DType::F32);
@@ -207,6 +211,7 @@ fn no_other_op_reads_the_blocks_as_numbers() -> Result<()> {
         ops::to_dtype(&weight, DType::F16),
         sum.apply([&x, &weight]),
         Linear::new(x.clone(), None).forward(&weight),
+        Linear::new(weight.clone(), None).forward(&weight.t()?),
     ] {
         assert_error(outcome, "is quantized to Q8_0");
     }
@@ -301,5 +306,23 @@ fn weights_that_are_quantized_as_they_load_train_a_lora_as_their_values_do() -> 
     for (key, tensor) in safetensors::load(saved.join("model.safetensors"), &Device::Cpu)? {
         assert_eq!(values(&tensor), values(&tensors()[&key]));
     }
+    Ok(())
+}
+
+#[test]
+fn a_quantized_table_is_not_saved_with_the_values_of_a_trained_head_that_was_its_copy() -> Result<()>
+{
+    let (folder, table) = (tempfile::tempdir()?, random(1, &[4, 32], DType::F32));
+    let tensors =
+        HashMap::from(["lm_head.weight", "model.table.weight"].map(|key| (key, table.clone())));
+    safetensors::save(&tensors, folder.path().join("model.safetensors"))?;
+    let weights = Weights::open(folder.path(), DType::F32, &device())?;
+    let weights = weights.quantize(Q8_0)?.keep_float(&["lm_head"])?.freeze(&["model"])?;
+    tensors.keys().try_for_each(|key| weights.var_builder().get((4, 32), key).map(drop))?;
+    get(&weights.trainable()?, "lm_head.weight").set(&table.zeros_like()?)?;
+    weights.save(folder.path().join("saved"))?;
+    let saved = safetensors::load(folder.path().join("saved/model.safetensors"), &Device::Cpu)?;
+    assert_eq!(values(&saved["model.table.weight"]), values(&table));
+    assert_eq!(values(&saved["lm_head.weight"]), [0.0; 128]);
     Ok(())
 }

@@ -154,6 +154,11 @@ impl Config {
         [body, head]
     }
 
+    /// Whether a layer has a mixture of experts, whose router is named `gate`.
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| layer.experts.is_some())
+    }
+
     /// The `Linear` layers of each block, as targets for LoRA. A model with experts has those of attention alone.
     pub fn linear_layers(&self) -> &'static [&'static str] {
         match self.family {

@@ -40,6 +40,12 @@ fn write_model(folder: &Path, size: [usize; 2]) -> Result<String> {
     ))
 }
 
+/// The estimate that the command has printed.
+fn megabytes_in(printed: &str) -> f64 {
+    let (_, rest) = printed.split_once("memory: about ").expect("an estimate");
+    rest.split_once(" MB").expect("megabytes").0.parse().unwrap()
+}
+
 fn settings(output: &Path, step: usize) -> Value {
     json_at(output.join(format!("step-{step}/training.json")))["settings"].take()
 }
@@ -84,6 +90,34 @@ fn every_precision_and_a_quantized_base_follow_f32_and_resume_with_the_same_bits
 }
 
 #[test]
+fn a_base_in_bf16_stays_so_under_a_lora_and_gives_the_losses_of_its_f32_copy() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let results = [DType::BF16, DType::F32].map(|dtype| -> Result<_> {
+        let [model, output] =
+            ["model", "run"].map(|name| folder.path().join(format!("{name}-{dtype:?}")));
+        let (flags, path) = (write_model(&model, [512, 2])?, model.join("model.safetensors"));
+        let mut tensors = candle_core::safetensors::load(&path, &Device::Cpu)?;
+        for tensor in tensors.values_mut() {
+            *tensor = tensor.to_dtype(DType::BF16)?.to_dtype(dtype)?;
+        }
+        candle_core::safetensors::save(&tensors, &path)?;
+        let printed = run(command(
+            &output,
+            &format!("{flags} --lora 2 --steps 2 --precision mixed --batch-size 1"),
+        ))?;
+        Ok((megabytes_in(&printed), metric(&output, "loss")))
+    });
+    let [(half, losses), (full, expected)] = results.map(Result::unwrap);
+    // The model has five million weights.
+    assert!((7.0..14.0).contains(&(full - half)), "{half} and {full} MB");
+    assert!(
+        losses.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 5e-3),
+        "{losses:?}, expected {expected:?}"
+    );
+    Ok(())
+}
+
+#[test]
 fn a_run_that_would_not_fit_takes_smaller_passes_or_says_what_to_change() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let [data, deep, huge] = ["data.txt", "deep", "huge"].map(|name| folder.path().join(name));
@@ -100,8 +134,7 @@ fn a_run_that_would_not_fit_takes_smaller_passes_or_says_what_to_change() -> Res
         Ok((line.to_owned(), metric(&output, "gradient_norm")[0]))
     };
     let (free, expected) = line_and_loss("free", "")?;
-    let megabytes: f64 = free.split(' ').nth(2).unwrap().parse()?;
-    assert!(free.ends_with(" MB"), "{free}");
+    let megabytes = megabytes_in(&free);
     // The activations of a whole pass take 190 MB.
     for (less, change) in
         [(50.0, "passes of 512 tokens, to stay"), (160.0, "tokens, and checkpointing")]
@@ -115,7 +148,7 @@ fn a_run_that_would_not_fit_takes_smaller_passes_or_says_what_to_change() -> Res
     write_config(&huge, [16384, 4000])?;
     for (more, cause) in [
         ("", "try --lora 16, or --eight-bit-moments, or --lora 16 --quantize q4_k"),
-        ("--lora 8", "try --quantize q4_k, or a smaller model"),
+        ("--lora 8", "try --quantize q4_k, or --precision bf16, or a smaller model"),
         ("--precision int8", "pass --lora"),
         ("--quantize q8_0", "--lora"),
         ("--lora 8 --quantize f16", "expected one of q8_0"),

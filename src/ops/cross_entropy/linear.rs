@@ -17,7 +17,7 @@ use crate::cpu::even_part;
 use crate::ops::adapter::{Adapter, Terms};
 use crate::ops::linear::{linear, product_dims};
 use crate::primitives::matmul::{
-    LayerProduct, as_rows, beside, product, product_over, summing_row,
+    LayerProduct, as_multiplied, as_rows, product, product_over, summing_row,
 };
 use crate::primitives::quantized::to_floats;
 use crate::primitives::{SKIPPED, converted, copy_of, require_room, untracked, update, widened};
@@ -187,7 +187,7 @@ struct Pair {
 
 impl Pair {
     fn new([hidden, weight]: [&Operand; 2], is_frozen: bool, wants: [bool; 2]) -> Result<Self> {
-        let (hidden, weight) = (as_rows(hidden)?, beside(weight, hidden.dtype())?);
+        let (hidden, weight) = (as_rows(hidden)?, as_multiplied(weight, hidden.dtype())?);
         Ok(Self {
             hidden,
             weight,
@@ -306,7 +306,7 @@ impl LinearCrossEntropy {
             let dlogits = dlogits.into_tensor()?;
             dt.extend(gradients.next().map(Gradient::into_tensor).transpose()?);
             pairs[1..].iter_mut().try_for_each(|pair| pair.backward(&dlogits, start))?;
-            let dlogits = beside(&dlogits, self.hidden.dtype())?;
+            let dlogits = as_multiplied(&dlogits, self.hidden.dtype())?;
             pairs[0].backward(&dlogits, start)?;
             if wanted(self.bias.as_ref()) {
                 accumulate(&mut db, &summing_row(&dlogits)?, &dlogits)?;

@@ -56,7 +56,8 @@ impl Weights {
     }
 
     /// Loads the tensors that these patterns pick as floats. A model needs that for a matrix which it gives to
-    /// anything but a `Linear`, an `Embedding` or `forward_linear`, and for one that is to train.
+    /// anything but a `Linear`, an `Embedding` or `forward_linear`, and for one that is to train. A LoRA's
+    /// `modules_to_save` would otherwise start from rounded values.
     pub fn keep_float(self, patterns: &[impl AsRef<str>]) -> Result<Self> {
         let (mut state, patterns) = (lock(&self.state), names::owned(patterns));
         patterns.iter().try_for_each(|pattern| state.require_fresh_keys(pattern))?;

@@ -1,6 +1,6 @@
 use candle_core::{CudaStorage, DType, Result, Storage, Tensor};
 
-use super::{batch_size, beside, matrix_shape, stored_form};
+use super::{as_multiplied, batch_size, matrix_shape, stored_form};
 use crate::base::modes::{self, Precision};
 use crate::cuda::{Gpu, Matrices};
 
@@ -46,7 +46,8 @@ fn multiply(gpu: &Gpu, a: &Tensor, b: &Tensor, c: &mut CudaStorage, adds: bool) 
     // Tensor cores gain nothing on a single row, such as the sum for a bias.
     let precision = if rows == 1 { Precision::Full } else { modes::current().precision };
     modes::with_precision(precision, || {
-        let (a_values, b_values) = (beside(&a.0, b.0.dtype())?, beside(&b.0, a.0.dtype())?);
+        let (a_values, b_values) =
+            (as_multiplied(&a.0, b.0.dtype())?, as_multiplied(&b.0, a.0.dtype())?);
         let (left, right) = (gpu.input(&a_values)?, gpu.input(&b_values)?);
         gpu.multiply(
             batch,

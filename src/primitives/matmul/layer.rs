@@ -2,7 +2,7 @@
 
 use candle_core::{DType, Result, Storage, Tensor};
 
-use super::{beside, product, product_over, stored_form};
+use super::{as_multiplied, product, product_over, stored_form};
 use crate::base::compute_dtype;
 use crate::base::modes::{self, Precision, allows_bf16};
 use crate::base::quantized::{Quantized, type_of};
@@ -28,7 +28,7 @@ pub(crate) struct LayerProduct<'a> {
 }
 
 impl LayerProduct<'_> {
-    /// `dtype` is that of an operand, or their compute type.
+    /// `dtype` has the compute type of the operands.
     pub fn multiply(&self, dtype: DType) -> Result<Storage> {
         let (layout, wide) = (Quantized::of(self.weight)?, compute_dtype(dtype));
         let is_single_on_cpu = self.x.device().is_cpu() && wide == DType::F32;
@@ -41,8 +41,12 @@ impl LayerProduct<'_> {
                 return self.in_bands(format, dtype);
             }
         }
+        // cuBLAS rounds only to the type of its operands.
+        let is_direct = [wide, self.x.dtype(), self.weight.dtype()].contains(&dtype);
         let total = match layout {
-            None if self.update.is_none() => return product(self.x, self.weight, self.bias, dtype),
+            None if self.update.is_none() && is_direct => {
+                return product(self.x, self.weight, self.bias, dtype);
+            }
             None => untracked(product(self.x, self.weight, self.bias, wide)?, self.shape()?),
             Some(layout) if is_single_on_cpu => self.row_by_row(layout)?,
             Some(layout) => self.in_parts(layout)?,
@@ -100,7 +104,7 @@ impl LayerProduct<'_> {
     /// The same in the compute type, from a few stored rows of a quantized weight at a time.
     fn in_parts(&self, layout: Quantized) -> Result<Tensor> {
         let ([count, len], (rows, columns)) = (layout.shape, self.shape()?);
-        let (x, wide) = (beside(self.x, self.x.dtype())?, compute_dtype(self.x.dtype()));
+        let (x, wide) = (as_multiplied(self.x, self.x.dtype())?, compute_dtype(self.x.dtype()));
         let bias = self.bias.map(|bias| widened(&bias.detach())).transpose()?;
         let (step, mut results) = ((PART_LEN / len).clamp(1, count.div_ceil(2)), Vec::new());
         for first in (0..count).step_by(step) {

@@ -73,11 +73,17 @@ pub(crate) fn summing_row(matrix: &Tensor) -> Result<Tensor> {
 /// `operand` as the device multiplies it with one of dtype `other`, for a caller with several products
 /// to make. cuBLAS takes one dtype, and the CPU converts as it goes.
 pub(crate) fn beside(operand: &Tensor, other: DType) -> Result<Tensor> {
-    if !operand.device().is_cuda() || operand.dtype() != DType::F32 || type_of(operand).is_some() {
-        return Ok(operand.detach());
+    match operand.device().is_cuda() && operand.dtype() == DType::F32 && type_of(operand).is_none()
+    {
+        true => operand.detach().to_dtype(other),
+        false => Ok(operand.detach()),
     }
+}
+
+/// The same for the products of this module, which round two f32 operands if the thread's precision says so.
+pub(crate) fn as_multiplied(operand: &Tensor, other: DType) -> Result<Tensor> {
     let rounds = other == DType::F32 && rounds_to_bf16(operand.device());
-    operand.detach().to_dtype(if rounds { DType::BF16 } else { other })
+    beside(operand, if rounds { DType::BF16 } else { other })
 }
 
 /// Whether this thread's precision has a GPU multiply f32 operands as bf16. cuBLAS would use TF32's

@@ -52,8 +52,8 @@ pub struct Args {
     /// The most tokens in an example, if the model takes as many.
     #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(2..))]
     pub max_length: u32,
-    /// The most tokens in one pass. A larger batch is taken in parts, with the same gradient [default: 1024 on the
-    /// CPU and 2048 on a GPU, or fewer if memory is short].
+    /// The most tokens in one pass. A larger batch is taken in parts, with the same gradient [default: 2048, or
+    /// 1024 for a LoRA on the CPU, and fewer if memory is short].
     #[arg(long, value_name = "TOKENS")]
     pub tokens_per_pass: Option<NonZeroUsize>,
     /// [default: mixed where that is faster, and otherwise f32].

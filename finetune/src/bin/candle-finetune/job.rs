@@ -138,16 +138,19 @@ impl<'a> Job<'a> {
         })
     }
 
+    /// `None` also for files that cannot be opened, which give their error when they load.
+    pub fn stored_dtype(&self) -> Option<DType> {
+        self.base.weights(DType::F32, &self.device).ok()?.stored_dtype()
+    }
+
     /// A LoRA's frozen base stays in bf16 if its files and its matmuls are, and so takes half the memory.
     pub fn dtype_of_weights(&self) -> DType {
         let is_frozen = self.args.lora.is_some() && self.args.quantize.is_none();
         let has_bf16 = self.device.is_cpu() || candle_fused::has_fast_bf16(&self.device);
-        // Files that cannot be opened give their error when they load.
-        let stored = || self.base.weights(DType::F32, &self.device).ok()?.stored_dtype();
         match self.precision {
             Precision::Bf16 => DType::BF16,
             Precision::Mixed | Precision::Int8
-                if is_frozen && has_bf16 && stored() == Some(DType::BF16) =>
+                if is_frozen && has_bf16 && self.stored_dtype() == Some(DType::BF16) =>
             {
                 DType::BF16
             }

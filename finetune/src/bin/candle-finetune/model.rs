@@ -35,6 +35,10 @@ impl Model {
         }
         if let Some(kind) = job.args.quantize {
             weights = weights.quantize(kind)?;
+            if job.config.has_experts() {
+                // A router is small, and its rounding would send tokens to other experts.
+                weights = weights.keep_float(&["gate"])?;
+            }
         }
         let base = CausalLm::new(&job.config, weights.var_builder())?;
         let is_of_text_layer =

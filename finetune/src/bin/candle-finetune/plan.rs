@@ -1,6 +1,7 @@
 //! Estimates a run's peak memory before the model loads, and picks passes that fit.
 
 use anyhow::{Result, bail};
+use candle_core::DType;
 use candle_finetune::causal_lm::Footprint;
 use candle_finetune::source::Base;
 use candle_fused::quantized::{GgmlDType, fitting_type};
@@ -10,8 +11,8 @@ use crate::args::Precision;
 use crate::job::Job;
 use crate::memory::{self, Memory};
 
-/// The default tokens of a pass. On a CPU, more gain little speed.
-const USUAL_PASS: [usize; 2] = [1024, 2048];
+/// The default tokens of a pass. For a LoRA on the CPU, half as many are as fast.
+const USUAL_PASS: usize = 2048;
 /// Smaller passes would be slower than checkpointing.
 const SMALLEST_PASS: usize = 256;
 /// What the allocator loses between activations of changing sizes.
@@ -30,17 +31,16 @@ impl Plan {
     pub fn choose(job: &Job) -> Result<(Self, String)> {
         let Memory { used, free } = memory::of(job)?;
         let (estimate, args) = (Estimate::new(job)?, job.args);
-        let asked = Self {
-            tokens_per_pass: args
-                .tokens_per_pass
-                .map_or(USUAL_PASS[usize::from(!job.device.is_cpu())], Into::into),
-            checkpoints_layers: args.checkpointing,
-        };
-        let halves = std::iter::successors(Some(asked.tokens_per_pass), |&tokens| {
-            (tokens > SMALLEST_PASS).then(|| (tokens / 2).max(SMALLEST_PASS))
-        });
+        let usual =
+            if job.device.is_cpu() && args.lora.is_some() { USUAL_PASS / 2 } else { USUAL_PASS };
+        let halves = std::iter::successors(
+            Some(args.tokens_per_pass.map_or(usual, Into::into)),
+            |&tokens| (tokens > SMALLEST_PASS).then(|| (tokens / 2).max(SMALLEST_PASS)),
+        );
+        // A batch in one pass needs no sums of gradients, which can outweigh its activations.
+        let sizes = halves.chain(args.tokens_per_pass.is_none().then(|| estimate.batch_tokens()));
         let plans = [args.checkpointing, true].map(|checkpoints_layers| {
-            halves.clone().map(move |tokens_per_pass| Self { tokens_per_pass, checkpoints_layers })
+            sizes.clone().map(move |tokens_per_pass| Self { tokens_per_pass, checkpoints_layers })
         });
         let plans: Vec<Self> = plans.into_iter().flatten().collect();
         let size = |bytes: f64| DecimalBytes((used + bytes) as u64);
@@ -72,6 +72,8 @@ struct Estimate<'a> {
     job: &'a Job<'a>,
     footprint: Footprint,
     weights: f64,
+    /// What the copies of a matrix take while it is read, for each value.
+    loading: f64,
     /// The tokens of the longest example.
     longest: usize,
 }
@@ -86,16 +88,20 @@ impl<'a> Estimate<'a> {
             count * (rows * columns) as f64 * kind.map_or(float, bytes_of)
         });
         let mut weights: f64 = of_matrices.sum();
+        let mut loading =
+            2.0 * job.stored_dtype().map_or(4.0, |dtype| dtype.size_in_bytes() as f64);
         if let (Base::Gguf(file), Some(_)) = (&job.base, job.args.lora) {
             let (quantized, share) = file.quantized_part();
             weights = quantized as f64 + (1.0 - share) * weights;
+            // Blocks take about a byte at most, and are copied twice.
+            loading = if share > 0.9 { 3.0 } else { loading };
         }
         let lengths = job
             .training
             .examples()
             .chain(job.held_out.examples())
             .map(|example| example.tokens().len());
-        Ok(Self { job, footprint, weights, longest: lengths.max().unwrap_or(0) })
+        Ok(Self { job, footprint, weights, loading, longest: lengths.max().unwrap_or(0) })
     }
 
     fn sizes(&self) -> impl Iterator<Item = (f64, f64)> {
@@ -106,8 +112,7 @@ impl<'a> Estimate<'a> {
     }
 
     fn peak(&self, plan: Plan) -> f64 {
-        // A tensor is read, converted and copied.
-        let loading = 10.0 * self.sizes().map(|(values, _)| values).fold(0.0, f64::max);
+        let loading = self.loading * self.sizes().map(|(values, _)| values).fold(0.0, f64::max);
         let stepping = self.trained(plan) + FRAGMENTATION * self.activations(plan);
         self.weights + if self.job.device.is_cpu() { stepping.max(loading) } else { stepping }
     }
@@ -153,6 +158,9 @@ impl<'a> Estimate<'a> {
     /// The flags that would save the most.
     fn advice(&self, free: f64) -> String {
         let (args, mut steps) = (self.job.args, Vec::new());
+        if args.resume {
+            return "free some, or say with --memory how much there is".to_owned();
+        }
         let is_coarse =
             args.quantize.is_some_and(|kind| kind.type_size() * 8 < kind.block_size() * 5);
         if args.lora.is_none() {
@@ -166,6 +174,9 @@ impl<'a> Estimate<'a> {
             } else {
                 "--lora 16 --quantize q4_k"
             });
+        }
+        if args.quantize.is_none() && self.job.dtype_of_weights() == DType::F32 {
+            steps.push("--precision bf16");
         }
         if self.weights < free {
             steps.extend((self.job.precision == Precision::F32).then_some("--precision mixed"));

@@ -90,7 +90,8 @@ impl<'a> Banded<'a> {
     }
 
     fn streams(self) -> bool {
-        self.shape()[0] <= BAND_ROWS && !self.operands[1].is_transposed()
+        let is_float = self.format.word() != Word::Int8;
+        is_float && self.shape()[0] <= BAND_ROWS && !self.operands[1].is_transposed()
     }
 
     fn runs(self, format: Format, operands: [Source<'a>; 2]) -> impl Iterator<Item = Run<'a>> {
