@@ -3,11 +3,11 @@
 use half::{bf16, f16};
 
 use super::matrix::Matrix;
-use super::pairs::zip;
+use super::pairs::{zip, zip_rows};
 use super::panels::Rows;
 use crate::cpu::buffer::{Elements, Input, Reader, Scratch};
-use crate::cpu::pitch_for;
 use crate::cpu::simd::{Half, Real};
+use crate::cpu::{fits_cache, pitch_for};
 
 /// How many rows ahead a conversion prefetches.
 const AHEAD: usize = 4;
@@ -88,6 +88,11 @@ impl<'a, A: Real> Factor<'a, A> {
 
     /// The matrix as words: the first half of `axis` is paired with the second.
     pub(super) fn zipped(self, axis: usize, room: &mut Option<Scratch<A>>) -> Matrix<'_, A> {
+        if let Self::Wide(matrix) = self
+            && fits_cache(matrix.shape[0] * matrix.shape[1])
+        {
+            return zipped_in_cache(matrix, axis, room);
+        }
         let (count, len, stride) = with_matrix!(self, |matrix| {
             let Rows { count, len, stride, .. } = matrix.dense_rows();
             (count, len, stride)
@@ -117,6 +122,27 @@ impl<'a, A: Real> Factor<'a, A> {
             })
         }
     }
+}
+
+/// Without prefetching, and with one choice of instructions for all rows, which in attention are short.
+fn zipped_in_cache<'r, A: Real>(
+    matrix: Matrix<A>,
+    axis: usize,
+    room: &'r mut Option<Scratch<A>>,
+) -> Matrix<'r, A> {
+    let (all, transposes) = (matrix.dense_rows(), matrix.is_transposed());
+    let (lows, highs) = if axis == usize::from(!transposes) {
+        let half = all.len.div_ceil(2);
+        (Rows { len: half, ..all }, Rows { data: &all.data[half..], len: all.len - half, ..all })
+    } else {
+        let half = all.count.div_ceil(2);
+        let data = all.data.get(half * all.stride..).unwrap_or_default();
+        (Rows { count: half, ..all }, Rows { data, count: all.count - half, ..all })
+    };
+    let pitch = pitch_for::<A>(lows.len);
+    let words = room.insert(Scratch::new(lows.count * pitch));
+    zip_rows(lows, highs, words, pitch);
+    Matrix { data: &words[..], shape: [lows.count, lows.len], strides: [pitch, 1] }.t_if(transposes)
 }
 
 fn widen<'r, H: Half, A: Real>(

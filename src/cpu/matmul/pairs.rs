@@ -4,6 +4,7 @@
 //! both products to an f32 sum. A matrix of words is half as deep, and goes through the same panels
 //! and tiles as one of f32. Nothing may compute with a word, which can look like a NaN.
 
+use super::panels::Rows;
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::intrinsics::Bf16Instructions;
 use crate::cpu::simd::{Real, Simd, Vector, vectorized};
@@ -119,12 +120,22 @@ pub(super) use with_pairs;
 /// Writes a word for each value of `low`, and on to the end of the vector. Zeros stand in for the
 /// values that `high` lacks.
 pub(super) fn zip<A: Real>(low: &[A], high: &[A], words: &mut [A]) {
+    let [low, high] = [low, high].map(|data| Rows { data, count: 1, len: data.len(), stride: 0 });
+    zip_rows(low, high, words, 0)
+}
+
+/// The same for each row, whose words start `pitch` apart. `high` may lack rows too.
+pub(super) fn zip_rows<A: Real>(lows: Rows<A>, highs: Rows<A>, words: &mut [A], pitch: usize) {
     if const { A::IS_DOUBLE } {
         unreachable!("only f32 is multiplied in pairs")
     } else {
-        vectorized!(|simd| for at in (0..low.len()).step_by(A::LANES) {
-            let high = Vector::load(simd, high.get(at..).unwrap_or_default());
-            Vector::load(simd, &low[at..]).bf16_pairs(high).store(&mut words[at..]);
+        vectorized!(|simd| for row in 0..lows.count {
+            let (low, words) = (lows.row(row), &mut words[row * pitch..]);
+            let high = if row < highs.count { highs.row(row) } else { &[] };
+            for at in (0..low.len()).step_by(A::LANES) {
+                let high = Vector::load(simd, high.get(at..).unwrap_or_default());
+                Vector::load(simd, &low[at..]).bf16_pairs(high).store(&mut words[at..]);
+            }
         })
     }
 }
