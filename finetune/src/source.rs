@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
 use candle_fused::pretrained::{self, Checkpoints, Weights};
+use serde_json::Value;
 
 use crate::causal_lm::Config;
 use crate::gguf::{self, GgufModel};
@@ -46,6 +47,11 @@ impl Base {
         }
     }
 
+    /// Whether some matrices are quantized in the files.
+    pub fn is_quantized(&self) -> bool {
+        matches!(self, Self::Gguf(file) if file.quantized_part().0 > 0)
+    }
+
     fn is_adapter(&self) -> bool {
         self.folder().join(ADAPTER_CONFIG).exists() && !self.folder().join("config.json").exists()
     }
@@ -58,6 +64,8 @@ pub struct Source {
     pub base: Base,
     /// A folder in PEFT's format.
     pub adapter: Option<PathBuf>,
+    /// Those of the run, if this is one of its checkpoints, and otherwise null.
+    pub settings: Value,
 }
 
 impl Source {
@@ -70,8 +78,14 @@ impl Source {
             Some(checkpoint) => Base::Folder(checkpoint.path),
             None => Base::find(name)?,
         };
+        let of_run = found.folder().join("training.json");
+        let settings = if of_run.is_file() {
+            pretrained::read_json(of_run)?["settings"].take()
+        } else {
+            Value::Null
+        };
         if !found.is_adapter() {
-            return Ok(Self { base: found, adapter: None });
+            return Ok(Self { base: found, adapter: None, settings });
         }
         let path = found.folder().join(ADAPTER_CONFIG);
         let config = pretrained::read_json(&path)?;
@@ -81,6 +95,6 @@ impl Source {
         let about_base = || format!("the base that {} names", path.display());
         let base = Base::find(base).with_context(about_base)?;
         ensure!(!base.is_adapter(), "{} is an adapter too, expected a whole model", about_base());
-        Ok(Self { base, adapter: Some(found.folder().to_owned()) })
+        Ok(Self { base, adapter: Some(found.folder().to_owned()), settings })
     }
 }

@@ -1,6 +1,6 @@
 //! What a run needs of its weights, to start or to go on.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use candle_core::{Result, Tensor, Var};
@@ -24,13 +24,17 @@ impl Weights {
     /// A hash of the tensors that the model has read, as they are in the files. It is the same on every
     /// machine and in every release, so a resumed run can tell that its base has changed.
     pub fn fingerprint(&self) -> Result<u64> {
+        let keys = lock(&self.state).handed_out.keys().cloned().collect();
+        self.fingerprint_of(&keys)
+    }
+
+    /// What [`fingerprint`](Self::fingerprint) would give for a model that has read these keys.
+    pub fn fingerprint_of(&self, keys: &BTreeSet<String>) -> Result<u64> {
         // FNV-1a over words, with a rotation that lets the high bits reach the low ones.
         let mix =
             |hash: u64, word: u64| (hash ^ word).wrapping_mul(0x100_0000_01b3).rotate_left(23);
         let (state, mut hash) = (lock(&self.state), 0xcbf2_9ce4_8422_2325);
-        for (_, stored) in
-            state.stored.iter().filter(|(key, _)| state.handed_out.contains_key(*key))
-        {
+        for (_, stored) in state.stored.iter().filter(|(key, _)| keys.contains(*key)) {
             let bytes = stored.bytes()?;
             let (words, rest) = bytes.as_chunks();
             hash = words.iter().copied().map(u64::from_le_bytes).fold(hash, mix);

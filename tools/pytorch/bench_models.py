@@ -11,7 +11,7 @@ from typing import Any
 import timm
 import torch
 import transformers
-from bench_step import memory_mib, report, take_turns
+from bench_step import fastest_of_pytorch, memory_mib, report, take_turns
 from cargo import build_bench
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
@@ -97,7 +97,7 @@ def build(name: str, folder: str, batch: dict[str, Tensor]) -> tuple[Any, Callab
     return model, lambda: model(x, use_cache=False, **prompt).logits
 
 
-def serve(name: str, folder: str, path: str) -> None:
+def serve(name: str, folder: str, path: str, precision: str) -> None:
     """PyTorch's side of transformers/benches/models.rs."""
     loader(name)
     imports, batch = memory_mib("VmRSS"), load_file(path)
@@ -105,7 +105,8 @@ def serve(name: str, folder: str, path: str) -> None:
     optimizer = torch.optim.AdamW(model.train().parameters(), lr=1e-5, fused=True)
     for _ in sys.stdin:
         started = time.perf_counter()
-        loss: Any = torch.nn.functional.cross_entropy(logits().flatten(0, -2), batch["targets"].flatten())
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "mixed"):
+            loss: Any = torch.nn.functional.cross_entropy(logits().flatten(0, -2), batch["targets"].flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -117,13 +118,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(REPOSITORIES), default=list(REPOSITORIES))
     parser.add_argument("--steps", type=int, default=12, help="the first two are not timed")
-    parser.add_argument("--pytorch-on", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--pytorch-on", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--precisions", nargs="+", choices=["f32", "mixed"], default=["f32", "mixed"])
+    parser.add_argument("--worker", help="a built transformers/benches/models.rs")
     options = parser.parse_args()
     if options.pytorch_on:
         return serve(*options.pytorch_on)
     if options.steps < 3:
         parser.error("--steps must be 3 or more")
-    worker = build_bench("models", package="candle-fused-transformers")
+    worker = options.worker or build_bench("models", package="candle-fused-transformers")
     torch.manual_seed(0)
     for name in options.models:
         with tempfile.TemporaryDirectory() as folder:
@@ -135,12 +138,16 @@ def main() -> None:
                 loader(name)(transformers.DebertaV2Config(**DEBERTA_V3_XSMALL)).save_pretrained(folder)
             else:
                 save_file(timm.create_model("convnext_atto").state_dict(), f"{folder}/model.safetensors")
-            arguments = [name, folder, batch]
-            commands = {"PyTorch": [sys.executable, __file__, "--pytorch-on", *arguments]}
-            results = take_turns(commands | {"candle-fused": [worker, *arguments]}, ["step"] * options.steps)
+            programs = {"PyTorch": [sys.executable, __file__, "--pytorch-on"], "ours": [worker]}
+            commands = {
+                f"{side} {precision}": [*program, name, folder, batch, precision]
+                for side, program in programs.items()
+                for precision in options.precisions
+            }
+            results = take_turns(commands, ["step"] * options.steps)
         print(f"\n{name}")
         for side, steps in results.items():
-            report(side, steps, results["PyTorch"])
+            report(side, steps, fastest_of_pytorch(results))
 
 
 if __name__ == "__main__":

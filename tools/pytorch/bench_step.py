@@ -23,7 +23,7 @@ from transformers import LlamaForCausalLM
 
 BATCH = 2
 VARIANTS = {
-    128: ["fused", "renamed", "lora", "bf16-products", "byte-moments", "lean"],
+    128: ["autocast", "fused", "renamed", "lora", "bf16-products", "byte-moments", "lean"],
     512: ["autocast", "fused", "checkpointing", "bf16-products", "bf16-weights"],
 }
 HELD_OUT_BATCHES = 16
@@ -107,6 +107,11 @@ def take_turns(commands: dict[str, list[str]], requests: list[str]) -> dict[str,
     return results
 
 
+def fastest_of_pytorch(results: dict[str, list[Any]]) -> list[Any]:
+    theirs = [steps for name, steps in results.items() if name.startswith(("PyTorch", "autocast"))]
+    return min(theirs, key=lambda steps: statistics.median(step["seconds"] for step in steps[2:]))
+
+
 def report(name: str, ours: list[Any], theirs: list[Any]) -> None:
     timed, peak = ours[2:], ours[-1]["peak_mib"]
     seconds = statistics.median(step["seconds"] for step in timed)
@@ -131,6 +136,7 @@ def main() -> None:
     parser.add_argument("--gradients", action="store_true", help="compare gradients instead")
     parser.add_argument("--variants", nargs="+", help="in place of each length's own")
     parser.add_argument("--held-out", action="store_true", help="also give the held-out loss at the end")
+    parser.add_argument("--worker", help="a built benches/step")
     parser.add_argument("--autocast", action="store_true", help=argparse.SUPPRESS)
     parser.add_argument("--pytorch-on", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -140,7 +146,7 @@ def main() -> None:
     folder = folder if Path(folder).is_dir() else snapshot_download(folder, allow_patterns=files)
     if options.pytorch_on:
         return serve(folder, load_file(options.pytorch_on), options.autocast)
-    worker = build_bench("step")
+    worker = options.worker or build_bench("step")
     with tempfile.TemporaryDirectory() as scratch:
         tokens = f"{scratch}/tokens"
         for length in options.lengths:
@@ -157,8 +163,9 @@ def main() -> None:
             }
             results = take_turns(commands, ["step"] * options.steps + ["evaluate"] * options.held_out)
             print(f"\n{BATCH} x {length} tokens")
+            steps = {name: answers[: options.steps] for name, answers in results.items()}
             for name, answers in results.items():
-                report(name, answers[: options.steps], results["PyTorch"][: options.steps])
+                report(name, steps[name], fastest_of_pytorch(steps))
                 if options.held_out:
                     print(f"      held-out loss {answers[-1]:.4f}")
 

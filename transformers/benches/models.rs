@@ -1,5 +1,5 @@
 //! Takes an AdamW step of an unedited model for each line of its input, and prints the time and memory.
-//! tools/pytorch/bench_models.py drives it, with the arguments MODEL FOLDER BATCH.
+//! tools/pytorch/bench_models.py drives it, with the arguments MODEL FOLDER BATCH PRECISION.
 
 extern crate candle as candle_core;
 
@@ -18,7 +18,7 @@ use candle_fused_transformers::models::{
 };
 use candle_fused_transformers::training;
 use candle_nn::pretrained::Weights;
-use candle_nn::{AdamW, Optimizer, VarBuilder, loss};
+use candle_nn::{AdamW, Optimizer, Precision, VarBuilder, loss, with_precision};
 
 type Model = Box<dyn FnMut(&Tensor) -> candle::Result<Tensor>>;
 
@@ -97,11 +97,12 @@ fn build(
 
 fn main() -> Result<()> {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let [name, folder, batch] = &arguments[..] else {
+    let [name, folder, batch, precision] = &arguments[..] else {
         println!("run tools/pytorch/bench_models.py");
         return Ok(());
     };
     let (device, new) = (Device::Cpu, (name == "minilm").then_some("classifier"));
+    let precision = if precision == "mixed" { Precision::Bf16 } else { Precision::Full };
     let batch = safetensors::load(batch, &device)?;
     let weights = Weights::open(folder, DType::F32, &device)?
         .initialize(new.as_slice())?
@@ -112,8 +113,8 @@ fn main() -> Result<()> {
     for _ in std::io::stdin().lines() {
         let started = Instant::now();
         let (loss, profile) = profile::kernel_times(&device, || {
-            let loss =
-                loss::cross_entropy(&training(|| model(&batch["input"]))?, &batch["targets"])?;
+            let logits = training(|| with_precision(precision, || model(&batch["input"])))?;
+            let loss = loss::cross_entropy(&logits, &batch["targets"])?;
             optimizer.backward_step(&loss)?;
             loss.to_scalar::<f32>()
         });

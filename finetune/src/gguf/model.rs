@@ -36,6 +36,7 @@ pub struct GgufModel {
     container: Arc<Container>,
     slots: Vec<Slot>,
     folder: TempDir,
+    start: Option<String>,
 }
 
 impl GgufModel {
@@ -59,12 +60,24 @@ impl GgufModel {
         require_same_tensors(&container, &slots, &factors)?;
 
         let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
-        for (key, id) in vocabulary::unpack(metadata, architecture, folder.path())? {
+        let unpacked = vocabulary::unpack(metadata, architecture, folder.path())?;
+        for (key, id) in unpacked.ids {
             json[key] = id.into();
         }
         std::fs::write(folder.path().join("config.json"), format!("{json:#}\n"))?;
         container.metadata = Default::default();
-        Ok(Self { path: path.to_owned(), container: Arc::new(container), slots, folder })
+        Ok(Self {
+            path: path.to_owned(),
+            container: Arc::new(container),
+            slots,
+            folder,
+            start: unpacked.start,
+        })
+    }
+
+    /// A chat template of your own as llama.cpp would follow it with this file, which may add a start token.
+    pub fn chat_template(&self, source: &str) -> String {
+        vocabulary::printing_start(source, self.start.as_deref())
     }
 
     /// Where the file is.

@@ -53,6 +53,10 @@ impl Export {
         };
         let mut lines =
             vec![format!("wrote {what} to {output}, in {:.1} MB", exported.bytes as f64 / 1e6)];
+        if !source.settings.is_null() {
+            let checkpoint = source.adapter.as_deref().unwrap_or(source.base.folder());
+            lines.push(format!("it is that of {}", checkpoint.display()));
+        }
         lines.extend(exported.notes.iter().map(|note| format!("note: {note}")));
         // The file is whole, even if nobody reads this.
         drop(writeln!(std::io::stdout(), "{}", as_text(&lines.join("\n"))));

@@ -63,6 +63,10 @@ impl<'a> Job<'a> {
         }
         let base = Base::find(&args.model)?;
         let folder = base.folder();
+        let chat_template = match &base {
+            Base::Gguf(file) => chat_template.map(|source| file.chat_template(&source)),
+            Base::Folder(_) => chat_template,
+        };
         let model = std::fs::canonicalize(&args.model)
             .map_or(args.model.clone(), |path| path.display().to_string());
         ensure!(

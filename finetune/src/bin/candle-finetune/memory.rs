@@ -42,7 +42,10 @@ fn of_host(processes: usize) -> Memory {
     let container = process.and_then(|process| process.cgroup_limits());
     let of_container = container.map(|limits| limits.total_memory.saturating_sub(limits.rss));
     let shared = of_machine.into_iter().chain(of_container).map(|bytes| bytes / processes as u64);
-    let free = shared.chain(address_limit().map(|limit| limit.saturating_sub(mapped))).min();
+    // glibc reserves addresses for the heap of each thread, well ahead of their use.
+    let reserved = (candle_core::utils::get_num_threads() as u64 + 1) * (64 << 20);
+    let free =
+        shared.chain(address_limit().map(|limit| limit.saturating_sub(mapped + reserved))).min();
     Memory { used: resident as f64, free: free.map_or(f64::INFINITY, |bytes| bytes as f64) }
 }
 

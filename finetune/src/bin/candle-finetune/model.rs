@@ -90,6 +90,9 @@ impl Model {
         if job.group.size() > 1 {
             text += &format!(", in {} processes", job.group.size());
         }
+        if job.args.quantize.is_some() && job.base.is_quantized() {
+            text += "\nthe file's quantized matrices keep their types, whatever --quantize says";
+        }
         if !self.new_tokens.is_empty() {
             let tokens = job.encoder.decode(&self.new_tokens)?;
             text += &format!(

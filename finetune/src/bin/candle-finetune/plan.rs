@@ -126,10 +126,11 @@ impl<'a> Estimate<'a> {
         let sums = if has_parts { 4.0 } else { 0.0 };
         match args.lora {
             Some(rank) => f64::from(rank) * self.footprint.values_per_rank * (8.0 + moments + sums),
-            // A gradient in bf16 has a remainder beside it.
             None => {
-                self.sizes().map(|(values, count)| values * count).sum::<f64>()
-                    * (4.0 + moments + sums)
+                // A gradient in bf16 has a remainder beside it, and the head's is summed in f32 first.
+                let values: f64 = self.sizes().map(|(values, count)| values * count).sum();
+                let head = (self.job.config.vocab_size() * self.job.config.hidden_size()) as f64;
+                values * (4.0 + moments + sums) + 4.0 * head
             }
         }
     }
@@ -167,8 +168,7 @@ impl<'a> Estimate<'a> {
             steps.push("--lora 16");
             steps.extend((!args.eight_bit_moments).then_some("--eight-bit-moments"));
         }
-        if !is_coarse && !matches!(&self.job.base, Base::Gguf(file) if file.quantized_part().0 > 0)
-        {
+        if !is_coarse && !self.job.base.is_quantized() {
             steps.push(if args.lora.is_some() {
                 "--quantize q4_k"
             } else {

@@ -8,7 +8,7 @@ use candle_core::quantized::GgmlDType;
 
 use super::{Exported, Model, in_order_of_file};
 use crate::data::Description;
-use crate::gguf::container::{Metadata, Planned, Writer};
+use crate::gguf::container::{Container, Metadata, Planned, Writer};
 use crate::gguf::layout::{Form, HEAD, TABLE};
 use crate::gguf::{architecture, settings, vocabulary};
 use crate::source::Source;
@@ -23,6 +23,12 @@ pub fn export_adapter(source: &Source, path: &Path) -> Result<Exported> {
 fn write(source: &Source, path: &Path) -> Result<Exported> {
     let folder = source.adapter.as_deref().context("this is a whole model, expected an adapter")?;
     let model = Model::open(source, path)?;
+    if let Ok(Container { metadata, .. }) = Container::open(path) {
+        ensure!(
+            metadata.optional("general.type")? == Some("adapter"),
+            "it holds a whole model, which the adapter would replace; expected another name"
+        );
+    }
     settings::describe(&model.config, &model.slots, &mut Vec::new())
         .context("llama.cpp cannot run this model")?;
     let updates = updates(&model)?;

@@ -44,7 +44,7 @@ impl Model {
         let architecture = Architecture::of(&config)?;
         let weights = source.base.weights(DType::F32, &Device::Cpu)?;
         let stored = weights.report().unused;
-        let stream = TensorStream::new(weights, source.adapter.as_deref())?;
+        let stream = TensorStream::new(weights.clone(), source.adapter.as_deref())?;
         let [body, head] = config.declare(&stream.var_builder());
         let (table, shape) =
             (format!("{body}.embed_tokens.weight"), [config.vocab_size, config.hidden_size]);
@@ -52,6 +52,16 @@ impl Model {
         let has_head = !(is_tied[1] && architecture.may_tie_head());
         let slots = layout::slots(architecture, &config, body, has_head.then_some(head));
         require_all_used(&stored, &slots)?;
+        if let Some(expected) = source.settings["base"].as_u64() {
+            let keys = slots
+                .iter()
+                .flat_map(|slot| &slot.keys)
+                .filter(|key| !(is_tied[0] && *key == head));
+            ensure!(
+                weights.fingerprint_of(&keys.cloned().collect())? == expected,
+                "the base's weights have changed since the adapter was trained, expected those of the run"
+            );
+        }
         Ok(Self { architecture, config, stream, slots, is_tied })
     }
 }
@@ -60,10 +70,13 @@ fn require_free(source: &Source, path: &Path) -> Result<()> {
     ensure!(!path.is_dir(), "it is a folder");
     // A rename would put the file in the place of a device or a pipe.
     ensure!(!path.exists() || path.is_file(), "it is no plain file");
+    let Ok(path) = path.canonicalize() else { return Ok(()) };
     if let Base::Gguf(base) = &source.base {
-        let is_source = path.canonicalize().ok() == Some(base.path().canonicalize()?);
+        let is_source = path == base.path().canonicalize()?;
         ensure!(!is_source, "it is the file that the model is read from, expected another name");
     }
+    let is_origin = source.settings["model"].as_str().is_some_and(|model| path == Path::new(model));
+    ensure!(!is_origin, "it is the file that the run began from, expected another name");
     Ok(())
 }
 

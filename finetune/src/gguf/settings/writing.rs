@@ -1,6 +1,6 @@
 //! The keys with which llama.cpp builds a given model.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::comparing::require_same;
 use super::rope::{self, RopeFactors};
@@ -23,6 +23,11 @@ pub fn describe(
     metadata.set(architecture::KEY, architecture.name());
     let keys = &mut Keys { architecture, metadata: &mut metadata };
     sizes(keys, config);
+    let has = |slides: bool| config.layers.iter().any(|layer| layer.window.is_some() == slides);
+    ensure!(
+        architecture.usual_window_period().is_none() || has(true) && has(false),
+        "its layers are all of one kind, and llama.cpp needs both sliding and full attention for this family"
+    );
     let context = windows(keys, config);
     keys.set(CONTEXT, context);
     if context < config.max_length() {

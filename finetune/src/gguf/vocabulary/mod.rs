@@ -6,7 +6,7 @@ mod reading;
 mod splitting;
 mod writing;
 
-pub(super) use reading::{size, unpack};
+pub(super) use reading::{printing_start, size, unpack};
 pub(super) use writing::{notes_for_adapter, pack};
 
 use splitting::Splitting;

@@ -19,12 +19,14 @@ pub fn size(metadata: &Metadata) -> Result<usize> {
     Ok(metadata.required::<&[String]>(TOKENS)?.len())
 }
 
-/// Returns the keys of `config.json` that name tokens, for which transformers has wrong defaults.
-pub fn unpack(
-    metadata: &Metadata,
-    architecture: Architecture,
-    folder: &Path,
-) -> Result<[(&'static str, Option<usize>); 2]> {
+pub struct Unpacked {
+    /// The keys of `config.json` that name tokens, for which transformers has wrong defaults.
+    pub ids: [(&'static str, Option<usize>); 2],
+    /// The token that llama.cpp puts before every chat.
+    pub start: Option<String>,
+}
+
+pub fn unpack(metadata: &Metadata, architecture: Architecture, folder: &Path) -> Result<Unpacked> {
     let mut vocabulary = read(metadata)?;
     let (adds_start, usual_ids) = match &vocabulary.method {
         Method::Bytes { splitting, .. } => (splitting.adds_start, [None; 3]),
@@ -37,6 +39,8 @@ pub fn unpack(
         "it is a Qwen2 model with another tokenizer, expected qwen2 as {SPLITTING}"
     );
     let id = |key: &str, usual: Option<usize>| match metadata.optional(key)?.or(usual) {
+        // Some files write -1 for a token that they lack.
+        Some(id) if id == u32::MAX as usize => Ok(usual),
         Some(id) if id >= vocabulary.tokens.len() => bail!("{key} is {id}, expected a token's id"),
         id => Ok(id),
     };
@@ -68,7 +72,8 @@ pub fn unpack(
     fs::write(folder.join("tokenizer_config.json"), format!("{tokenizer_config:#}\n"))?;
     fs::write(folder.join("generation_config.json"), format!("{generation_config:#}\n"))?;
     unpack_templates(metadata, named(added_start), folder)?;
-    Ok([("bos_token_id", start), ("eos_token_id", end)])
+    let ids = [("bos_token_id", start), ("eos_token_id", end)];
+    Ok(Unpacked { ids, start: named(added_start).map(str::to_owned) })
 }
 
 fn read(metadata: &Metadata) -> Result<Vocabulary> {
@@ -114,19 +119,20 @@ fn read(metadata: &Metadata) -> Result<Vocabulary> {
 }
 
 /// llama.cpp puts `start` before every chat, so a template that does not print it is made to.
+pub fn printing_start(source: &str, start: Option<&str>) -> String {
+    let lacks_start =
+        start.is_some_and(|start| !source.contains("bos_token") && !source.contains(start));
+    [if lacks_start { "{{ bos_token }}" } else { "" }, source].concat()
+}
+
 fn unpack_templates(metadata: &Metadata, start: Option<&str>, folder: &Path) -> Result<()> {
     for (key, name) in [
         (TEMPLATE, "chat_template.jinja"),
         (TOOL_TEMPLATE, "additional_chat_templates/tool_use.jinja"),
     ] {
         let Some(source) = metadata.optional::<&str>(key)? else { continue };
-        let lacks_start =
-            start.is_some_and(|start| !source.contains("bos_token") && !source.contains(start));
         fs::create_dir_all(folder.join(name).with_file_name(""))?;
-        fs::write(
-            folder.join(name),
-            [if lacks_start { "{{ bos_token }}" } else { "" }, source].concat(),
-        )?;
+        fs::write(folder.join(name), printing_start(source, start))?;
     }
     Ok(())
 }

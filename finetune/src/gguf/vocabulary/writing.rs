@@ -57,6 +57,9 @@ pub fn notes_for_adapter(base: &Description, adapted: &Description) -> Vec<Strin
     if adapted.template != base.template {
         notes.push("the adapter was trained with another chat template than its base has; give llama.cpp its chat_template.jinja with --chat-template-file".to_owned());
     }
+    if adapted.start.is_some() && !starts_chats(adapted) {
+        notes.push("the adapter's chats had no start token; if llama.cpp adds one with this base, pass --override-kv tokenizer.ggml.add_bos_token=bool:false".to_owned());
+    }
     let new_stops = adapted.stops.iter().filter(|stop| !base.stops.contains(stop));
     let texts = new_stops.filter_map(|&stop| adapted.tokenizer.id_to_token(stop));
     notes.extend(texts.filter(|text| !KNOWN_STOPS.contains(&text.as_str())).map(|text| {

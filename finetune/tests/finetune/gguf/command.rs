@@ -67,6 +67,8 @@ fn an_export_has_the_template_of_its_run() -> Result<()> {
     assert_eq!(parsed.keys["tokenizer.ggml.eot_token_id"].to_u32()?, 5);
     assert_eq!(parsed.tensors["token_embd.weight"].dtype(), GgmlDType::F16);
 
+    assert_error(export(&output, &file, "--adapter"), "it holds a whole model");
+    let file = folder.path().join("adapter.gguf");
     let printed = export(&output, &file, "--adapter")?;
     assert!(
         printed.contains("--chat-template-file") && printed.contains("\"<|end_header_id|>\""),
@@ -95,6 +97,39 @@ fn an_export_refuses_what_it_cannot_write() -> Result<()> {
     }
     assert_eq!(names_in(folder.path()), ["folder.gguf", "own.gguf"]);
     assert_eq!(fs::read(own)?, fs::read(sample())?);
+    Ok(())
+}
+
+#[test]
+fn an_export_leaves_the_file_of_a_run_alone_and_refuses_one_that_has_changed() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [base, full, lora, out] =
+        ["base.gguf", "full", "lora", "out.gguf"].map(|name| folder.path().join(name));
+    fs::copy(sample(), &base)?;
+    train(&base, &full, "--steps 1")?;
+    train(&base, &lora, "--steps 1 --lora 2")?;
+    assert_error(export(&full, &base, ""), "the file that the run began from");
+    assert!(export(&lora, &out, "")?.contains("lora/step-1"));
+    export(&full, &out, "")?;
+    fs::rename(&out, &base)?;
+    assert_error(export(&lora, &out, ""), "have changed since the adapter was trained");
+    Ok(())
+}
+
+#[test]
+fn a_template_of_the_user_gets_the_start_token_that_llama_cpp_would_add() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let template = folder.path().join("own.jinja");
+    fs::write(
+        &template,
+        "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}",
+    )?;
+    let flags = format!("--steps 1 --show-batches --chat-template {}", template.display());
+    let batch: serde_json::Value = serde_json::from_str(&train(&sample(), folder.path(), &flags)?)?;
+    assert_eq!(
+        batch["input_ids"][0][0],
+        Parsed::read(&sample())?.keys["tokenizer.ggml.bos_token_id"].to_u32()?
+    );
     Ok(())
 }
 

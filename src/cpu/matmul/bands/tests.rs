@@ -127,7 +127,9 @@ fn in_integers(a: Matrix<f32>, b: Matrix<f32>) -> Vec<f32> {
         let term = |at: usize| {
             if at < depth { matrix.part([row, at], [1, 1]).data[0].into() } else { 0f64 }
         };
-        let sign = |a: usize, b: usize| if (a & b & 63).count_ones() % 2 == 0 { 1.0 } else { -1.0 };
+        let sign = |a: usize, b: usize| {
+            if (a & b & 63).count_ones().is_multiple_of(2) { 1.0 } else { -1.0 }
+        };
         let rotate =
             |at: usize| (at / 64 * 64..).take(64).map(|other| sign(at, other) * term(other)).sum();
         let mut values: Vec<f64> = (0..depth.next_multiple_of(64)).map(rotate).collect();
