@@ -93,7 +93,9 @@ fn every_family_is_read_back_with_the_same_logits() -> Result<()> {
         config("gemma3_text", gemma3(linear)),
         config(
             "gemma3_text",
-            gemma3(json!({ "sliding_window_pattern": 6, "tie_word_embeddings": false })),
+            gemma3(
+                json!({ "num_hidden_layers": 6, "sliding_window_pattern": 6, "tie_word_embeddings": false }),
+            ),
         ),
         vision,
         config("olmo2", json!({})),
@@ -146,6 +148,7 @@ fn what_llama_cpp_would_run_otherwise_is_refused() -> Result<()> {
             "attn_logit_softcapping is none",
         ),
         ("gemma3_text", gemma3(json!({ "query_pre_attn_scalar": 9 })), "query_pre_attn_scalar"),
+        ("gemma3_text", gemma3(json!({ "sliding_window_pattern": 6 })), "all of one kind"),
         ("gemma3_text", gemma3(layer_types), "the sliding window of layer 1 is 3"),
         ("smollm3", json!({ "no_rope_layers": [1, 0] }), "the rotary embedding of layer 1 is none"),
     ] {
