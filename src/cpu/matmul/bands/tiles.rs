@@ -183,7 +183,8 @@ fn add_to<S: Simd>(
     let total = Vector::load_whole(simd, to);
     if are_integers {
         let scaled = sums.integers_to_floats() * Vector::load_whole(simd, &panel.scales[side]);
-        scaled.mul_add(Vector::repeat(simd, band.scales[row]), total).store(to)
+        // Not fused, so that every instruction set gives the same bits.
+        (scaled * Vector::repeat(simd, band.scales[row]) + total).store(to)
     } else {
         (total + sums).store(to)
     }
