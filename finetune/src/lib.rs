@@ -6,11 +6,13 @@
 //! - [`data`] turns text and chats into tokens and labels.
 //! - [`tasks`] joins those two into a task for the trainer.
 //! - [`source`] finds the files of a model, and [`gguf`] reads and writes llama.cpp's.
+//! - [`export`] writes a merged model as a folder.
 
 #![deny(unsafe_code)]
 
 pub mod causal_lm;
 pub mod data;
+pub mod export;
 pub mod gguf;
 pub mod source;
 pub mod tasks;

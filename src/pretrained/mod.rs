@@ -31,5 +31,6 @@ pub use hub::{find, find_if};
 pub use lora::{Lora, LoraConfig, StreamedTensor, TensorStream};
 pub use report::Report;
 pub use rope_scaling::RopeScaling;
+pub use saved_config::set_config_dtype;
 pub use tying::tied_weight;
 pub use weights::{LazyTensor, Weights};

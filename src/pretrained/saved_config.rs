@@ -12,7 +12,7 @@ pub(super) fn saved_config(state: &State, dtype: DType) -> Result<Option<Value>>
     let Some(Value::Object(mut config)) = state.config.clone() else {
         return Ok(state.config.clone());
     };
-    set_dtype(&mut config, dtype);
+    set_config_dtype(&mut config, dtype);
     if config.contains_key("architecture") {
         set_classes_for_timm(&mut config, state);
         return Ok(Some(config.into()));
@@ -29,8 +29,9 @@ pub(super) fn saved_config(state: &State, dtype: DType) -> Result<Option<Value>>
     Ok(Some(config.into()))
 }
 
-/// transformers would round the weights to the dtype that the config names, or else to that of any one.
-fn set_dtype(config: &mut Entries, dtype: DType) {
+/// Makes a model's `config.json` name the dtype of its weights. transformers would round them to the dtype that
+/// the config names, or else to that of any one.
+pub fn set_config_dtype(config: &mut Entries, dtype: DType) {
     let name = match dtype {
         DType::F16 => "float16",
         DType::BF16 => "bfloat16",
@@ -42,7 +43,7 @@ fn set_dtype(config: &mut Entries, dtype: DType) {
     }
     for (key, value) in config {
         match value {
-            Value::Object(part) if key.ends_with("_config") => set_dtype(part, dtype),
+            Value::Object(part) if key.ends_with("_config") => set_config_dtype(part, dtype),
             _ if key == "dtype" || key == "torch_dtype" => *value = name.into(),
             _ => {}
         }

@@ -5,6 +5,7 @@ mod config;
 mod experts;
 mod family;
 mod footprint;
+mod generating;
 mod head;
 mod keys;
 mod layer;
@@ -12,21 +13,22 @@ mod mlp;
 mod norm;
 mod pass;
 mod rotary;
+mod sampling;
 
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Module, Result, Tensor, bail};
 use candle_fused::pretrained::{Architecture, tied_weight};
-use candle_fused::{
-    Embedding, Linear, VarBuilder, checkpoint, evaluating, init, no_grad, ops, seeded,
-};
+use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, init, ops, seeded};
 pub use config::Config;
 use family::Family;
 pub use footprint::Footprint;
+pub use generating::Seen;
 use head::{Head, Labelled};
 use layer::Layer;
 use norm::Norm;
 pub use pass::{Cache, Pass};
+pub use sampling::{Sampler, Sampling};
 
 /// A model that predicts the next token. Dropout acts inside [`candle_fused::training`].
 ///
@@ -169,24 +171,6 @@ impl CausalLm {
         self.head.mean_loss(&hidden, &labelled)
     }
 
-    /// The likeliest token each time, until one of `stops`, `count` tokens, or the model's limit.
-    pub fn generate(&self, prompt: &[u32], count: usize, stops: &[u32]) -> Result<Vec<u32>> {
-        let (mut tokens, mut cache) = (prompt.to_vec(), Cache::default());
-        while tokens.len() < prompt.len().saturating_add(count).min(self.config.max_length()) {
-            // Where LongRoPE turns to its long factors, the cached keys no longer fit.
-            let rotary = &self.config.rotaries[0];
-            if rotary.speeds(tokens.len()) != rotary.speeds(cache.len) {
-                cache = Cache::default();
-            }
-            let next = no_grad(|| evaluating(|| self.likeliest(&tokens[cache.len..], &mut cache)))?;
-            if stops.contains(&next) {
-                break;
-            }
-            tokens.push(next);
-        }
-        Ok(tokens.split_off(prompt.len()))
-    }
-
     /// Where the weights are.
     pub fn device(&self) -> &Device {
         self.embedding.embeddings().device()
@@ -203,11 +187,19 @@ impl CausalLm {
             (false, _) => &["embed_tokens", "lm_head"],
         }
     }
+}
 
-    fn likeliest(&self, new: &[u32], cache: &mut Cache) -> Result<u32> {
-        let ids = Tensor::new(new, self.device())?.unsqueeze(0)?;
-        let hidden = self.hidden_states(&ids, Pass { cache: Some(cache), ..Pass::default() })?;
-        self.logits(&hidden.narrow(1, new.len() - 1, 1)?)?.flatten_all()?.argmax(0)?.to_scalar()
+/// An error if one of these keys, which a model's files have and the model has not read, is of one of its layers.
+/// Files with more layers or biases than their config would otherwise lose those in silence.
+pub fn require_no_unused_layers<'a>(unused: impl IntoIterator<Item = &'a String>) -> Result<()> {
+    let matters = |key: &&String| {
+        key.contains(".layers.") && !key.contains("vision_tower") && !key.ends_with("inv_freq")
+    };
+    match unused.into_iter().find(matters) {
+        Some(key) => {
+            bail!("the files have {key}, which the model of their config.json does not use")
+        }
+        None => Ok(()),
     }
 }
 

@@ -28,15 +28,7 @@ pub(crate) struct Description {
 impl Description {
     /// Of the model in `base`, or of an adapter for it that has a tokenizer of its own.
     pub fn read(base: &Path, adapter: Option<&Path>) -> Result<Self> {
-        let mut files = ModelFiles::read(base)?;
-        if let Some(adapter) = adapter.filter(|folder| folder.join("tokenizer.json").is_file()) {
-            let own = ModelFiles::read(adapter)?;
-            let generation_config = match own.generation_config.is_null() {
-                true => files.generation_config,
-                false => own.generation_config,
-            };
-            files = ModelFiles { config: files.config, generation_config, ..own };
-        }
+        let files = ModelFiles::of_adapted(base, adapter)?;
         let encoder = Encoder::of_files(&files, None, jiff::ZonedDateTime::now().date())?;
         let chat =
             Chat::of_turns(&["Hello!", "Hello! How can I help?", "What is 12 + 345?", "357."]);

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use jiff::civil::Date;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokenizers::{Encoding, Tokenizer};
 
 use super::chat::{Chat, Message, Teacher, shared_start};
 use super::model_files::ModelFiles;
 use super::template::{Template, on_large_stack};
 use super::tokenizer;
+use crate::source::Source;
 
 /// What is further into a record than this many bytes for each token of an example is not tokenized.
 const BYTES_PER_TOKEN: usize = 64;
@@ -37,6 +38,8 @@ pub struct Encoder {
     pub(super) start: Option<u32>,
     pub(super) end: Option<u32>,
     stops: Vec<u32>,
+    has_template: bool,
+    generation_config: Value,
 }
 
 impl Encoder {
@@ -44,6 +47,13 @@ impl Encoder {
     /// Some templates print the date, which is `today`, as in `2026-01-31`.
     pub fn read(folder: &Path, chat_template: Option<&str>, today: &str) -> Result<Self> {
         Self::of_files(&ModelFiles::read(folder)?, chat_template, today.parse()?)
+    }
+
+    /// The same for a source. An adapter with a tokenizer of its own, as a run's has, is read with that one and its
+    /// chat template and end tokens.
+    pub fn of_source(source: &Source, chat_template: Option<&str>, today: &str) -> Result<Self> {
+        let files = ModelFiles::of_adapted(source.base.folder(), source.adapter.as_deref())?;
+        Self::of_files(&files, chat_template, today.parse()?)
     }
 
     pub(super) fn of_files(
@@ -82,6 +92,8 @@ impl Encoder {
         let stops: Vec<u32> = named_end.into_iter().chain(files.end_ids()).collect();
         let mut encoder = Self {
             is_rebuilt,
+            has_template: source.is_some(),
+            generation_config: files.generation_config.clone(),
             template: source.map_or(Err(lacking.to_owned()), compile),
             tool_template: tool_source.map(compile),
             given_template: given_template.map(str::to_owned),
@@ -99,6 +111,33 @@ impl Encoder {
     /// The tokens that end a text or a reply.
     pub fn stops(&self) -> &[u32] {
         &self.stops
+    }
+
+    /// Whether there is a chat template, even if it is one that cannot be used.
+    pub fn has_chat_template(&self) -> bool {
+        self.has_template
+    }
+
+    /// The model's `generation_config.json`, or null.
+    pub fn generation_config(&self) -> &Value {
+        &self.generation_config
+    }
+
+    /// The tokens of a chat up to the start of the next reply. Each message is a role and its text.
+    pub fn chat_prompt(&self, messages: &[[&str; 2]]) -> Result<Vec<u32>> {
+        let template = self.template.as_ref().map_err(|problem| anyhow!("{problem}"))?;
+        let messages = messages.iter().map(|[role, text]| Message::said(role, text)).collect();
+        let chat = Chat { messages, variables: Vec::new() };
+        let text = on_large_stack(|| chat.print_prompt(template))?;
+        Ok(self.tokenize(&text)?.get_ids().to_vec())
+    }
+
+    /// The tokens of a text that is to be continued, with the start token that it has in training.
+    pub fn text_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        let mut tokens = self.tokenize(text)?.get_ids().to_vec();
+        let start = self.start.filter(|start| tokens.first() != Some(start));
+        tokens.splice(..0, start);
+        Ok(tokens)
     }
 
     /// The text of some tokens, special ones included.

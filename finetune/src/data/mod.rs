@@ -5,6 +5,7 @@
 mod batches;
 mod chat;
 mod dataset;
+mod decoding;
 mod description;
 mod encoder;
 mod files;
@@ -16,6 +17,7 @@ mod tokenizer;
 
 pub use batches::{Batch, Batches};
 pub use dataset::{Dataset, Example};
+pub use decoding::TextStream;
 pub(crate) use description::Description;
 pub use encoder::Encoder;
 pub use reading::Findings;

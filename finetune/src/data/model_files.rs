@@ -41,6 +41,20 @@ impl ModelFiles {
         })
     }
 
+    /// Of the model in `base`, or of an adapter for it that has a tokenizer of its own.
+    pub fn of_adapted(base: &Path, adapter: Option<&Path>) -> Result<Self> {
+        let files = Self::read(base)?;
+        let Some(adapter) = adapter.filter(|folder| folder.join("tokenizer.json").is_file()) else {
+            return Ok(files);
+        };
+        let own = Self::read(adapter)?;
+        let generation_config = match own.generation_config.is_null() {
+            true => files.generation_config,
+            false => own.generation_config,
+        };
+        Ok(Self { config: files.config, generation_config, ..own })
+    }
+
     /// The likes of `eos_token`, each with its text.
     pub fn named_tokens(&self) -> Vec<(String, String)> {
         let files = [&self.tokenizer_config, &self.tokenizer_config["extra_special_tokens"]];

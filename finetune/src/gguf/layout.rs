@@ -1,5 +1,9 @@
 //! The tensors of a model: their names and shapes in a file, and their keys in transformers.
 
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
 use super::architecture::Architecture::{self, *};
 use crate::causal_lm::Config;
 
@@ -73,6 +77,17 @@ pub(super) fn slots(
         layout.feed_forward(at);
     }
     layout.slots
+}
+
+/// The shape of each tensor that a config asks for, under transformers' keys.
+pub(crate) fn shapes_by_key(
+    config: &Config,
+    body: &str,
+    head: &str,
+) -> Result<BTreeMap<String, Vec<usize>>> {
+    let all = slots(Architecture::of(config)?, config, body, Some(head)).into_iter();
+    let of_slot = |Slot { keys, shape, .. }| keys.into_iter().map(move |key| (key, shape.clone()));
+    Ok(all.flat_map(of_slot).collect())
 }
 
 struct Layout<'a> {

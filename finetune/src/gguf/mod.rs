@@ -15,8 +15,11 @@ mod vocabulary;
 use std::path::Path;
 
 pub use container::type_named;
-pub use export::{Exported, export_adapter, export_model};
+pub use export::{export_adapter, export_model};
+pub(crate) use layout::shapes_by_key;
 pub use model::GgufModel;
+
+pub use crate::export::Exported;
 
 /// Whether a path ends in `.gguf`, in either case.
 pub fn has_extension(path: &Path) -> bool {

@@ -1,5 +1,6 @@
 //! A model's tensors one at a time, for writing them in another format.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use candle_core::{DType, Result, Tensor};
@@ -8,7 +9,11 @@ use candle_nn::VarBuilder;
 use super::Lora;
 use crate::base::lock;
 use crate::ops::adapter::{Adapter, LowRank, Rows};
-use crate::pretrained::{Weights, tied_weight};
+use crate::pretrained::{Weights, names, tied_weight};
+
+/// The parts of PEFT's keys that belong to an update, and not to the model.
+const OF_UPDATES: [&str; 6] =
+    ["lora_A", "lora_B", "lora_embedding_A", "lora_embedding_B", "token_adapter", "base_layer"];
 
 /// Reads the tensors of a model, each with what a saved adapter does to it, and holds none that it has given out.
 pub struct TensorStream {
@@ -48,6 +53,15 @@ impl TensorStream {
             Ok(tied_weight(&table, &vb, head)?.id() == table.id())
         };
         Ok([is_tied(self.weights.var_builder())?, is_tied(self.var_builder())?])
+    }
+
+    /// The shapes of the tensors that the adapter holds whole, such as a new head's, by their keys in the model.
+    pub fn whole_in_adapter(&self) -> BTreeMap<String, Vec<usize>> {
+        let Some(lora) = &self.lora else { return BTreeMap::new() };
+        let is_whole = |key: &str| !OF_UPDATES.iter().any(|part| names::within(part, key));
+        let state = lock(&lora.state);
+        let whole = state.stored.iter().flatten().filter(|(key, _)| is_whole(key));
+        whole.map(|(key, stored)| (key.clone(), stored.info.shape.clone())).collect()
     }
 
     /// Reads a tensor.

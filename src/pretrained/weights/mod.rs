@@ -152,6 +152,15 @@ impl Weights {
         dtypes.all(|dtype| dtype == first).then(|| first.try_into().ok())?
     }
 
+    /// The dtype and the shape of each tensor in the files, of which none is read. A [`LazyTensor`] counts as f32.
+    pub fn stored_tensors(&self) -> Result<BTreeMap<String, (DType, Vec<usize>)>> {
+        let describe = |(key, stored): (&String, &Stored)| match stored.info.dtype.try_into() {
+            Ok(dtype) => Ok((key.clone(), (dtype, stored.info.shape.clone()))),
+            Err(error) => Err(files::about(stored.path(), format!("{key}: {error}"))),
+        };
+        lock(&self.state).stored.iter().map(describe).collect()
+    }
+
     /// What to build the model from. A key that is missing or misshapen, and not new, is an error.
     pub fn var_builder(&self) -> VarBuilder<'static> {
         let backend = Backend(self.clone());

@@ -1,65 +1,96 @@
-//! `candle-finetune export`: from a tuned model to a file for llama.cpp. docs/gguf.md is its manual.
+//! `candle-finetune export`: from a tuned model to a folder for transformers, or a file for llama.cpp.
+//! docs/results.md and docs/gguf.md are its manuals.
 
-use std::ffi::OsString;
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use candle_core::DType;
 use candle_core::quantized::GgmlDType;
+use candle_finetune::export::{Exported, export_folder};
 use candle_finetune::gguf;
 use candle_finetune::source::Source;
+use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
 
 use crate::showing::as_text;
 
-/// Writes a model with its adapter merged in, or the adapter alone, as a GGUF file for llama.cpp.
+/// Writes a model with its adapter merged in: as a folder for transformers, or as a GGUF file for llama.cpp.
 #[derive(Parser)]
 #[command(bin_name = "candle-finetune export")]
 pub struct Export {
     /// A run's folder, a model's or an adapter's folder, a GGUF file, or a name on the Hugging Face Hub.
     #[arg(value_name = "RUN")]
     model: String,
-    /// The file to write.
-    #[arg(value_name = "OUT.gguf")]
+    /// A new or empty folder, or a file whose name ends in .gguf.
+    #[arg(value_name = "OUT")]
     output: PathBuf,
-    /// The type of the matrices: f32, f16, bf16, q8_0, q6_k, q5_k, q4_k, q4_0 and so on.
-    #[arg(long, value_name = "TYPE", default_value = "f16", value_parser = gguf::type_named)]
-    quantize: GgmlDType,
-    /// Write the adapter alone, for llama.cpp's --lora.
+    /// The type of the weights: f32, f16 or bf16, and for GGUF also q8_0, q6_k, q5_k, q4_k, q4_0 and so on
+    /// [default: for a folder that of the model which was tuned, and for GGUF f16].
+    #[arg(long, visible_alias = "dtype", value_name = "TYPE", value_parser = gguf::type_named)]
+    quantize: Option<GgmlDType>,
+    /// Write the adapter alone as GGUF, for llama.cpp's --lora.
     #[arg(long, conflicts_with = "quantize")]
     adapter: bool,
 }
 
 impl Export {
-    /// With a `--model`, the word `export` is the name of a file to train on.
-    pub fn if_asked_for() -> Option<Self> {
-        let words = Vec::from_iter(std::env::args_os().skip(1));
-        let is_model_flag =
-            |word: &OsString| word == "--model" || word.as_encoded_bytes().starts_with(b"--model=");
-        (words.first()? == "export" && !words.iter().any(is_model_flag))
-            .then(|| Self::parse_from(words))
-    }
-
     pub fn run(&self) -> Result<()> {
-        let output = self.output.display();
-        ensure!(
-            gguf::has_extension(&self.output),
-            "{output} does not end in .gguf, expected a GGUF file to write"
-        );
-        let source = Source::find(&self.model)?;
-        let (what, exported) = match self.adapter {
-            true => ("the adapter", gguf::export_adapter(&source, &self.output)?),
-            false => ("the model", gguf::export_model(&source, &self.output, self.quantize)?),
-        };
-        let mut lines =
-            vec![format!("wrote {what} to {output}, in {:.1} MB", exported.bytes as f64 / 1e6)];
-        if !source.settings.is_null() {
-            let checkpoint = source.adapter.as_deref().unwrap_or(source.base.folder());
-            lines.push(format!("it is that of {}", checkpoint.display()));
-        }
+        let (source, exported) =
+            if gguf::has_extension(&self.output) { self.as_gguf() } else { self.as_folder() }?;
+        let mut lines = vec![format!(
+            "wrote the {} to {}, in {:.1} MB",
+            if self.adapter { "adapter" } else { "model" },
+            self.output.display(),
+            exported.bytes as f64 / 1e6
+        )];
+        lines.extend(about_checkpoint(&source));
         lines.extend(exported.notes.iter().map(|note| format!("note: {note}")));
-        // The file is whole, even if nobody reads this.
+        // The export is whole, even if nobody reads this.
         drop(writeln!(std::io::stdout(), "{}", as_text(&lines.join("\n"))));
         Ok(())
     }
+
+    fn as_gguf(&self) -> Result<(Source, Exported)> {
+        let source = Source::find(&self.model)?;
+        let kind = self.quantize.unwrap_or(GgmlDType::F16);
+        let exported = match self.adapter {
+            true => gguf::export_adapter(&source, &self.output)?,
+            false => gguf::export_model(&source, &self.output, kind)?,
+        };
+        Ok((source, exported))
+    }
+
+    fn as_folder(&self) -> Result<(Source, Exported)> {
+        let output = self.output.display();
+        ensure!(
+            !self.adapter,
+            "--adapter writes a GGUF file, and {output} does not end in .gguf; for PEFT, a run's step-N is the adapter already"
+        );
+        let dtype = match self.quantize {
+            None => None,
+            Some(GgmlDType::F32) => Some(DType::F32),
+            Some(GgmlDType::F16) => Some(DType::F16),
+            Some(GgmlDType::BF16) => Some(DType::BF16),
+            Some(_) => bail!(
+                "only a GGUF file can be quantized, and {output} does not end in .gguf; a folder takes f32, f16 or bf16"
+            ),
+        };
+        let source = Source::find(&self.model)?;
+        let exported = export_folder(&source, &self.output, dtype)?;
+        Ok((source, exported))
+    }
+}
+
+/// For a run: which of its checkpoints this is, and which is the best if that is another.
+pub fn about_checkpoint(source: &Source) -> Option<String> {
+    source.settings.as_object()?;
+    let own = source.adapter.as_deref().unwrap_or(source.base.folder());
+    let mut text = format!("the checkpoint is {}", own.display());
+    let best = source.settings["best"]["step"].as_u64().zip(own.parent());
+    let best = best.map(|(step, run)| Checkpoints::new(run).path_of(step as usize));
+    if let Some(best) = best.filter(|best| best != own && best.is_dir()) {
+        text += &format!("; {} did best on the held-out data, so try that too", best.display());
+    }
+    Some(text)
 }

@@ -1,6 +1,8 @@
 //! `candle-finetune`: from a file of text or chats to a tuned model. docs/finetune.md is its manual.
 
 mod args;
+mod chat;
+mod device;
 mod export;
 mod job;
 mod memory;
@@ -36,8 +38,11 @@ fn main() -> ExitCode {
         drop(writeln!(std::io::stderr(), "error: {}", showing::as_text(&message)));
         ExitCode::FAILURE
     };
-    if let Some(export) = Export::if_asked_for() {
+    if let Some(export) = subcommand::<Export>("export") {
         return export.run().map_or_else(explain, |()| ExitCode::SUCCESS);
+    }
+    if let Some(chat) = subcommand::<chat::Chat>("chat") {
+        return chat.run().map_or_else(explain, |()| ExitCode::SUCCESS);
     }
     let args = Args::parse();
     let command = if args.show_batches { show_batches } else { train };
@@ -46,6 +51,15 @@ fn main() -> ExitCode {
         |error| explain(error.into()),
         |group| command(&args, &group).unwrap_or_else(explain),
     )
+}
+
+/// With a `--model`, the first word is the name of a file to train on.
+fn subcommand<T: Parser>(name: &str) -> Option<T> {
+    let words = Vec::from_iter(std::env::args_os().skip(1));
+    let is_model_flag = |word: &std::ffi::OsString| {
+        word == "--model" || word.as_encoded_bytes().starts_with(b"--model=")
+    };
+    (words.first()? == name && !words.iter().any(is_model_flag)).then(|| T::parse_from(words))
 }
 
 fn train(args: &Args, group: &Group) -> Result<ExitCode> {

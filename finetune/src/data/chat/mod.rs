@@ -80,6 +80,11 @@ impl Chat {
         Ok(Printer::new(self, template, Form::default())?.print(self.messages.len(), false)?.text)
     }
 
+    /// The same, with the start of a reply to it.
+    pub fn print_prompt(&self, template: &Template) -> Result<String> {
+        Ok(Printer::new(self, template, Form::default())?.print(self.messages.len(), true)?.text)
+    }
+
     /// The forms that make a difference to this chat, with the usual one first.
     fn forms(&self) -> Vec<Form> {
         let any = |has: fn(&Message) -> bool| usize::from(self.messages.iter().any(has));

@@ -5,12 +5,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::quantized::{GgmlDType, QTensor};
-use candle_core::{D, Tensor};
+use candle_core::{D, DType, Tensor};
 use candle_fused::quantized::to_qtensor;
 use tempfile::NamedTempFile;
 
 use super::types::{bytes_of, code_of};
 use super::{ALIGNMENT, MAGIC, Metadata, Value, code};
+use crate::export::require_in_range;
 
 const VERSION: u32 = 3;
 
@@ -100,27 +101,14 @@ fn temporary_beside(path: &Path) -> Result<NamedTempFile> {
 }
 
 fn rounded(matrix: &Tensor, kind: GgmlDType) -> Result<QTensor> {
+    if kind.block_size() > 1 {
+        // It checks the range itself.
+        return Ok(to_qtensor(&matrix.reshape(((), matrix.dim(D::Minus1)?))?, kind)?);
+    }
     // A copy, since Candle's quantizer reads from the start of the storage, whatever the view.
     let values: Vec<f32> = matrix.flatten_all()?.to_vec1()?;
-    require_in_range(&values, kind)?;
-    let copy = Tensor::from_vec(values, matrix.shape(), matrix.device())?;
-    Ok(match kind.block_size() {
-        1 => QTensor::quantize(&copy, kind)?,
-        _ => to_qtensor(&copy.reshape(((), copy.dim(D::Minus1)?))?, kind)?,
-    })
-}
-
-fn require_in_range(values: &[f32], kind: GgmlDType) -> Result<()> {
-    // The quantized types have their scales in f16.
-    const LARGEST_F16: f32 = 65504.0;
-    let limit = if matches!(kind, GgmlDType::F32 | GgmlDType::BF16) { 3e38 } else { LARGEST_F16 };
-    match values.iter().find(|value| value.is_nan() || value.abs() > limit) {
-        Some(value) if value.is_finite() => {
-            bail!("it has the value {value}, which is too large for its type; expected bf16 or f32")
-        }
-        Some(value) => bail!("it has the value {value}, expected finite weights"),
-        None => Ok(()),
-    }
+    require_in_range(&values, if kind == GgmlDType::F16 { DType::F16 } else { DType::F32 })?;
+    Ok(QTensor::quantize(&Tensor::from_vec(values, matrix.shape(), matrix.device())?, kind)?)
 }
 
 struct Bytes(Vec<u8>);

@@ -10,13 +10,12 @@ use candle_fused::quantized::fitting_type;
 
 use super::{Exported, Model, in_order_of_file};
 use crate::data::Description;
+use crate::export::merged_parts;
 use crate::gguf::container::{Planned, Writer, file_type_of, name_of};
 use crate::gguf::layout::{Form, HEAD, Slot, TABLE};
 use crate::gguf::{settings, vocabulary};
 use crate::source::Source;
 
-/// Rows are merged and rounded in parts of about so many values, so that a large table is in memory only once.
-const PART_VALUES: usize = 1 << 22;
 /// Of the layout of the quantized types.
 const QUANTIZATION_VERSION: usize = 2;
 
@@ -106,15 +105,5 @@ fn append(writer: &mut Writer, tensor: StreamedTensor, slot: &Slot) -> Result<()
         Some([a, b]) => Some([a, in_order_of_file(b, slot)?]),
         None => None,
     };
-    let [rows, columns] = slot.shape[..] else { return writer.append(&values) };
-    let rows_at_once = PART_VALUES.div_ceil(columns);
-    for start in (0..rows).step_by(rows_at_once) {
-        let count = rows_at_once.min(rows - start);
-        let mut part = values.narrow(0, start, count)?;
-        if let Some([a, b]) = &update {
-            part = (part + b.narrow(0, start, count)?.contiguous()?.matmul(a)?)?;
-        }
-        writer.append(&part)?;
-    }
-    Ok(())
+    merged_parts(&values, update.as_ref()).try_for_each(|part| writer.append(&part?.merged))
 }

@@ -1,0 +1,206 @@
+//! `candle-finetune chat`: talks with a tuned model. docs/results.md is its manual.
+
+mod conversation;
+mod interrupt;
+mod loading;
+
+use std::io::{BufRead, ErrorKind, IsTerminal, Write};
+use std::num::NonZeroUsize;
+
+use anyhow::{Context, Result, ensure};
+use candle_core::quantized::GgmlDType;
+use candle_finetune::causal_lm::{Sampler, Sampling};
+use candle_finetune::data::Encoder;
+use candle_finetune::gguf;
+use candle_finetune::source::Source;
+use candle_fused::distributed::Group;
+use clap::Parser;
+use conversation::{Conversation, Rules, TooLong};
+use loading::Models;
+use serde_json::Value;
+
+use crate::export::about_checkpoint;
+use crate::showing::as_text;
+
+/// For a model that names no `max_new_tokens`.
+const MAX_TOKENS: usize = 1024;
+
+/// Chats with a model: reads a message from each line, and prints the reply as it comes.
+///
+/// /reset starts again, /exit or Ctrl-D ends, and Ctrl-C stops a reply. A line that ends in \ goes on in the next.
+/// The defaults for sampling are those of the model's generation_config.json.
+#[derive(Parser)]
+#[command(bin_name = "candle-finetune chat")]
+pub struct Chat {
+    /// A run's folder, a model's or an adapter's folder, a GGUF file, or a name on the Hugging Face Hub.
+    #[arg(value_name = "RUN")]
+    model: String,
+    /// Also print the reply of the model that was tuned.
+    #[arg(long)]
+    compare: bool,
+    /// The system's message, which comes before the first of yours.
+    #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
+    system: Option<String>,
+    /// Continue each message as plain text, with no chat template [default for a run that has learnt no chats].
+    #[arg(long)]
+    raw: bool,
+    /// The most tokens in a reply [default: the model's, or 1024].
+    #[arg(long, value_name = "TOKENS")]
+    max_tokens: Option<NonZeroUsize>,
+    /// Higher is more varied, and 0 always takes the likeliest token.
+    #[arg(long)]
+    temperature: Option<f64>,
+    /// Draw only from so many of the likeliest tokens, or with 0 from all.
+    #[arg(long, value_name = "TOKENS")]
+    top_k: Option<usize>,
+    /// Draw only from the likeliest tokens that have this share of the probability.
+    #[arg(long, value_name = "SHARE")]
+    top_p: Option<f64>,
+    /// Above 1, tokens that the conversation has already become less likely.
+    #[arg(long, value_name = "FACTOR")]
+    repetition_penalty: Option<f64>,
+    /// The same seed gives the same replies [default: 0].
+    #[arg(long)]
+    seed: Option<u64>,
+    /// Hold the weights in one of llama.cpp's types, such as q8_0 or q4_k, or in f32 [default: as in the run].
+    #[arg(long, value_name = "TYPE", value_parser = gguf::type_named)]
+    quantize: Option<GgmlDType>,
+    /// cpu, cuda or cuda:N [default: a GPU if there is one].
+    #[arg(long)]
+    device: Option<String>,
+}
+
+impl Chat {
+    pub fn run(&self) -> Result<()> {
+        let device = crate::device::device(self.device.as_deref(), &Group::world()?)?;
+        let source = Source::find(&self.model)?;
+        loading::require_language_model(&source)?;
+        let today = jiff::ZonedDateTime::now().date().to_string();
+        let encoder = Encoder::of_source(&source, None, &today)?;
+        let rules = self.rules(&source, &encoder)?;
+        about_checkpoint(&source).inspect(|text| say(text));
+        let models = Models::load(&source, self.compare, self.quantize, &device)?;
+        match self.talk(&models, &rules) {
+            // A reader such as `head` has seen enough.
+            Err(error) if is_broken_pipe(&error) => Ok(()),
+            outcome => outcome,
+        }
+    }
+
+    fn rules<'a>(&'a self, source: &Source, encoder: &'a Encoder) -> Result<Rules<'a>> {
+        let why_raw = match source.settings["chats"].as_bool() {
+            _ if self.raw => Some("--raw is given"),
+            Some(false) => Some("the run has learnt no chats"),
+            _ => (!encoder.has_chat_template()).then_some("the model has no chat template"),
+        };
+        let (config, seed) = (encoder.generation_config(), self.seed.unwrap_or(0));
+        let sampling = self.sampling(config);
+        let sampler = Sampler::new(sampling, seed)?;
+        if let Some(why) = why_raw {
+            ensure!(self.system.is_none(), "--system is for chats, and {why}");
+            say(&format!("{why}, so each message is continued by itself, as plain text"));
+        }
+        say(&description(sampling, seed));
+        let of_model = config["max_new_tokens"].as_u64().filter(|&count| count > 0);
+        let of_model = of_model.map_or(MAX_TOKENS, |count| count as usize);
+        Ok(Rules {
+            encoder,
+            is_raw: why_raw.is_some(),
+            system: self.system.as_deref(),
+            max_tokens: self.max_tokens.map_or(of_model, Into::into),
+            sampler,
+        })
+    }
+
+    /// The flags, then the model's `generation_config.json`, then transformers' defaults.
+    fn sampling(&self, config: &Value) -> Sampling {
+        // These flags would mean nothing without sampling.
+        let is_asked_for = self.seed.is_some() || self.top_k.is_some() || self.top_p.is_some();
+        let number = |key: &str| config[key].as_f64().unwrap_or(1.0);
+        let samples = is_asked_for || config["do_sample"] == true;
+        let temperature = if samples { number("temperature") } else { 0.0 };
+        Sampling {
+            repetition_penalty: self.repetition_penalty.unwrap_or(number("repetition_penalty")),
+            temperature: self.temperature.unwrap_or(temperature),
+            top_k: self.top_k.unwrap_or(config["top_k"].as_u64().unwrap_or(50) as usize),
+            top_p: self.top_p.unwrap_or(number("top_p")),
+        }
+    }
+
+    fn talk(&self, models: &Models, rules: &Rules) -> Result<()> {
+        let is_typed = std::io::stdin().is_terminal();
+        if is_typed {
+            say("/reset starts again, /exit or Ctrl-D ends, and Ctrl-C stops a reply");
+        }
+        let start = || [(); 2].map(|()| Conversation::new(rules, models.max_length));
+        let [mut tuned, mut base] = start();
+        while let Some(message) = next_message(is_typed)? {
+            match message.trim() {
+                "" => continue,
+                "/exit" => break,
+                "/reset" => {
+                    [tuned, base] = start();
+                    say("the conversation starts again");
+                    continue;
+                }
+                _ => {}
+            }
+            let label = if self.compare { "tuned: " } else { "" };
+            let mut outcome = tuned.reply(models.tuned(), &message, label);
+            if self.compare && outcome.is_ok() {
+                outcome = models.with_base(|own| base.reply(own, &message, "base:  "));
+            }
+            match outcome {
+                Err(error) if is_typed && error.is::<TooLong>() => say(&error.to_string()),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
+    }
+}
+
+fn description(
+    Sampling { repetition_penalty, temperature, top_k, top_p }: Sampling,
+    seed: u64,
+) -> String {
+    let mut text = match temperature == 0.0 {
+        true => "taking the likeliest token each time".to_owned(),
+        false => format!(
+            "sampling with temperature {temperature}, top-k {top_k}, top-p {top_p} and seed {seed}"
+        ),
+    };
+    if repetition_penalty != 1.0 {
+        text += &format!(", after a repetition penalty of {repetition_penalty}");
+    }
+    text
+}
+
+/// The next line, and those that a backslash at a line's end joins to it. It is `None` at the end of the input.
+fn next_message(is_typed: bool) -> Result<Option<String>> {
+    let (mut lines, mut message) = (std::io::stdin().lock().lines(), None::<String>);
+    loop {
+        if is_typed {
+            drop(write!(std::io::stderr(), "{}", if message.is_none() { "\n> " } else { "  " }));
+        }
+        let Some(line) = lines.next().transpose().context("cannot read the message")? else {
+            if is_typed {
+                drop(writeln!(std::io::stderr()));
+            }
+            return Ok(message);
+        };
+        let text = message.get_or_insert_default();
+        match line.strip_suffix('\\') {
+            Some(start) => *text += &format!("{start}\n"),
+            None => return Ok(Some(format!("{text}{line}"))),
+        }
+    }
+}
+
+/// The command's own words go to stderr, so that a pipe gets only the replies.
+fn say(text: &str) {
+    drop(writeln!(std::io::stderr(), "{}", console::style(as_text(text)).for_stderr().dim()));
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref().is_some_and(|error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe)
+}
