@@ -1,6 +1,6 @@
 //! Predicts one token after another, and computes each position only once.
 
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 use candle_fused::{evaluating, no_grad};
 
 use super::{Cache, CausalLm, Pass};
@@ -34,9 +34,6 @@ impl CausalLm {
     /// The logits of the token after `tokens`, as a vector. The start that those share with `seen` is not computed
     /// again, and `seen` then holds them all.
     pub fn next_logits(&self, tokens: &[u32], seen: &mut Seen) -> Result<Tensor> {
-        if tokens.is_empty() {
-            bail!("CausalLm: the prompt has no tokens, expected at least one")
-        }
         // Where LongRoPE turns to its other factors, the cached keys no longer fit.
         let rotary = &self.config.rotaries[0];
         let fits = rotary.speeds(tokens.len()) == rotary.speeds(seen.tokens.len());

@@ -7,7 +7,7 @@ use candle_core::{DType, Device};
 use candle_fused::pretrained::{Architecture, TensorStream, Weights};
 use serde_json::Value;
 
-use super::{CHANGED_BASE, Entry};
+use super::{CHANGED_BASE, Entry, has_saved_base};
 use crate::source::Source;
 
 /// Each `model_type`, with the prefix that the keys of its body have below a head.
@@ -59,7 +59,7 @@ pub(super) fn open(source: &Source, config: &Value) -> Result<(TensorStream, Vec
     let class = config["architectures"][0].as_str().unwrap_or_default();
     let is_classifier = class.ends_with("ForSequenceClassification");
     let weights = source.base.weights(DType::F32, &Device::Cpu)?;
-    if let Some(expected) = source.settings["base"].as_u64() {
+    if let Some(expected) = source.settings["base"].as_u64().filter(|_| !has_saved_base(source)) {
         ensure!(has_fingerprint(&weights, prefix, expected)?, CHANGED_BASE);
     }
 

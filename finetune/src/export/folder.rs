@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::staging::Staging;
 use super::tensor_file::TensorFile;
 use super::{
-    Decoder, Entry, Exported, companions, encoder, is_encoder, merged_parts, require_in_range,
+    Decoder, Entry, Exported, companions, encoder, has_saved_base, is_encoder, merged_parts,
+    require_in_range,
 };
 use crate::source::Source;
 
@@ -48,8 +49,8 @@ fn write(source: &Source, path: &Path, dtype: Option<DType>) -> Result<Exported>
     };
     companions::require_fitting_head(source, &config, &entries)?;
 
-    // A fully tuned run has saved its weights in the dtype that they trained in.
-    let of_all = dtype.or(dtype_before_run(&source.settings).filter(|_| source.adapter.is_none()));
+    // A run has saved its weights in the dtype that they trained in.
+    let of_all = dtype.or(dtype_before_run(&source.settings).filter(|_| has_saved_base(source)));
     let main = of_all.unwrap_or_else(|| most_common_dtype(&entries));
     let mut planned = Vec::new();
     for entry in &entries {

@@ -29,6 +29,11 @@ pub struct Exported {
     pub notes: Vec<String>,
 }
 
+/// Whether the weights are in the checkpoint itself: fully tuned, or as a copy beside their adapter.
+fn has_saved_base(source: &crate::source::Source) -> bool {
+    source.adapter.as_deref().is_none_or(|adapter| adapter == source.base.folder())
+}
+
 /// A tensor to write.
 struct Entry {
     /// What the source calls it.

@@ -1,7 +1,7 @@
 //! GGUF files, in and out. tools/pytorch/llama_cpp_check.py has llama.cpp itself judge them.
 
-mod adapters;
-mod command;
+pub mod adapters;
+pub mod command;
 mod damage;
 mod families;
 mod tokenizers;
@@ -25,11 +25,11 @@ use tempfile::TempDir;
 use crate::support::{fixture, json_at};
 
 /// A file that llama-quantize has made.
-fn sample() -> PathBuf {
+pub fn sample() -> PathBuf {
     fixture("gguf/sample.gguf")
 }
 
-fn source(path: &Path) -> Result<Source> {
+pub fn source(path: &Path) -> Result<Source> {
     Source::find(path.to_str().unwrap())
 }
 
@@ -38,7 +38,7 @@ fn with(mut json: Value, changes: Value) -> Value {
     json
 }
 
-fn config(model_type: &str, changes: Value) -> Value {
+pub fn config(model_type: &str, changes: Value) -> Value {
     let sizes = json!({
         "model_type": model_type, "vocab_size": 324, "hidden_size": 32, "intermediate_size": 64, "head_dim": 8,
         "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "rope_theta": 100.0,
@@ -59,7 +59,7 @@ fn shake(vars: &VarMap) -> Result<()> {
 }
 
 /// A model's folder, with the tokenizer of the fixtures.
-fn model_with(config: &Value) -> Result<TempDir> {
+pub fn model_with(config: &Value) -> Result<TempDir> {
     let (folder, vars) = (tempfile::tempdir()?, VarMap::new());
     CausalLm::new(
         &Config::from_json(config)?,
@@ -74,7 +74,7 @@ fn model_with(config: &Value) -> Result<TempDir> {
     Ok(folder)
 }
 
-fn edit_json(path: PathBuf, edit: impl FnOnce(&mut Value)) -> Result<()> {
+pub fn edit_json(path: PathBuf, edit: impl FnOnce(&mut Value)) -> Result<()> {
     let mut json = json_at(&path);
     edit(&mut json);
     Ok(fs::write(path, json.to_string())?)
@@ -99,12 +99,12 @@ fn logits_of(model: &Path, tokens: &[u32]) -> Result<Tensor> {
     Ok(model.logits(&model.hidden_states(&ids, Pass::default())?)?.squeeze(0)?)
 }
 
-fn gap(a: &Tensor, b: &Tensor) -> Result<f32> {
+pub fn gap(a: &Tensor, b: &Tensor) -> Result<f32> {
     Ok((a - b)?.abs()?.flatten_all()?.to_vec1::<f32>()?.into_iter().max_by(f32::total_cmp).unwrap())
 }
 
 /// The largest difference between the logits of two models.
-fn logit_gap(a: &Path, b: &Path) -> Result<f32> {
+pub fn logit_gap(a: &Path, b: &Path) -> Result<f32> {
     let tokens = [0, 40, 3, 200, 319, 77, 3, 9, 120, 64, 5, 300];
     gap(&logits_of(a, &tokens)?, &logits_of(b, &tokens)?)
 }

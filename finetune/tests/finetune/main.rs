@@ -1,10 +1,13 @@
 //! The library and the command, on the tiny models that the scripts in tools/pytorch write.
 
 mod causal_lm;
+mod chat_command;
 mod chats;
 mod command;
 mod config_keys;
 mod data;
+mod export;
+mod generating;
 mod gguf;
 #[cfg(feature = "mpi")]
 #[path = "../../../tests/distributed/mpiexec.rs"]

@@ -15,11 +15,11 @@ use super::{
 };
 use crate::support::assert_error;
 
-fn usual() -> LoraConfig {
+pub fn usual() -> LoraConfig {
     LoraConfig::new(&["q_proj", "k_proj", "down_proj"]).rank(2).alpha(3.0)
 }
 
-fn adapter_for(base: &Path, lora: LoraConfig) -> Result<TempDir> {
+pub fn adapter_for(base: &Path, lora: LoraConfig) -> Result<TempDir> {
     let (found, folder) = (source(base)?.base, tempfile::tempdir()?);
     let weights = found.weights(DType::F32, &Device::Cpu)?;
     let lora =
@@ -30,7 +30,7 @@ fn adapter_for(base: &Path, lora: LoraConfig) -> Result<TempDir> {
     Ok(folder)
 }
 
-fn llama(is_tied: bool) -> Result<TempDir> {
+pub fn llama(is_tied: bool) -> Result<TempDir> {
     model_with(&config("llama", json!({ "tie_word_embeddings": is_tied })))
 }
 

@@ -12,12 +12,12 @@ use crate::support::{assert_error, command_on, fixture, metric, names_in, run};
 
 const RECIPE: &str = "--lr 0.01 --schedule constant --warm-up 0 --batch-size 2";
 
-fn train(model: &Path, output: &Path, flags: &str) -> Result<String> {
+pub fn train(model: &Path, output: &Path, flags: &str) -> Result<String> {
     let flags = format!("--model {} {RECIPE} {flags}", model.display());
     run(command_on(&fixture("runs/chats.jsonl"), output, &flags))
 }
 
-fn export(model: &Path, output: &Path, flags: &str) -> Result<String> {
+pub fn export(model: &Path, output: &Path, flags: &str) -> Result<String> {
     let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
     command
         .arg("export")
@@ -86,7 +86,8 @@ fn an_export_refuses_what_it_cannot_write() -> Result<()> {
     fs::create_dir(at("folder.gguf"))?;
     for (output, flags, cause) in [
         ("folder.gguf/../own.gguf", "", "the file that the model is read from"),
-        ("merged", "", "does not end in .gguf"),
+        ("merged", "--quantize q8_0", "does not end in .gguf"),
+        ("merged", "--adapter", "does not end in .gguf"),
         ("folder.gguf", "", "it is a folder"),
         ("no/such.gguf", "", "cannot export to"),
         ("out.gguf", "--quantize iq4_xs", "expected one of f32"),
