@@ -138,6 +138,22 @@ impl Group {
         Ok(std::array::from_fn(|at| sums[at]))
     }
 
+    /// On every rank: the numbers of all the ranks, one rank after another. Each may give any number of them.
+    pub fn gather(&self, own: &[f32]) -> Result<Vec<f32>> {
+        let mut counts = vec![0.0; self.size()];
+        counts[self.rank()] = own.len() as f64;
+        let counts = self.sum_of("Group::gather", &counts)?;
+        let most = counts.iter().copied().fold(0.0, f64::max) as usize;
+        let mut bytes: Vec<u8> = own.iter().flat_map(|number| number.to_le_bytes()).collect();
+        bytes.resize(4 * most.max(1), 0);
+        let Some(all) = self.carry(|transport| Ok(transport.gather(&bytes)))? else {
+            return Ok(own.to_vec());
+        };
+        let of_ranks = all.chunks(bytes.len()).zip(counts);
+        let words = of_ranks.flat_map(|(bytes, count)| &bytes.as_chunks().0[..count as usize]);
+        Ok(words.copied().map(f32::from_le_bytes).collect())
+    }
+
     /// On every rank: an error everywhere if `outcome` is one anywhere. The group can be used after it.
     pub fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         self.meet("Group::agree", (), outcome)

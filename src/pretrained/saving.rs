@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use candle_core::Result;
+use candle_core::{DType, Result};
 use serde_json::Value;
 
 use super::Weights;
@@ -32,13 +32,13 @@ impl Weights {
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         let (mut state, folder) = (lock(&self.state), folder.as_ref());
         state.loans.require_all_merged()?;
-        state.require_fitting_config()?;
-        state.require_own_head_used()?;
-        let mut files = companion_files(&state);
-        let config = saved_config(&state, self.dtype)?;
-        require_no_strangers(folder, &files, config.as_ref())?;
-        files.extend(config.map(|config| (CONFIG_FILE.to_owned(), Content::Json(config))));
-        files.push((WEIGHTS_FILE.to_owned(), Content::Tensors(tensors(&state)?)));
+        if folder.join(ADAPTER_CONFIG_FILE).exists() {
+            return Err(about(
+                folder,
+                "cannot save here, since it holds an adapter, which transformers would apply to the model",
+            ));
+        }
+        let files = model_files(&state, self.dtype, folder)?;
         let stale = shards_in(folder);
         write_folder(folder, files)?;
         state.saved_at = Moment::now();
@@ -49,6 +49,22 @@ impl Weights {
     pub fn save_tokenizer(&self, folder: impl AsRef<Path>) -> Result<()> {
         write_folder(folder.as_ref(), companion_files(&lock(&self.state)))
     }
+}
+
+/// All the files of the model, to be written to `folder`.
+pub(super) fn model_files(
+    state: &State,
+    dtype: DType,
+    folder: &Path,
+) -> Result<Vec<(String, Content)>> {
+    state.require_fitting_config()?;
+    state.require_own_head_used()?;
+    let mut files = companion_files(state);
+    let config = saved_config(state, dtype)?;
+    require_no_strangers(folder, &files, config.as_ref())?;
+    files.extend(config.map(|config| (CONFIG_FILE.to_owned(), Content::Json(config))));
+    files.push((WEIGHTS_FILE.to_owned(), Content::Tensors(tensors(state)?)));
+    Ok(files)
 }
 
 fn companion_files(state: &State) -> Vec<(String, Content)> {
@@ -95,17 +111,15 @@ fn require_no_strangers(
     own: &[(String, Content)],
     config: Option<&Value>,
 ) -> Result<()> {
-    let refuse = |what: &str| Err(about(folder, format!("cannot save here, since {what}")));
-    if folder.join(ADAPTER_CONFIG_FILE).exists() {
-        return refuse("it holds an adapter, which transformers would apply to the model");
-    }
     let Ok(other) = files::read_json(folder.join(CONFIG_FILE)) else { return Ok(()) };
     let differs = |key: &&str| other.get(key) != config.and_then(|config| config.get(key));
     if !["model_type", "architecture", "vocab_size", "hidden_size"].iter().any(differs) {
         return Ok(());
     }
     match companions(&folder)?.iter().find(|name| own.iter().all(|(own, _)| own != *name)) {
-        Some(name) => refuse(&format!("it holds {name} of another model")),
+        Some(name) => {
+            Err(about(folder, format!("cannot save here, since it holds {name} of another model")))
+        }
         None => Ok(()),
     }
 }

@@ -189,6 +189,20 @@ fn products_and_activations() {
         "mask has shape [2, 4], expected one that broadcasts to [1, 4, 2, 5]",
     );
     assert_error(ops::Sdpa::new().dropout(1.0).forward(&q, &k, &k), "sdpa: dropout is 1");
+    let packed = x(&[1, 2, 5, 3]);
+    let of_sequences = |options: ops::Sdpa| options.forward(&packed, &packed, &packed);
+    assert_error(
+        of_sequences(ops::Sdpa::new().sequences(&[2, 2])),
+        "the 4 positions of the sequences",
+    );
+    assert_error(
+        of_sequences(ops::Sdpa::new().sequences(&[2, 3]).mask(&x(&[3]))),
+        "sequences and a mask",
+    );
+    assert_error(
+        of_sequences(ops::Sdpa::new().sequences(&[2, 3]).bias(&x(&[5, 5]))),
+        "bias has shape [5, 5]",
+    );
     assert_error(
         ops::Sdpa::new().bias(&x(&[2, 4])).forward(&q, &k, &k),
         "sdpa: bias has shape [2, 4], expected one that broadcasts to",

@@ -120,6 +120,7 @@ pub fn random_row(random: &mut Random) -> Row {
                 bias: bias.as_deref(),
                 window: random.flip().then(|| (random.below(9), random.below(9))),
                 dropout: random.pick(&[0.0, 0.25]),
+                sequences: None,
             };
             sdpa([batch, group * kv[0], queries, dim], kv, options)
         }

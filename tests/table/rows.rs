@@ -318,6 +318,27 @@ fn products() -> Vec<Row> {
         sdpa([1, 2, 6, 2], [1, 7, 2], Attention { window: Some((2, 1)), ..plain }),
         sdpa([2, 2, 3, 2], [1, 5, 3], Attention { dropout: 0.3, ..causal }),
         sdpa([2, 4, 270, 8], [2, 301, 8], Attention { window: Some((37, 5)), ..all_options }),
+        sdpa([1, 2, 6, 2], [2, 6, 3], Attention { sequences: Some(&[2, 0, 1, 3]), ..plain }),
+        sdpa(
+            [1, 4, 5, 2],
+            [2, 5, 2],
+            Attention { sequences: Some(&[3, 2]), bias: Some(&[4, 3, 3]), dropout: 0.3, ..causal },
+        ),
+        sdpa(
+            [1, 2, 270, 32],
+            [2, 270, 32],
+            Attention {
+                sequences: Some(&[17, 200, 1, 52]),
+                bias: Some(&[2, 200, 200]),
+                dropout: 0.1,
+                ..plain
+            },
+        ),
+        sdpa(
+            [1, 2, 150, 8],
+            [1, 150, 8],
+            Attention { sequences: Some(&[30, 120]), window: Some((9, 4)), capped: true, ..plain },
+        ),
         sdpa([1, 1, 300, 4], [1, 30, 4], Attention { window: Some((3, 9)), ..causal }),
         sdpa([1, 2, 2, 4], [1, 8203, 4], Attention { bias: Some(&[8203]), dropout: 0.1, ..plain }),
         // In half types on CUDA, these take the fused kernels through several tiles each way.

@@ -116,6 +116,16 @@ def sdpa(
     return weights @ v.repeat_interleave(group, 1)
 
 
+def sdpa_of_sequences(lengths: list[int], q: Tensor, k: Tensor, v: Tensor, _: None, *options: Any) -> Tensor:
+    """`sdpa` of the batch that pads each sequence on the right."""
+    q, k, v = (
+        torch.nn.utils.rnn.pad_sequence(list(x[0].transpose(0, 1).split(lengths)), True).transpose(1, 2)
+        for x in (q, k, v)
+    )
+    is_token = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    return sdpa(q, k, v, is_token[:, None, None], *options).transpose(1, 2)[is_token].transpose(0, 1)[None]
+
+
 def _select(
     x: Tensor, cost: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool
 ) -> Tensor:

@@ -23,7 +23,7 @@ pub(crate) struct LowRank {
 
 impl LowRank {
     /// `[rank, columns]` and `[rows, rank]`
-    fn a_and_b(&self) -> Result<[Tensor; 2]> {
+    pub fn a_and_b(&self) -> Result<[Tensor; 2]> {
         let [first, second] = &self.factors;
         Ok(match self.is_of_table {
             true => [second.t()?, first.t()?],

@@ -30,6 +30,9 @@ struct Block {
     head: usize,
     queries: Range<usize>,
     keys: Range<usize>,
+    /// The number of their sequence, and its first position. Without sequences, both are 0.
+    sequence: usize,
+    start: usize,
 }
 
 impl Block {
@@ -70,11 +73,13 @@ struct BackwardJob<'a, A: Real> {
 impl Attention {
     /// How many scores a block has at most.
     fn block_len(&self) -> usize {
-        BLOCK_ROWS.min(self.queries) * self.keys.min(self.before + BLOCK_ROWS + self.after)
+        let [queries, keys] = self.longest();
+        BLOCK_ROWS.min(queries) * keys.min(self.before + BLOCK_ROWS + self.after)
     }
 
     fn work(&self) -> usize {
-        (self.batch * self.heads * self.queries).saturating_mul(self.keys * (1 + self.dim / 8))
+        let [_, keys] = self.longest();
+        (self.batch * self.heads * self.queries).saturating_mul(keys * (1 + self.dim / 8))
     }
 
     pub(super) fn cpu_memory(&self) -> usize {
@@ -134,11 +139,20 @@ impl<'a> Call<'a> {
     }
 
     fn blocks(&self, head: usize) -> impl Iterator<Item = Block> {
-        let (op, rows) = (self.op, even_part(self.op.queries, BLOCK_ROWS));
-        (0..op.queries).step_by(rows).map(move |first| {
-            let queries = first..op.queries.min(first + rows);
-            Block { head, keys: op.visible_to_any(&queries), queries }
-        })
+        let op = self.op;
+        let whole = op.sequences.is_none().then_some([0..op.queries, 0..op.keys]);
+        let spans = op.sequences.iter().flat_map(|all| &all.spans);
+        let all = spans.map(|span| [span.clone(), span.clone()]).chain(whole).enumerate();
+        all.filter(|(_, [queries, _])| !queries.is_empty()).flat_map(
+            move |(sequence, [own, keys])| {
+                let rows = even_part(own.len(), BLOCK_ROWS);
+                own.clone().step_by(rows).map(move |first| {
+                    let queries = first..own.end.min(first + rows);
+                    let keys = overlap(op.visible_to_any(&queries), &keys);
+                    Block { head, queries, keys, sequence, start: own.start }
+                })
+            },
+        )
     }
 
     /// Fills `workspace` for a block.
@@ -153,6 +167,10 @@ impl<'a> Call<'a> {
         self.product(q, k.t()).write_to(p);
         let (head, width) = (block.head, block.keys.len());
         let [per_sample, per_head, per_query, per_key] = op.mask_strides();
+        let [most_queries, most_keys] = op.longest();
+        let place = |head: usize, query: usize, key: usize| {
+            (head * most_queries + query - block.start) * most_keys + key - block.start
+        };
         let mask_start = head / op.heads * per_sample + head % op.heads * per_head;
         let bias_head = if op.shares_bias() { head % op.heads } else { head };
         cap_slopes.resize(if op.cap.is_some() { p.len() } else { 0 }, A::default());
@@ -160,7 +178,7 @@ impl<'a> Call<'a> {
         vectorized!(|simd| for (row, (query, scores)) in
             block.queries.clone().zip(p.chunks_exact_mut(width)).enumerate()
         {
-            let visible = op.visible(query);
+            let visible = overlap(op.visible(query), &block.keys);
             let (earlier, rest) = scores.split_at_mut(visible.start - block.keys.start);
             let (s, later) = rest.split_at_mut(visible.len());
             earlier.fill(A::default());
@@ -177,8 +195,7 @@ impl<'a> Call<'a> {
             };
             let start = mask_start + query * per_query + visible.start * per_key;
             let mask = mask.read(start, if per_key == 0 { 1 } else { s.len() });
-            let bias =
-                bias.read((bias_head * op.queries + query) * op.keys + visible.start, s.len());
+            let bias = bias.read(place(bias_head, query, visible.start), s.len());
             for addend in [mask, bias] {
                 match addend {
                     [] => [],
@@ -191,13 +208,17 @@ impl<'a> Call<'a> {
         let Some(dropout) = op.dropout else { return };
         dropped.clone_from(p);
         for (query, weights) in block.queries.clone().zip(dropped.chunks_exact_mut(width)) {
-            let first = (head * op.queries + query) * op.keys + block.keys.start;
+            let first = place(block.sequence * op.heads + head, query, block.keys.start);
             let factors = dropout.factors(first, width, factors);
             vectorized!(|simd| {
                 update!(simd, [weights], |factors| ([weights * factors], []));
             });
         }
     }
+}
+
+fn overlap(a: Range<usize>, b: &Range<usize>) -> Range<usize> {
+    a.start.max(b.start)..a.end.min(b.end)
 }
 
 /// Softmax in place, with zeros for a row of minus infinity.
@@ -336,7 +357,8 @@ impl Call<'_> {
         dbias: &mut [A],
     ) {
         let (op, width) = (self.op, block.keys.len());
-        let first_row = block.head % op.group() * op.queries + block.queries.start;
+        let [most_queries, most_keys] = op.longest();
+        let first_row = block.head % op.group() * most_queries + block.queries.start - block.start;
         vectorized!(|simd| for (row, d) in ds.chunks_exact_mut(width).enumerate() {
             let place = row * width..(row + 1) * width;
             let p = &workspace.p[place.clone()];
@@ -350,7 +372,8 @@ impl Call<'_> {
             let [rest] = update!(simd, [d], |p| ([d - mean], [p * (d - mean)]));
             let rest = rest.total();
             if !dbias.is_empty() {
-                let total = &mut dbias[(first_row + row) * op.keys..][block.keys.clone()];
+                let total = &mut dbias
+                    [(first_row + row) * most_keys + block.keys.start - block.start..][..width];
                 update!(simd, [total], |p, d| ([total + p * (d - rest)], []));
             }
             match workspace.cap_slopes.get(place) {

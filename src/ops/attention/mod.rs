@@ -15,11 +15,13 @@ mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
 mod options;
+mod sequences;
 
 use std::ops::Range;
 
 use candle_core::{D, DType, Result, Shape, Tensor};
 pub use options::Sdpa;
+use sequences::{PickRows, Sequences};
 
 use crate::autograd::Operator;
 use crate::base::{Check, Operand};
@@ -37,6 +39,8 @@ struct Attention {
     /// Contiguous, of rank 4 and of the compute type, with size 1 where it broadcasts.
     mask: Option<Tensor>,
     dropout: Option<Mask>,
+    /// Only the CPU's kernels take them. The bias and dropout then go by the places in a padded batch.
+    sequences: Option<Sequences>,
     /// The output, which the fused CUDA backward reads.
     y: Option<Tensor>,
     /// How many keys a query sees on each side of its place: at most `keys`, and at most `queries`.
@@ -59,7 +63,34 @@ impl Attention {
         self.heads / self.kv_heads
     }
 
-    /// The keys that this query sees.
+    /// The most queries and the most keys of one sequence.
+    fn longest(&self) -> [usize; 2] {
+        self.sequences.as_ref().map_or([self.queries, self.keys], |all| [all.longest; 2])
+    }
+
+    /// The same attention, as a batch that is padded on the right.
+    fn compose_padded(&self, sequences: &Sequences) -> Result<Tensor> {
+        let pick_rows: PickRows = |matrix, rows| matrix.contiguous()?.index_select(rows, 0);
+        let padded =
+            |x: &Tensor| sequences.padded(&widened(x)?, pick_rows).map(|x| Operand::new(&x));
+        let (q, longest) = (padded(&self.q)?, sequences.longest);
+        let batch = Self {
+            mask: Some(sequences.is_key(&q)?.to_dtype(q.dtype())?.log()?),
+            q,
+            k: padded(&self.k)?,
+            v: padded(&self.v)?,
+            bias: self.bias.as_deref().map(Operand::new),
+            sequences: None,
+            y: None,
+            batch: sequences.spans.len(),
+            queries: longest,
+            keys: longest,
+            ..*self
+        };
+        sequences.packed(&batch.compose()?, pick_rows)?.to_dtype(self.q.dtype())
+    }
+
+    /// The keys that this query sees, in whichever sequence.
     fn visible(&self, query: usize) -> Range<usize> {
         let first = (query + self.keys).saturating_sub(self.queries + self.before);
         let end = (query + self.keys + self.after + 1).saturating_sub(self.queries);
@@ -140,6 +171,9 @@ impl Operator for Attention {
     }
 
     fn compose(&self) -> Result<Tensor> {
+        if let Some(sequences) = &self.sequences {
+            return self.compose_padded(sequences);
+        }
         let (device, [k, v]) =
             (self.q.device(), [&self.k, &self.v].map(|tensor| widened(tensor)?.contiguous()));
         let grouped = |tensor: Tensor| {

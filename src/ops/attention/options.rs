@@ -2,11 +2,12 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Attention, CHECK};
+use super::{Attention, CHECK, PickRows, Sequences};
 use crate::autograd;
 use crate::base::{Operand, compute_dtype, require};
 use crate::ops::cast::to_dtype;
 use crate::ops::dropout::Mask;
+use crate::ops::embedding::lookup;
 use crate::primitives::{converted, copy_of, require_room, untracked, widened};
 
 /// [`sdpa`](crate::ops::sdpa) with options: `dropout(softmax(cap(q kᵀ * scale) + mask + bias)) v`.
@@ -34,6 +35,7 @@ pub struct Sdpa {
     dropout: f32,
     mask: Option<Tensor>,
     bias: Option<Tensor>,
+    lengths: Option<Vec<usize>>,
 }
 
 impl Sdpa {
@@ -81,6 +83,16 @@ impl Sdpa {
         Self { bias: bias.into().cloned(), ..self }
     }
 
+    /// Takes a batch of 1 as sequences of these lengths that lie end to end, each of which attends only to
+    /// itself, as FlashAttention's `varlen` functions do.
+    ///
+    /// The result is that of a batch which is padded on the right, with the same dropout. A bias is shared by
+    /// all the sequences, and broadcasts to `[1, heads, longest, longest]`. There can be no mask. The CPU
+    /// computes no padding. Other devices pad within this call.
+    pub fn sequences(self, lengths: &[usize]) -> Self {
+        Self { lengths: Some(lengths.to_vec()), ..self }
+    }
+
     /// `q` is `[batch, heads, queries, dim]`, `k` is `[batch, kv_heads, keys, dim]` and `v` is
     /// `[batch, kv_heads, keys, v_dim]`, where `kv_heads` divides `heads`.
     pub fn forward(&self, q: &Tensor, k: &Tensor, v: &Tensor) -> Result<Tensor> {
@@ -96,7 +108,20 @@ impl Sdpa {
             );
         }
         Mask::require_share(CHECK, "dropout", self.dropout)?;
-        let scores = [batch, heads, queries, keys];
+        let mut scores = [batch, heads, queries, keys];
+        let sequences = self.lengths.as_ref().map(|all| Sequences::new(all, scores)).transpose()?;
+        if let Some(sequences) = &sequences {
+            require!(
+                CHECK,
+                self.mask.is_none(),
+                "there are sequences and a mask, expected one of the two"
+            );
+            scores = [batch, heads, sequences.longest, sequences.longest];
+            self.bias.iter().try_for_each(|bias| broadcast("bias", bias, scores).map(drop))?;
+            if !q.device().is_cpu() && q.elem_count() > 0 && v.elem_count() > 0 {
+                return self.forward_padded(sequences, [q, k, v]);
+            }
+        }
         let mask = self.mask.as_ref().map(|mask| compact(mask, q, scores)).transpose()?;
         let bias = self.bias.as_ref().map(|bias| written_out(bias, q, scores)).transpose()?;
         let drops = self.dropout > 0.0 && !scores.contains(&0);
@@ -109,6 +134,7 @@ impl Sdpa {
             bias: bias.as_ref().map(Operand::new),
             mask,
             dropout,
+            sequences,
             y: None,
             before: before.min(keys),
             after: if self.causal { 0 } else { after.min(queries) },
@@ -126,6 +152,14 @@ impl Sdpa {
         let y = to_dtype(&autograd::apply(op)?, q.dtype())?;
         dropout.into_iter().for_each(Mask::use_up);
         Ok(y)
+    }
+
+    fn forward_padded(&self, sequences: &Sequences, inputs: [&Tensor; 3]) -> Result<Tensor> {
+        let pick_rows: PickRows = |matrix, rows| lookup(matrix, matrix.dim(1)?, rows, None);
+        let [q, k, v] = inputs.map(|x| sequences.padded(x, pick_rows));
+        let mask = Some(sequences.is_key(inputs[0])?);
+        let y = Self { mask, lengths: None, ..self.clone() }.forward(&q?, &k?, &v?)?;
+        sequences.packed(&y, pick_rows)
     }
 }
 

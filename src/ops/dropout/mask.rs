@@ -69,10 +69,11 @@ impl Mask {
 
     /// The factors of `len` positions from `first` on.
     pub fn factors<A: Real>(self, first: usize, len: usize, buffer: &mut FactorBuffer<A>) -> &[A] {
-        let (draw, threshold, scale) = (self.draw, self.threshold(), A::from_f64(self.scale()));
         let skipped = first % 4;
         buffer.resize((skipped + len).div_ceil(BATCH), [A::default(); BATCH]);
         vectorized!(|simd| {
+            // Captured by reference, these would be read again after each store.
+            let (draw, threshold, scale) = (self.draw, self.threshold(), A::from_f64(self.scale()));
             let mut groups = u64x8::from_fn(simd, |lane| (first / 4 + lane) as u64);
             for factors in &mut *buffer {
                 let [early, late] =

@@ -10,8 +10,8 @@ use crate::pretrained::names;
 
 /// PEFT's task for a model without a head, whose layers lack the prefix that a checkpoint with a head has.
 const HEADLESS_TASK: &str = "FEATURE_EXTRACTION";
-const BASE_PREFIXES: [&str; 6] =
-    ["model.", "bert.", "distilbert.", "roberta.", "deberta.", "electra."];
+const BASE_PREFIXES: [&str; 7] =
+    ["model.", "bert.", "distilbert.", "roberta.", "deberta.", "electra.", "mpnet."];
 /// In old files, and in transformers.
 const OLD_NAMES: [[&str; 2]; 2] =
     [["LayerNorm.gamma", "LayerNorm.weight"], ["LayerNorm.beta", "LayerNorm.bias"]];

@@ -15,6 +15,7 @@ use crate::pretrained::files::{self, ADAPTER_CONFIG_FILE, ADAPTER_TENSORS_FILE, 
 use crate::pretrained::folder::{Content, Saved, write_folder};
 use crate::pretrained::names::{self, layer_of};
 use crate::pretrained::resuming::{named_tensors, set_from};
+use crate::pretrained::saving::model_files;
 use crate::pretrained::weights::HEAD_KEY;
 use crate::quantized::dequantize;
 
@@ -73,6 +74,32 @@ impl<'a> Lora<'a> {
     ///
     /// It is an error if the base has been trained or merged into since it was last in a file.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
+        write_folder(folder.as_ref(), self.files()?)
+    }
+
+    /// Writes the adapters and their base, which is a [`Weights`](crate::pretrained::Weights), into one folder.
+    /// transformers loads that as a whole model and applies the adapters. It is the only form in which it
+    /// finds a classifier's labels, since PEFT's files have no place for them.
+    pub fn save_with_base(&self, folder: impl AsRef<Path>) -> Result<()> {
+        let Some(base) = lock(&self.state).weights.clone() else {
+            candle_core::bail!(
+                "{}: the base is another kind of builder, expected a `Weights`",
+                CHECK.0
+            )
+        };
+        let mut files = self.files()?;
+        files.extend(model_files(&lock(&base.state), base.dtype, folder.as_ref())?);
+        write_folder(folder.as_ref(), files)
+    }
+
+    /// [`LoraConfig::for_model`](super::LoraConfig::for_model) for adapters that were [loaded](Self::load).
+    #[must_use]
+    pub fn for_model(self, name_or_path: &str, task_type: &str) -> Self {
+        lock(&self.state).config.base = Some([name_or_path, task_type].map(str::to_owned));
+        self
+    }
+
+    fn files(&self) -> Result<Vec<(String, Content)>> {
         let state = lock(&self.state);
         state.require_complete()?;
         state.require_saved_base()?;
@@ -82,11 +109,10 @@ impl<'a> Lora<'a> {
         let tensors = tensors.map(|(key, tensor)| {
             Ok((state.saved_key(&key), Saved::Tensor(dequantize(&tensor.detach())?)))
         });
-        let files = vec![
+        Ok(vec![
             (ADAPTER_CONFIG_FILE.to_owned(), Content::Json(config)),
             (ADAPTER_TENSORS_FILE.to_owned(), Content::Tensors(tensors.collect::<Result<_>>()?)),
-        ];
-        write_folder(folder.as_ref(), files)
+        ])
     }
 }
 

@@ -98,8 +98,7 @@ fn update_of(adapter: &Adapter) -> Result<Option<[Tensor; 2]>> {
 }
 
 fn factors_of(low_rank: &LowRank) -> Result<[Tensor; 2]> {
-    let [first, second] = low_rank.factors.each_ref().map(|factor| factor.as_tensor().detach());
-    let [a, b] = if low_rank.is_of_table { [second.t()?, first.t()?] } else { [first, second] };
+    let [a, b] = low_rank.a_and_b()?.map(|factor| factor.detach());
     Ok([a.contiguous()?, (b * low_rank.scale)?])
 }
 

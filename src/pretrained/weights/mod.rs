@@ -78,12 +78,8 @@ impl Weights {
         require!(CHECK, is_real(dtype), "dtype is {dtype:?}, expected f16, bf16, f32 or f64");
         let config = folder.join(CONFIG_FILE);
         let config = config.is_file().then(|| files::read_json(&config)).transpose()?;
-        let open = |name: String| match File::open(folder.join(&name)) {
-            Ok(file) => Ok((name, Arc::new(file))),
-            Err(error) => Err(files::about(&folder.join(name), error)),
-        };
-        let companions = companions(&folder)?.into_iter().map(open).collect::<Result<_>>()?;
-        let state = State { config, companions, stored, ..State::default() };
+        let state =
+            State { config, companions: open_companions(folder)?, stored, ..State::default() };
         Ok(Self { state: Arc::new(Mutex::new(state)), dtype, device: device.clone() })
     }
 
@@ -131,6 +127,16 @@ impl Weights {
     pub fn with_config(self, config: serde_json::Value) -> Self {
         lock(&self.state).config = Some(config);
         self
+    }
+
+    /// Has the tokenizer and the other files of `folder`, such as an adapter's, take the place of the model's own
+    /// files of those names in what is saved.
+    pub fn with_companions_of(self, folder: impl AsRef<Path>) -> Result<Self> {
+        let (newer, mut state) = (open_companions(folder.as_ref())?, lock(&self.state));
+        state.companions.retain(|(name, _)| newer.iter().all(|(other, _)| other != name));
+        state.companions.extend(newer);
+        drop(state);
+        Ok(self)
     }
 
     /// Lets a model that has no dropout train without it, though its config asks for some.
@@ -217,6 +223,14 @@ impl Weights {
             unused: state.stored.keys().filter(is_unused).cloned().collect(),
         }
     }
+}
+
+fn open_companions(folder: &Path) -> Result<Vec<(String, Arc<File>)>> {
+    let open = |name: String| match File::open(folder.join(&name)) {
+        Ok(file) => Ok((name, Arc::new(file))),
+        Err(error) => Err(files::about(&folder.join(name), error)),
+    };
+    companions(&folder)?.into_iter().map(open).collect()
 }
 
 struct Backend(Weights);

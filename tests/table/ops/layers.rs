@@ -88,11 +88,13 @@ pub struct Attention<'a> {
     pub bias: Option<&'a [usize]>,
     pub window: Option<(usize, usize)>,
     pub dropout: f32,
+    /// The lengths of sequences that lie end to end.
+    pub sequences: Option<&'a [usize]>,
 }
 
 /// `kv` is the heads, length and last dimension of the values.
 pub fn sdpa(q: [usize; 4], kv: [usize; 3], options: Attention) -> Row {
-    let Attention { causal, capped, mask, boolean, bias, window, dropout } = options;
+    let Attention { causal, capped, mask, boolean, bias, window, dropout, sequences } = options;
     let mut inputs = vec![
         data("q", &q),
         data("k", &[q[0], kv[0], kv[1], q[3]]),
@@ -112,14 +114,18 @@ pub fn sdpa(q: [usize; 4], kv: [usize; 3], options: Attention) -> Row {
     let (scale, cap) =
         (0.5f32.powi(q[3].max(1).ilog2() as i32 / 2), if capped { 2.0 } else { 1.0 });
     let torch = format!(
-        "sdpa(q, k, v, {torch_mask}, {}, {scale:?}, {cap:?}, {}, {}, {:?}, {DROPOUT_SEED})",
+        "{}q, k, v, {torch_mask}, {}, {scale:?}, {cap:?}, {}, {}, {:?}, {DROPOUT_SEED})",
+        sequences.map_or("sdpa(".to_owned(), |lengths| format!("sdpa_of_sequences({lengths:?}, ")),
         python(causal),
         if bias.is_some() { "bias" } else { "None" },
         window.map_or("None".to_owned(), |window| format!("{window:?}")),
         f64::from(dropout),
     );
-    let (has_bias, is_plain) =
-        (bias.is_some(), bias.is_none() && window.is_none() && dropout == 0.0);
+    let (has_bias, is_plain) = (
+        bias.is_some(),
+        bias.is_none() && window.is_none() && dropout == 0.0 && sequences.is_none(),
+    );
+    let lengths = sequences.map(<[usize]>::to_vec);
     let call = move |xs: &[Tensor]| {
         let integers = boolean.map(|[rows, columns]| {
             let values = (0..rows * columns).map(|at| (at % 3) as u8);
@@ -134,6 +140,7 @@ pub fn sdpa(q: [usize; 4], kv: [usize; 3], options: Attention) -> Row {
         let (before, after) = window.unwrap_or((usize::MAX, usize::MAX));
         let options = ops::Sdpa::new().scale(scale.into()).softcap(capped.then_some(cap.into()));
         let options = options.causal(causal).window(before, after).mask(mask).bias(bias);
+        let options = lengths.iter().fold(options, |options, lengths| options.sequences(lengths));
         options.dropout(dropout).forward(&xs[0], &xs[1], &xs[2])
     };
     let window_name = window.map(|window| format!("window {window:?}")).unwrap_or_default();
@@ -143,6 +150,7 @@ pub fn sdpa(q: [usize; 4], kv: [usize; 3], options: Attention) -> Row {
         (boolean.is_some(), "boolean"),
         (window.is_some(), &window_name),
         (dropout > 0.0, "dropout"),
+        (sequences.is_some(), "sequences"),
     ];
     let row = Row { multiplies: true, ..Row::new(titled("sdpa", &traits), inputs, torch, call) };
     if !is_plain || capped || mask.is_some() || boolean.is_some() || q[1] != kv[0] || q[2] != kv[1]
