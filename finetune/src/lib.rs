@@ -3,8 +3,9 @@
 //! - [`trainer`] trains any model on a task of yours, with accumulation, evaluation, checkpoints, resuming,
 //!   Ctrl-C, progress, metrics and several processes.
 //! - [`causal_lm`] is one decoder for every supported language model.
-//! - [`data`] turns text and chats into tokens and labels.
-//! - [`tasks`] joins those two into a task for the trainer.
+//! - [`text_encoder`] is one encoder for BERT and its relatives, with a classifier and an embedder.
+//! - [`data`] turns files of records into tokens and labels.
+//! - [`tasks`] joins a model and its data into a task for the trainer.
 //! - [`source`] finds the files of a model, and [`gguf`] reads and writes llama.cpp's.
 //! - [`export`] writes a merged model as a folder.
 
@@ -13,10 +14,17 @@
 pub mod causal_lm;
 pub mod data;
 pub mod export;
+pub mod footprint;
 pub mod gguf;
+mod keys;
+mod precision;
+mod quoting;
 pub mod source;
 pub mod tasks;
+pub mod text_encoder;
 pub mod trainer;
+
+pub use quoting::quoted;
 
 /// Compiles and runs the Rust snippets of the README.
 #[cfg(doctest)]

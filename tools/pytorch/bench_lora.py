@@ -108,7 +108,7 @@ def measure(command: list[str], metrics: Path | None = None) -> Result:
 
 def report(results: dict[str, list[Result]]) -> None:
     """A speed is compared with PyTorch's better one of the same round."""
-    theirs = [results[side] for side in PYTORCH_SIDES if side in results]
+    theirs = [rounds for side, rounds in results.items() if side.startswith("PyTorch")]
     for side, rounds in results.items():
         speed, peak = (
             statistics.median(one.tokens_per_second for one in rounds),

@@ -2,15 +2,14 @@
 
 use std::path::Path;
 
-use candle_core::{Error, Result, bail};
-use candle_fused::pretrained::read_json;
+use candle_core::{Error, Result};
+use candle_fused::pretrained::{Weights, read_json};
 use candle_fused::{Activation, VarBuilder};
-use serde::Deserialize;
 use serde_json::Value;
 
 use super::family::Family::{self, *};
-use super::keys::{COUNT, Keys, LENGTH, WIDTH};
 use super::rotary::Rotary;
+use crate::keys::{COUNT, Keys, LENGTH, WIDTH, require_float_weights};
 
 /// The `config.json` of a supported language model.
 #[derive(Clone, Debug)]
@@ -154,9 +153,11 @@ impl Config {
         [body, head]
     }
 
-    /// Whether a layer has a mixture of experts, whose router is named `gate`.
-    pub fn has_experts(&self) -> bool {
-        self.layers.iter().any(|layer| layer.experts.is_some())
+    /// Keeps the routers of experts from being quantized. They are small, and their rounding would send tokens to
+    /// other experts.
+    pub fn with_float_routers(&self, weights: Weights) -> Result<Weights> {
+        let has_experts = self.layers.iter().any(|layer| layer.experts.is_some());
+        if has_experts { weights.keep_float(&["gate"]) } else { Ok(weights) }
     }
 
     /// The `Linear` layers of each block, as targets for LoRA. A model with experts has those of attention alone.
@@ -166,16 +167,6 @@ impl Config {
             Mixtral | Qwen3Moe => &["q_proj", "k_proj", "v_proj", "o_proj"],
             _ => &["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"],
         }
-    }
-}
-
-fn require_float_weights(json: &Value) -> Result<()> {
-    match ["quantization_config", "quantization"].into_iter().find(|key| !json[key].is_null()) {
-        Some(key) => bail!(
-            "it has a {key}, so the weights are quantized, as by {:.50}; expected the original model with float weights",
-            json[key]["quant_method"].as_str().unwrap_or("bitsandbytes").escape_debug().to_string()
-        ),
-        None => Ok(()),
     }
 }
 
@@ -209,28 +200,12 @@ fn attention(family: Family, keys: &Keys, hidden_size: usize) -> Result<Attentio
 }
 
 fn mlp(family: Family, keys: &Keys) -> Result<MlpConfig> {
-    const ACTIVATIONS: [&str; 11] = [
-        "gelu",
-        "gelu_new",
-        "gelu_pytorch_tanh",
-        "relu",
-        "relu2",
-        "relu6",
-        "silu",
-        "swish",
-        "mish",
-        "sigmoid",
-        "hardswish",
-    ];
     let key =
         if family == Gemma2 || family.is_gemma3() { "hidden_activation" } else { "hidden_act" };
     let activation = match keys.get(key).as_str() {
         // Gemma's first release says `gelu`, and was trained with the tanh form.
         Some("gelu") if family == Gemma => Activation::GeluPytorchTanh,
-        Some(name) if ACTIVATIONS.contains(&name) => {
-            Activation::deserialize(keys.get(key)).map_err(Error::msg)?
-        }
-        _ => return Err(keys.complaint(key, &format!("one of {}", ACTIVATIONS.join(", ")))),
+        _ => keys.activation(key)?,
     };
     Ok(MlpConfig {
         width: keys.size("intermediate_size", WIDTH)?,

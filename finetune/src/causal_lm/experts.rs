@@ -5,7 +5,7 @@ use candle_fused::{Linear, VarBuilder, linear_no_bias, ops};
 
 use super::config::{Config, ExpertsConfig};
 use super::mlp::Mlp;
-use super::wide;
+use crate::precision::wide;
 
 pub(super) struct Experts {
     config: ExpertsConfig,

@@ -3,7 +3,7 @@
 use candle_core::{Result, bail};
 use serde_json::{Value, json};
 
-use super::keys::{COUNT, Keys};
+use crate::keys::{COUNT, Keys};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Family {

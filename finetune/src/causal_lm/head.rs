@@ -4,7 +4,7 @@ use candle_core::{DType, Module, Result, Tensor, bail};
 use candle_fused::loss::{CrossEntropy, Loss, Reduction};
 use candle_fused::{Linear, checkpoint, ops};
 
-use super::wide;
+use crate::precision::wide;
 
 /// Capped logits are made for so many positions at a time.
 const CHUNK_ROWS: usize = 256;

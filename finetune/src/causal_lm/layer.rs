@@ -1,7 +1,7 @@
 //! One block of the decoder: attention and a feed-forward network, each on a residual branch.
 
-use candle_core::{DType, Result, Tensor};
-use candle_fused::{Mode, Precision, VarBuilder, ops};
+use candle_core::{Result, Tensor};
+use candle_fused::{Mode, VarBuilder, ops};
 
 use super::attention::{Attention, Past};
 use super::config::{Config, LayerConfig};
@@ -10,6 +10,7 @@ use super::family::Family;
 use super::mlp::Mlp;
 use super::norm::Norm;
 use super::rotary::Angles;
+use crate::precision::for_branch;
 
 enum FeedForward {
     Dense(Mlp),
@@ -29,22 +30,13 @@ impl Branch {
         x: &Tensor,
         sublayer: impl FnOnce(&Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let dtype = if is_mixed(x) { DType::BF16 } else { x.dtype() };
-        let normed = ops::to_dtype(x, dtype)?.apply(&self.norm_before.as_ref())?;
+        let normed = for_branch(x)?.apply(&self.norm_before.as_ref())?;
         let mut y = sublayer(&normed)?.apply(&self.norm_after.as_ref())?;
         if candle_fused::mode() == Mode::Training && self.dropout > 0.0 {
             y = ops::dropout(&y, self.dropout)?;
         }
         ops::add(x, &ops::to_dtype(&y, x.dtype())?)
     }
-}
-
-/// Whether the model runs as under PyTorch's autocast: each branch computes and saves its activations in bf16, to which
-/// its matmuls would round them in any case. The residual stream is in f32, so that the roundings do not add up.
-pub(super) fn is_mixed(stream: &Tensor) -> bool {
-    let rounds = matches!(candle_fused::precision(), Precision::Bf16 | Precision::Int8);
-    let has_bf16 = || stream.device().is_cpu() || candle_fused::has_fast_bf16(stream.device());
-    matches!(stream.dtype(), DType::F32 | DType::BF16) && rounds && has_bf16()
 }
 
 pub(super) struct Layer {

@@ -4,16 +4,15 @@ mod attention;
 mod config;
 mod experts;
 mod family;
-mod footprint;
 mod generating;
 mod head;
-mod keys;
 mod layer;
 mod mlp;
 mod norm;
 mod pass;
 mod rotary;
 mod sampling;
+mod sizes;
 
 use std::sync::Arc;
 
@@ -22,13 +21,14 @@ use candle_fused::pretrained::{Architecture, tied_weight};
 use candle_fused::{Embedding, Linear, VarBuilder, checkpoint, init, ops, seeded};
 pub use config::Config;
 use family::Family;
-pub use footprint::Footprint;
 pub use generating::Seen;
 use head::{Head, Labelled};
 use layer::Layer;
 use norm::Norm;
 pub use pass::{Cache, Pass};
 pub use sampling::{Sampler, Sampling};
+
+use crate::precision::is_mixed;
 
 /// A model that predicts the next token. Dropout acts inside [`candle_fused::training`].
 ///
@@ -103,7 +103,7 @@ impl CausalLm {
         let mask = pass.visible_keys(batch, length)?;
         let mut x = self.embedding.forward(ids)?;
         let dtype = x.dtype();
-        if layer::is_mixed(&x) {
+        if is_mixed(&x) {
             x = ops::to_dtype(&x, DType::F32)?;
         }
         if self.config.family.is_gemma() {
@@ -201,11 +201,6 @@ pub fn require_no_unused_layers<'a>(unused: impl IntoIterator<Item = &'a String>
         }
         None => Ok(()),
     }
-}
-
-/// The type that `dtype` is computed in.
-fn wide(dtype: DType) -> DType {
-    if dtype == DType::F64 { DType::F64 } else { DType::F32 }
 }
 
 /// The model's class, the prefix of its body's keys, and the key of its head.

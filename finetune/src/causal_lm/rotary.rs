@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::family::Family;
-use super::keys::{Keys, LENGTH};
-use super::wide;
+use crate::keys::{Keys, LENGTH};
+use crate::precision::wide;
 
 const CONTEXT: &str = "original_max_position_embeddings";
 

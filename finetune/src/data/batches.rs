@@ -11,7 +11,7 @@ use super::{Dataset, Example};
 const BATCHES_SORTED: usize = 32;
 
 /// An order of `0..len` that follows from `seeds` alone, in every release.
-pub(super) fn shuffled(len: usize, seeds: [u64; 2]) -> Vec<usize> {
+fn shuffled(len: usize, seeds: [u64; 2]) -> Vec<usize> {
     // SplitMix64.
     let mix = |state: u64, word: u64| {
         let state = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);
@@ -24,10 +24,21 @@ pub(super) fn shuffled(len: usize, seeds: [u64; 2]) -> Vec<usize> {
     order
 }
 
-/// The batches of every epoch. Each depends only on its number and the seed, so a resumed run sees what an
-/// unbroken one would. The examples of a batch are of much the same length.
-pub struct Batches<'a> {
-    dataset: &'a Dataset,
+/// Takes out up to `count` items, which the seed picks. One always stays, and both parts keep their order.
+pub(super) fn split_off<T: Clone>(items: &mut Vec<T>, count: usize, seed: u64) -> Vec<T> {
+    let mut order = shuffled(items.len(), [seed, u64::MAX]);
+    let mut rest = order.split_off(count.min(items.len().saturating_sub(1)));
+    let [taken, rest] = [&mut order, &mut rest].map(|part| {
+        part.sort_unstable();
+        part.iter().map(|&at| items[at].clone()).collect()
+    });
+    *items = rest;
+    taken
+}
+
+/// Which examples are in each batch of every epoch.
+pub(super) struct Order {
+    count: usize,
     size: usize,
     seed: u64,
     /// The last epoch that was asked for, and its batches.
@@ -35,31 +46,55 @@ pub struct Batches<'a> {
     batches: Vec<Vec<usize>>,
 }
 
-impl<'a> Batches<'a> {
-    /// One batch of each epoch may have fewer than `size` examples.
-    pub fn new(dataset: &'a Dataset, size: NonZeroUsize, seed: u64) -> Self {
-        Self { dataset, size: size.get(), seed, epoch: None, batches: Vec::new() }
+impl Order {
+    pub fn new(count: usize, size: NonZeroUsize, seed: u64) -> Self {
+        Self { count, size: size.get(), seed, epoch: None, batches: Vec::new() }
     }
 
-    /// How many batches it takes to see every example once.
-    pub fn per_epoch(&self) -> usize {
-        self.dataset.len().div_ceil(self.size)
+    fn per_epoch(&self) -> usize {
+        self.count.div_ceil(self.size)
     }
 
-    /// The batch with this number, which counts on through the epochs.
-    pub fn get(&mut self, number: usize) -> Vec<Example<'a>> {
-        let Some(epoch) = number.checked_div(self.per_epoch()) else { return Vec::new() };
+    /// The examples of a batch are of much the same `length`.
+    pub fn get(&mut self, number: usize, length: impl Fn(usize) -> usize) -> &[usize] {
+        let Some(epoch) = number.checked_div(self.per_epoch()) else { return &[] };
         if self.epoch != Some(epoch) {
-            let mut order = shuffled(self.dataset.len(), [self.seed, 2 * epoch as u64]);
+            let mut order = shuffled(self.count, [self.seed, 2 * epoch as u64]);
             for window in order.chunks_mut(self.size.saturating_mul(BATCHES_SORTED)) {
-                window.sort_by_key(|&at| self.dataset.example(at).len());
+                window.sort_by_key(|&at| length(at));
             }
             let batches: Vec<&[usize]> = order.chunks(self.size).collect();
             let batch_order = shuffled(batches.len(), [self.seed, 2 * epoch as u64 + 1]);
             self.batches = batch_order.into_iter().map(|at| batches[at].to_vec()).collect();
             self.epoch = Some(epoch);
         }
-        self.batches[number % self.per_epoch()].iter().map(|&at| self.dataset.example(at)).collect()
+        &self.batches[number % self.per_epoch()]
+    }
+}
+
+/// The batches of every epoch. Each depends only on its number and the seed, so a resumed run sees what an
+/// unbroken one would. The examples of a batch are of much the same length.
+pub struct Batches<'a> {
+    dataset: &'a Dataset,
+    order: Order,
+}
+
+impl<'a> Batches<'a> {
+    /// One batch of each epoch may have fewer than `size` examples.
+    pub fn new(dataset: &'a Dataset, size: NonZeroUsize, seed: u64) -> Self {
+        Self { dataset, order: Order::new(dataset.len(), size, seed) }
+    }
+
+    /// How many batches it takes to see every example once.
+    pub fn per_epoch(&self) -> usize {
+        self.order.per_epoch()
+    }
+
+    /// The batch with this number, which counts on through the epochs.
+    pub fn get(&mut self, number: usize) -> Vec<Example<'a>> {
+        let dataset = self.dataset;
+        let batch = self.order.get(number, |at| dataset.example(at).len());
+        batch.iter().map(|&at| dataset.example(at)).collect()
     }
 }
 
@@ -90,9 +125,18 @@ impl Batch {
     /// The examples of each of those batches.
     pub(crate) fn groups(mut examples: Vec<Example>, max_tokens: usize) -> Vec<Vec<Example>> {
         examples.sort_by_key(|example| Reverse(example.len()));
-        let (mut groups, mut rest) = (Vec::new(), &examples[..]);
+        Self::cut(&examples, max_tokens, |example| example.len() - 1)
+    }
+
+    /// Cuts items, the longest first, into groups of at most `max_tokens` when each is padded to its longest.
+    pub(crate) fn cut<T: Clone>(
+        items: &[T],
+        max_tokens: usize,
+        length: impl Fn(&T) -> usize,
+    ) -> Vec<Vec<T>> {
+        let (mut groups, mut rest) = (Vec::new(), items);
         while let Some(longest) = rest.first() {
-            let count = (max_tokens / (longest.len() - 1)).clamp(1, rest.len());
+            let count = (max_tokens / length(longest)).clamp(1, rest.len());
             groups.push(rest[..count].to_vec());
             rest = &rest[count..];
         }

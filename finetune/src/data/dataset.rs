@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Encoder;
-use super::batches::shuffled;
+use super::batches::split_off;
 use super::reading::{Findings, Reader};
 use super::template::on_large_stack;
+use super::{Encoder, Files};
 
 /// The bit of a stored token that says it is to be learnt.
 const COUNTS: u32 = 1 << 31;
@@ -29,9 +29,9 @@ pub struct Dataset {
     pub findings: Findings,
 }
 
-/// Two or more tokens, of which some after the first are to be learnt.
+/// The tokens of one text. For a decoder there are two or more, of which some after the first are to be learnt.
 #[derive(Clone, Copy, Debug)]
-pub struct Example<'a>(&'a [u32]);
+pub struct Example<'a>(pub(super) &'a [u32]);
 
 impl Example<'_> {
     /// transformers' `input_ids`.
@@ -48,25 +48,28 @@ impl Example<'_> {
         self.0.iter().enumerate().map(label).collect()
     }
 
-    pub(super) fn len(self) -> usize {
+    /// How many tokens it has.
+    #[expect(clippy::len_without_is_empty, reason = "it always has some")]
+    pub fn len(self) -> usize {
         self.0.len()
     }
 }
 
 impl Dataset {
-    /// Reads plain text, JSON Lines or a JSON array. An error names the line of the record that caused it.
+    /// Reads a file in any of the formats that [`Files`] lists, or a folder. An error names the line or row of the record that caused it.
     /// A record that cannot be learnt as it is meant is refused, such as a reply that the template does not print whole.
     pub fn read(path: &Path, encoder: &Encoder, max_length: usize) -> Result<Self> {
-        Self::read_with(path, encoder, max_length, false)
+        Self::read_files(&Files::new(&[path.to_owned()])?, encoder, max_length, false)
     }
 
     /// The same, but refused records are left out, and counted in [`findings`](Self::findings).
     pub fn read_skipping(path: &Path, encoder: &Encoder, max_length: usize) -> Result<Self> {
-        Self::read_with(path, encoder, max_length, true)
+        Self::read_files(&Files::new(&[path.to_owned()])?, encoder, max_length, true)
     }
 
-    fn read_with(
-        path: &Path,
+    /// Reads the files one after another. `skips_refused` chooses between the two behaviours above.
+    pub fn read_files(
+        files: &Files,
         encoder: &Encoder,
         max_length: usize,
         skips_refused: bool,
@@ -77,9 +80,7 @@ impl Dataset {
             let take = |example: &[(u32, bool)], restarts: bool| {
                 let start = tokens.len();
                 examples.push(start..start + example.len());
-                tokens.extend(
-                    example.iter().map(|&(id, counts)| if counts { id | COUNTS } else { id }),
-                );
+                tokens.extend(example.iter().copied().map(stored));
                 if restarts {
                     tokens[start] |= RESTARTS;
                 }
@@ -94,12 +95,13 @@ impl Dataset {
                 too_long: 0,
                 left_out: 0,
             };
-            reader.file(path)?;
+            reader.files(files)?;
             let Reader { findings, too_long, left_out, .. } = reader;
             Self { tokens: Arc::new(tokens), examples, too_long, left_out, findings }
                 .unless_empty(max_length)
+                .with_context(|| format!("cannot train on {files}"))
         };
-        on_large_stack(read).with_context(|| format!("cannot train on {}", path.display()))
+        on_large_stack(read)
     }
 
     fn unless_empty(self, max_length: usize) -> Result<Self> {
@@ -132,13 +134,7 @@ impl Dataset {
     /// Takes out up to `count` examples, which the seed picks. One always stays.
     #[must_use]
     pub fn split_off(&mut self, count: usize, seed: u64) -> Self {
-        let mut order = shuffled(self.len(), [seed, u64::MAX]);
-        let mut rest = order.split_off(count.min(self.len().saturating_sub(1)));
-        let [taken, rest] = [&mut order, &mut rest].map(|part| {
-            part.sort_unstable();
-            part.iter().map(|&at| self.examples[at].clone()).collect()
-        });
-        self.examples = rest;
+        let taken = split_off(&mut self.examples, count, seed);
         Self { tokens: Arc::clone(&self.tokens), examples: taken, ..Self::default() }
     }
 
@@ -149,12 +145,21 @@ impl Dataset {
             |at: usize| self.tokens[if self.tokens[at] & RESTARTS == 0 { at } else { at - 1 }];
         let words =
             self.examples.iter().flat_map(|example| example.clone().map(word).chain([u32::MAX]));
-        words.fold(0xcbf2_9ce4_8422_2325, |hash, word| {
-            (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3)
-        })
+        hash(words)
     }
 
     pub(super) fn example(&self, at: usize) -> Example<'_> {
         Example(&self.tokens[self.examples[at].clone()])
     }
+}
+
+pub(super) fn stored((id, counts): (u32, bool)) -> u32 {
+    if counts { id | COUNTS } else { id }
+}
+
+/// FNV-1a.
+pub(super) fn hash(words: impl Iterator<Item = u32>) -> u64 {
+    words.fold(0xcbf2_9ce4_8422_2325, |hash, word| {
+        (hash ^ u64::from(word)).wrapping_mul(0x100_0000_01b3)
+    })
 }

@@ -303,6 +303,6 @@ impl Encoder {
     }
 }
 
-fn within_reach(text: &str, max_length: usize) -> &str {
+pub(super) fn within_reach(text: &str, max_length: usize) -> &str {
     &text[..text.floor_char_boundary(max_length.saturating_add(1).saturating_mul(BYTES_PER_TOKEN))]
 }

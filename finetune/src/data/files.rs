@@ -1,133 +1,202 @@
-//! Reads a file a piece at a time: as JSON records, or as plain text.
+//! The files that the user has named, as one run of records.
 
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, Read};
-use std::path::Path;
+use std::fmt;
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
-use serde::Deserialize;
+use tempfile::NamedTempFile;
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-/// A tokenizer needs a hundred times the memory of its text.
-const PIECE_BYTES: usize = 1 << 16;
+use super::formats::{self, Columns, Contents, Position, Records, files_in, names_in};
+use super::records::{field, is_blank, keys_of};
+use crate::quoted;
 
-/// A file that counts the lines that have been read.
-pub struct Source {
-    reader: BufReader<File>,
-    line: usize,
+/// Files of plain text, JSON, CSV, TSV or Parquet. All but Parquet may be packed with gzip.
+#[derive(Clone, Debug)]
+pub struct Files {
+    given: Vec<PathBuf>,
+    files: Vec<DataFile>,
+    columns: Columns,
 }
 
-impl Read for Source {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let len = self.reader.read(buffer)?;
-        self.line += buffer[..len].iter().filter(|&&byte| byte == b'\n').count();
-        Ok(len)
-    }
+#[derive(Clone, Debug)]
+pub(super) struct DataFile {
+    path: PathBuf,
+    /// What came out of a pipe, which cannot be read twice.
+    copy: Option<Arc<NamedTempFile>>,
 }
 
-impl Source {
-    /// Also says whether the file has records: by its name, or because it looks like JSON.
-    pub fn open(path: &Path) -> Result<(Self, bool)> {
-        ensure!(!path.is_dir(), "it is a folder, expected a file of plain text or JSON Lines");
-        let mut reader = BufReader::with_capacity(PIECE_BYTES, File::open(path)?);
-        let extension = path.extension().unwrap_or_default().to_ascii_lowercase();
-        let is_named = |names: &[&str]| names.iter().any(|name| extension == *name);
-        ensure!(
-            !is_named(&["csv", "tsv", "parquet", "arrow", "xlsx", "gz", "zip"]),
-            "it is a table or an archive, expected plain text or JSON Lines"
-        );
-        if reader.fill_buf()?.starts_with(BYTE_ORDER_MARK) {
-            reader.consume(BYTE_ORDER_MARK.len());
+/// Where a record is, such as "data.csv, line 12".
+#[derive(Clone, Debug)]
+pub(crate) struct Place {
+    path: Arc<Path>,
+    position: Position,
+}
+
+impl Files {
+    /// Checks that the paths exist, and that packed files are whole and within the limits.
+    /// A folder stands for the files of data in it, in the order of their names.
+    pub fn new(paths: &[PathBuf]) -> Result<Self> {
+        ensure!(!paths.is_empty(), "no file of data is given");
+        let mut files: Vec<DataFile> = Vec::new();
+        for path in paths {
+            files.extend(DataFile::all_at(path).with_context(|| cannot_read(path))?);
         }
-        let start = reader.fill_buf()?.trim_ascii_start();
-        ensure!(
-            !start.contains(&0),
-            "it has zero bytes, so it is not UTF-8 text; save it as UTF-8"
-        );
-        let first = start.strip_prefix(b"[").unwrap_or(start).trim_ascii_start();
-        let is_object =
-            first.strip_prefix(b"{").is_some_and(|rest| rest.trim_ascii_start().starts_with(b"\""));
-        let has_records =
-            is_object || has_lines_in_brackets(start) || is_named(&["json", "jsonl", "ndjson"]);
-        Ok((Self { reader, line: 1 }, has_records))
+        for file in &files {
+            formats::check(file.readable_path()).with_context(|| cannot_read(&file.path))?;
+        }
+        Ok(Self { given: paths.to_vec(), files, columns: Columns::default() })
     }
 
-    /// Calls `take` with each object and its line, whether they follow one another or are in an array.
-    pub fn each_record(mut self, mut take: impl FnMut(usize, Value) -> Result<()>) -> Result<()> {
-        let mut is_in_array = false;
-        while let Some(&byte) = self.reader.fill_buf()?.first() {
-            let line = self.line;
-            if byte == b'{' {
-                let record =
-                    Value::deserialize(&mut serde_json::Deserializer::from_reader(&mut self));
-                record
-                    .map_err(explained)
-                    .and_then(|record| take(line, record))
-                    .with_context(|| format!("line {line}"))?;
-                continue;
-            }
-            match byte {
-                b'[' if !is_in_array => is_in_array = true,
-                b']' if is_in_array => is_in_array = false,
-                // Files that were joined may each have brought a byte order mark.
-                _ if byte == b','
-                    || byte.is_ascii_whitespace()
-                    || BYTE_ORDER_MARK.contains(&byte) => {}
-                _ => bail!("line {line}: it has {:?}, expected a JSON object", char::from(byte)),
-            }
-            self.read_exact(&mut [0])?;
+    /// Renames columns, by pairs of our key and the file's column. The key `ignore` drops a column.
+    /// Every file must have each of the columns.
+    pub fn with_columns(self, columns: &[(String, String)]) -> Result<Self> {
+        let columns = Columns::new(columns)?;
+        if !columns.is_empty() {
+            self.files.iter().try_for_each(|file| file.require(&columns))?;
         }
-        ensure!(!is_in_array, "line {}: the file ends within its array", self.line);
+        Ok(Self { columns, ..self })
+    }
+
+    /// Calls `take` with every record of every file, and adds the record's place to its errors.
+    pub(crate) fn each_record(
+        &self,
+        mut take: impl FnMut(&Place, &Value) -> Result<()>,
+    ) -> Result<()> {
+        self.iter().try_for_each(|file| self.each_record_of(file, file.records()?, &mut take))
+    }
+
+    /// The keys of the first record that have a value, by which to tell the task. Plain text has none.
+    pub fn first_keys(&self) -> Result<Vec<String>> {
+        let Some(record) = self.first_record()? else { return Ok(Vec::new()) };
+        let has_value = |key: &String| field(&record, key).is_some_and(|value| !is_blank(&value));
+        Ok(keys_of(&record).into_iter().filter(has_value).collect())
+    }
+
+    /// The first record, unless plain text comes before it. An empty cell is there as a key whose value is null.
+    fn first_record(&self) -> Result<Option<Value>> {
+        for file in self.iter() {
+            let Contents::Records(mut records) = file.open()? else { break };
+            if let Some(record) = file.next_of(&mut *records)? {
+                return self.columns.apply(record).map(Some);
+            }
+        }
+        Ok(None)
+    }
+
+    /// The classes of the first file that names those of its labels, as a `ClassLabel` of `datasets` does.
+    pub(super) fn declared_classes(&self) -> Result<Option<Vec<String>>> {
+        for file in self.iter() {
+            if let Some(names) = file.records()?.classes_of(self.columns.source_of("label")) {
+                return Ok(Some(names.to_vec()));
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &DataFile> {
+        self.files.iter()
+    }
+
+    pub(super) fn each_record_of(
+        &self,
+        file: &DataFile,
+        mut records: Box<dyn Records>,
+        mut take: impl FnMut(&Place, &Value) -> Result<()>,
+    ) -> Result<()> {
+        while let Some(record) = file.next_of(&mut *records)? {
+            let place = file.place_of(&*records);
+            take(&place, &self.columns.apply(record)?).with_context(|| place.to_string())?;
+        }
         Ok(())
     }
 }
 
-/// Whether most lines are objects or lists of some sort. As prose, a damaged file of records would teach its syntax.
-fn has_lines_in_brackets(start: &[u8]) -> bool {
-    let lines =
-        start.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty());
-    let is_record = |line: &&[u8]| {
-        let line = line.strip_suffix(b",").unwrap_or(line);
-        matches!(line, [b'{', .., b'}'] | [b'[', b'{' | b'[' | b'"', .., b']'])
-            && line.iter().any(|byte| b"\"'".contains(byte))
-    };
-    2 * lines.clone().filter(is_record).count() >= lines.count().max(1)
-}
+impl DataFile {
+    fn all_at(path: &Path) -> Result<Vec<Self>> {
+        let metadata = fs::metadata(path)?;
+        if metadata.is_dir() {
+            return Ok(files_in(path)?.into_iter().map(|path| Self { path, copy: None }).collect());
+        }
+        let mut copy = None;
+        if !metadata.is_file() {
+            let mut file = NamedTempFile::new()?;
+            io::copy(&mut File::open(path)?, &mut file)?;
+            copy = Some(Arc::new(file));
+        }
+        Ok(vec![Self { path: path.to_owned(), copy }])
+    }
 
-/// serde_json counts lines from the start of the record, and reads on into the next one.
-fn explained(error: serde_json::Error) -> anyhow::Error {
-    let message = error.to_string();
-    match message.split(" at line ").next().unwrap_or_default() {
-        "invalid unicode code point" => anyhow!("it is not UTF-8 text; save the file as UTF-8"),
-        problem => anyhow!("the record that starts here is not valid JSON: {problem}"),
+    pub fn open(&self) -> Result<Contents> {
+        formats::open(self.readable_path(), &self.path).with_context(|| cannot_read(&self.path))
+    }
+
+    fn readable_path(&self) -> &Path {
+        self.copy.as_ref().map_or(&self.path, |copy| copy.path())
+    }
+
+    fn records(&self) -> Result<Box<dyn Records>> {
+        match self.open()? {
+            Contents::Records(records) => Ok(records),
+            Contents::Text(_) => bail!(
+                "{self} is plain text, expected records: JSON, Parquet, or a table whose name ends in .csv or .tsv"
+            ),
+        }
+    }
+
+    fn next_of(&self, records: &mut dyn Records) -> Result<Option<Value>> {
+        records.next().with_context(|| self.place_of(records).to_string())
+    }
+
+    fn place_of(&self, records: &dyn Records) -> Place {
+        Place { path: self.path.as_path().into(), position: records.position() }
+    }
+
+    /// Reads on until each of the columns has been seen, since a JSON record may lack a key that the next one has.
+    fn require(&self, columns: &Columns) -> Result<()> {
+        /// Enough to list the columns of a table, and few enough to search for each record.
+        const MAX_NAMES: usize = 1000;
+        let (mut records, mut names) = (self.records()?, Vec::new());
+        while names.len() < MAX_NAMES
+            && columns.missing_from(&names).is_some()
+            && let Some(record) = self.next_of(&mut *records)?
+        {
+            let mut new = names_in(&record)?;
+            new.retain(|name| !names.contains(name));
+            names.extend(new);
+        }
+        match columns.missing_from(&names) {
+            Some(column) if !names.is_empty() => {
+                bail!("{self} has no column {column:?}; its columns are {}", quoted(&names))
+            }
+            _ => Ok(()),
+        }
     }
 }
 
-/// Calls `take` with pieces of the text. Where it can, each starts with the space before a word, as a token does.
-pub fn each_piece(mut text: impl Read, mut take: impl FnMut(&str) -> Result<()>) -> Result<()> {
-    let (mut bytes, mut line) = (Vec::new(), 1);
-    let lines_in = |bytes: &[u8]| bytes.iter().filter(|&&byte| byte == b'\n').count();
-    loop {
-        let is_last = text.by_ref().take(PIECE_BYTES as u64).read_to_end(&mut bytes)? < PIECE_BYTES;
-        let is_gap = |around: &[u8]| {
-            around[1] == b' ' && !around[0].is_ascii_whitespace() && around[2].is_ascii_alphabetic()
-        };
-        let starts_character = |pair: &[u8]| pair[0] != b'\r' && pair[1] & 0xc0 != 0x80;
-        let cut = bytes
-            .windows(3)
-            .rposition(is_gap)
-            .or_else(|| bytes.windows(2).rposition(starts_character));
-        let end = cut.filter(|_| !is_last).map_or(bytes.len(), |before| before + 1);
-        let piece = str::from_utf8(&bytes[..end]).map_err(|error| {
-            let line = line + lines_in(&bytes[..error.valid_up_to()]);
-            anyhow!("line {line}: it is not UTF-8 text; save the file as UTF-8")
-        })?;
-        take(piece)?;
-        if is_last {
-            return Ok(());
-        }
-        line += lines_in(&bytes[..end]);
-        bytes.drain(..end);
+fn cannot_read(path: &Path) -> String {
+    format!("cannot read {}", path.display())
+}
+
+impl fmt::Display for Files {
+    /// The paths as they were given.
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let paths: Vec<_> = self.given.iter().map(|path| path.display().to_string()).collect();
+        formatter.write_str(&paths.join(", "))
+    }
+}
+
+impl fmt::Display for DataFile {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        self.path.display().fmt(formatter)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "{}, {}", self.path.display(), self.position)
     }
 }

@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
-use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 
 use super::encoder::{Encoder, Marked};
-use super::files::{Source, each_piece};
-use super::records::{Record, Refusal};
+use super::files::{Files, Place};
+use super::formats::{Contents, each_piece};
+use super::records::{Record, Refusal, refused};
 
 /// What a file has turned out to hold, for telling the user.
 #[derive(Clone, Debug, Default)]
@@ -19,9 +19,11 @@ pub struct Findings {
     pub formats: BTreeMap<&'static str, usize>,
     /// The keys that change nothing, since neither this crate nor the chat template reads them.
     pub ignored_keys: BTreeSet<String>,
+    /// What else the user should know, such as how a label was read.
+    pub notes: Vec<String>,
     /// How many records were refused, and skipped.
     pub skipped: usize,
-    /// The line of the first of those, and the reason.
+    /// The file and the line of the first of those, and the reason.
     pub first_refusal: Option<String>,
     /// How many chats became several examples, since the template prints less of them as they go on.
     pub split_chats: usize,
@@ -29,6 +31,27 @@ pub struct Findings {
     pub endless_chats: usize,
     /// Whether the examples may differ from those that version 1 of a run's settings stands for.
     pub is_corrected: bool,
+}
+
+impl Findings {
+    /// Passes on the outcome of taking a record. If `skips`, a [`Refusal`] is counted instead.
+    pub(super) fn tolerate(
+        &mut self,
+        skips: bool,
+        place: &Place,
+        outcome: Result<()>,
+    ) -> Result<()> {
+        match outcome {
+            Err(error) if error.is::<Refusal>() => {
+                ensure!(skips, "{error:#}. --skip-refused leaves such records out");
+                self.first_refusal.get_or_insert_with(|| format!("{place}: {error:#}"));
+                self.skipped += 1;
+                self.is_corrected = true;
+                Ok(())
+            }
+            outcome => outcome,
+        }
+    }
 }
 
 pub(super) struct Reader<'a, F> {
@@ -43,38 +66,29 @@ pub(super) struct Reader<'a, F> {
 }
 
 impl<F: FnMut(&[(u32, bool)], bool)> Reader<'_, F> {
-    pub fn file(&mut self, path: &Path) -> Result<()> {
+    pub fn files(&mut self, files: &Files) -> Result<()> {
         self.findings.is_corrected = self.encoder.is_rebuilt;
-        match Source::open(path)? {
-            (source, true) => {
-                source.each_record(|line, object| self.record_or_refusal(line, &object))
-            }
-            (source, false) => {
-                self.findings.formats.insert("plain text", 1);
-                self.text(source, |piece| piece.replace("\r\n", "\n").replace('\r', "\n")).map(drop)
+        for file in files.iter() {
+            match file.open()? {
+                Contents::Records(records) => {
+                    files.each_record_of(file, records, |place, object| {
+                        let outcome = self.record(object);
+                        self.findings.tolerate(self.skips_refused, place, outcome)
+                    })?
+                }
+                Contents::Text(text) => {
+                    *self.findings.formats.entry("plain text").or_default() += 1;
+                    self.text(text, |piece| piece.replace("\r\n", "\n").replace('\r', "\n"))
+                        .with_context(|| file.to_string())?;
+                }
             }
         }
-    }
-
-    fn record_or_refusal(&mut self, line: usize, object: &Value) -> Result<()> {
-        match self.record(object) {
-            Err(error) if error.is::<Refusal>() => {
-                ensure!(self.skips_refused, "{error:#}. --skip-refused leaves such records out");
-                self.findings
-                    .first_refusal
-                    .get_or_insert_with(|| format!("line {line}: {error:#}"));
-                self.findings.skipped += 1;
-                self.findings.is_corrected = true;
-                Ok(())
-            }
-            outcome => outcome,
-        }
+        Ok(())
     }
 
     fn record(&mut self, object: &Value) -> Result<()> {
         let (encoder, findings) = (self.encoder, &mut self.findings);
-        let (record, format) = Record::new(object, &mut findings.ignored_keys)
-            .map_err(|error| Refusal(format!("{error:#}")))?;
+        let (record, format) = Record::new(object, &mut findings.ignored_keys).map_err(refused)?;
         match record {
             Record::Text(text) => {
                 let examples = self.text(text.as_bytes(), str::to_owned)?;

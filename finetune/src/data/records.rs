@@ -1,14 +1,16 @@
-//! The three kinds of record, and what becomes of each of their keys.
+//! The kinds of record, and what becomes of each of their keys.
 
 use std::collections::BTreeSet;
 use std::fmt;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
+use super::chat::dialects::{from_alpaca, from_sharegpt};
 use super::chat::{Chat, Message};
 use super::template::with_python_floats;
+use crate::quoted;
 
 /// Leaving these out would change what a record means.
 const REFUSED_IN_RECORDS: [&str; 14] = [
@@ -40,6 +42,10 @@ impl fmt::Display for Refusal {
 
 impl std::error::Error for Refusal {}
 
+pub(super) fn refused(error: anyhow::Error) -> anyhow::Error {
+    Refusal(format!("{error:#}")).into()
+}
+
 pub(super) enum Record {
     Text(String),
     Completion { prompt: String, completion: String },
@@ -64,6 +70,23 @@ pub(super) fn string(key: &str, value: &Value) -> Result<String> {
         .to_owned())
 }
 
+/// A value that is not null. `expected` names the keys of the record's kind.
+pub(super) fn required(object: &Value, key: &str, expected: &str) -> Result<Value> {
+    ensure!(
+        !object.get_attr(key)?.is_undefined(),
+        "the record has the keys {}, expected {expected}; --column {key}=NAME reads it from one of yours",
+        quoted(keys_of(object))
+    );
+    field(object, key).with_context(|| format!("{key} is empty"))
+}
+
+/// The same for a string with something in it.
+pub(super) fn required_text(object: &Value, key: &str, expected: &str) -> Result<String> {
+    let text = string(key, &required(object, key, expected)?)?;
+    ensure!(!text.trim().is_empty(), "{key} is empty");
+    Ok(text)
+}
+
 /// A list or an object, which some files hold as a string of JSON.
 pub(super) fn structured(key: &str, value: Value, kind: ValueKind) -> Result<Value> {
     let expected = if kind == ValueKind::Seq { "a list" } else { "an object" };
@@ -78,12 +101,43 @@ pub(super) fn structured(key: &str, value: Value, kind: ValueKind) -> Result<Val
         None => value,
     };
     ensure!(value.kind() == kind, "{key} is a {}, expected {expected}", value.kind());
+    checked_json(key, value)
+}
+
+/// A value that a template may print as JSON.
+pub(super) fn checked_json(key: &str, value: Value) -> Result<Value> {
+    ensure!(
+        !has_bytes(&value),
+        "{key} holds a date, a decimal or binary data; store that as a string"
+    );
     with_python_floats(value)
+}
+
+/// Parquet's types that JSON lacks are read as bytes.
+fn has_bytes(value: &Value) -> bool {
+    let mut items = value.try_iter().into_iter().flatten();
+    match value.kind() {
+        ValueKind::Seq => items.any(|item| has_bytes(&item)),
+        ValueKind::Map => items.any(|key| value.get_item(&key).is_ok_and(|item| has_bytes(&item))),
+        kind => kind == ValueKind::Bytes,
+    }
 }
 
 /// Whether a value says nothing, as an exported table's empty cell does.
 pub(super) fn is_blank(value: &Value) -> bool {
     value.len() == Some(0)
+}
+
+/// The value as a list, if it is one, or if it is a table's cell with a list of messages in JSON.
+pub(super) fn message_list(value: &Value) -> Option<Value> {
+    if value.kind() == ValueKind::Seq {
+        return Some(value.clone());
+    }
+    let json = value.as_str().filter(|text| text.trim_start().starts_with('['))?;
+    let list: Value = serde_json::from_str(json).ok()?;
+    // A text may well be some other list in JSON.
+    let is_message = |item: Value| field(&item, "role").or(field(&item, "from")).is_some();
+    (!is_blank(&list) && list.try_iter().ok()?.all(is_message)).then_some(list)
 }
 
 impl Record {
@@ -95,7 +149,7 @@ impl Record {
             (Some(messages), ..) => {
                 (chat(object, messages_in("messages", messages)?)?, "chats", &["messages"])
             }
-            (_, Some(prompt), Some(completion), _) if prompt.kind() == ValueKind::Seq => {
+            (_, Some(prompt), Some(completion), _) if are_messages(&prompt, &completion) => {
                 let mut messages = messages_in("prompt", prompt)?;
                 messages.iter_mut().for_each(|message| message.is_learnt = false);
                 messages.extend(messages_in("completion", completion)?);
@@ -115,7 +169,16 @@ impl Record {
                 )
             }
             (.., Some(text)) => (Self::Text(string("text", &text)?), "texts", &["text"]),
-            _ => bail!("{}, expected text, or prompt and completion, or messages", lack_in(object)),
+            _ if let Some(turns) = field(object, "conversations") => {
+                let messages = messages_in("conversations", turns)?;
+                (chat(object, messages)?, "chats in ShareGPT's form", &["conversations"])
+            }
+            _ if has_column(object, "instruction") && has_column(object, "output") => (
+                chat(object, from_alpaca(object)?)?,
+                "chats of an instruction and its output",
+                &["instruction", "input", "output", "history"],
+            ),
+            _ => bail!("{}", lack_in(object)),
         };
         for key in keys_of(object).into_iter().filter(|key| !used.contains(&key.as_str())) {
             record.account_for(&key, &object.get_attr(&key)?, ignored)?;
@@ -146,6 +209,11 @@ impl Record {
     }
 }
 
+/// Whether an object has a key, even with null for its value.
+fn has_column(object: &Value, key: &str) -> bool {
+    object.get_attr(key).is_ok_and(|value| !value.is_undefined())
+}
+
 /// Why an object is no record.
 fn lack_in(object: &Value) -> String {
     let is_null = |key: &str| object.get_attr(key).is_ok_and(|value| value.is_none());
@@ -153,21 +221,67 @@ fn lack_in(object: &Value) -> String {
     let halves = [("prompt", "completion"), ("completion", "prompt")];
     let half =
         halves.into_iter().find(|(one, other)| has(one) && is_null(other)).map(|(_, other)| other);
-    match half.or(["messages", "text", "completion"].into_iter().find(|key| is_null(key))) {
-        Some(key) => format!("{key} is null"),
-        None => format!("the record has the keys {:.300}", format!("{:?}", keys_of(object))),
+    let main_keys = ["messages", "text", "completion", "conversations"];
+    match half.or(main_keys.into_iter().find(|key| is_null(key))) {
+        Some(key) => format!("{key} is null or empty"),
+        None => format!(
+            "the record has the keys {}, expected text, or prompt and completion, or messages, or conversations, or instruction and output. --column KEY=COLUMN reads a key from one of yours, and a table's first row must name its columns",
+            quoted(keys_of(object))
+        ),
     }
 }
 
+/// In CSV, both are strings. Lists that pandas has printed count too, so that they are refused and not learnt as text.
+fn are_messages(prompt: &Value, completion: &Value) -> bool {
+    let is_list = |value: &Value| message_list(value).is_some() || is_printed_by_python(value);
+    prompt.kind() == ValueKind::Seq || is_list(prompt) && is_list(completion)
+}
+
+/// Whether a table's cell holds a list of strings or of numbers, as JSON, pandas or NumPy print one.
+pub(super) fn is_printed_list(cell: &str) -> bool {
+    let Some(items) = cell.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) else {
+        return false;
+    };
+    let is_quoted = items.starts_with(['\'', '"']) && items.ends_with(['\'', '"']);
+    is_quoted || items.split([',', ' ']).all(|item| item.is_empty() || item.parse::<f64>().is_ok())
+}
+
+fn is_printed_by_python(value: &Value) -> bool {
+    let starts = ["[{'role': ", "[{'content': ", "[{'from': "];
+    value.as_str().is_some_and(|text| starts.iter().any(|start| text.starts_with(start)))
+}
+
+pub(super) fn require_not_printed_by_python(key: &str, list: &Value) -> Result<()> {
+    ensure!(
+        !is_printed_by_python(list),
+        "{key} is a list as Python prints it, expected JSON; write the cell with json.dumps, or save the table as Parquet"
+    );
+    Ok(())
+}
+
 fn messages_in(key: &str, list: Value) -> Result<Vec<Message>> {
+    require_not_printed_by_python(key, &list)?;
+    let list = match list.as_str() {
+        Some(json) => serde_json::from_str(json).map_err(|error| {
+            anyhow!(
+                "{key} is a string that is not valid JSON ({error}), expected a list of messages"
+            )
+        })?,
+        None => list,
+    };
     ensure!(
         list.kind() == ValueKind::Seq,
         "{key} is a {}, expected a list of messages",
         list.kind()
     );
+    let message = |turn: Value| {
+        // A column of the type Json in `datasets` has each turn as a string.
+        let parsed = turn.as_str().and_then(|json| serde_json::from_str(json).ok());
+        Message::new(from_sharegpt(parsed.unwrap_or(turn))?)
+    };
     let numbered = (1..).zip(list.try_iter()?);
     numbered
-        .map(|(number, raw)| Message::new(raw).with_context(|| format!("message {number}")))
+        .map(|(number, turn)| message(turn).with_context(|| format!("message {number}")))
         .collect()
 }
 

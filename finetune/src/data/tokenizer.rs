@@ -6,12 +6,16 @@ use serde_json::{Value, json};
 use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use super::model_files::{ModelFiles, text_of, token_text};
+use super::word_pieces;
 
 /// Also says whether it differs from the file's.
 pub(super) fn read(files: &ModelFiles) -> Result<(Tokenizer, bool)> {
     let path = files.folder.join("tokenizer.json");
-    let json = text_of(&path)?
-        .with_context(|| format!("{} has no tokenizer.json", files.folder.display()))?;
+    let json = match text_of(&path)? {
+        Some(json) => json,
+        None => word_pieces::of_vocabulary(files)?
+            .with_context(|| format!("{} has no tokenizer.json", files.folder.display()))?,
+    };
     let build = || -> tokenizers::Result<_> {
         let mut tokenizer = Tokenizer::from_bytes(json)?;
         // Some files ask for these, which would cut the text short or train on padding.
@@ -25,6 +29,7 @@ pub(super) fn read(files: &ModelFiles) -> Result<(Tokenizer, bool)> {
         };
         let of_file = outline(&tokenizer);
         follow_class(&mut tokenizer, files)?;
+        follow_encoder_class(&mut tokenizer, files)?;
         add_tokens(&mut tokenizer, files)?;
         let differs = outline(&tokenizer) != of_file;
         Ok((tokenizer, differs))
@@ -44,6 +49,9 @@ fn class_of(files: &ModelFiles) -> &str {
         "qwen2" => "Qwen2",
         "qwen3" | "qwen3_moe" => named.unwrap_or("Qwen2"),
         "gemma" | "gemma2" | "gemma3" | "gemma3_text" => named.unwrap_or("Gemma"),
+        "bert" | "distilbert" | "mpnet" => named.unwrap_or("Bert"),
+        "roberta" => named.unwrap_or("Roberta"),
+        "xlm-roberta" => named.unwrap_or("XLMRoberta"),
         _ => named.unwrap_or_default(),
     }
 }
@@ -79,7 +87,7 @@ fn follow_class(tokenizer: &mut Tokenizer, files: &ModelFiles) -> tokenizers::Re
             let steps = [split(json!({ "Regex": QWEN_WORDS }), "Isolated"), bytes(false)];
             (json!({ "type": "NFC" }), json!({ "type": "Sequence", "pretokenizers": steps }))
         }
-        "GPT2" => (Value::Null, bytes(true)),
+        "GPT2" | "Roberta" => (Value::Null, bytes(true)),
         _ => return Ok(()),
     };
     let options = (None, false, class == "Llama" || class == "Gemma");
@@ -89,6 +97,31 @@ fn follow_class(tokenizer: &mut Tokenizer, files: &ModelFiles) -> tokenizers::Re
         tokenizer.with_model(model);
     }
     tokenizer.with_normalizer(Option::<NormalizerWrapper>::deserialize(normalizer)?)?;
+    tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(pre_tokenizer)?));
+    Ok(())
+}
+
+/// The same for the classes whose vocabularies have no merges.
+fn follow_encoder_class(tokenizer: &mut Tokenizer, files: &ModelFiles) -> tokenizers::Result<()> {
+    let pre_tokenizer = match (class_of(files), tokenizer.get_model()) {
+        ("Bert" | "DistilBert" | "MPNet", ModelWrapper::WordPiece(_)) => {
+            tokenizer.with_normalizer(Some(NormalizerWrapper::deserialize(
+                word_pieces::normalizer(files),
+            )?))?;
+            json!({ "type": "BertPreTokenizer" })
+        }
+        ("XLMRoberta", ModelWrapper::Unigram(_)) => {
+            let scheme = if files.tokenizer_config["add_prefix_space"] == false {
+                "never"
+            } else {
+                "always"
+            };
+            let spaces =
+                json!({ "type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme });
+            json!({ "type": "Sequence", "pretokenizers": [{ "type": "WhitespaceSplit" }, spaces] })
+        }
+        _ => return Ok(()),
+    };
     tokenizer.with_pre_tokenizer(Some(PreTokenizerWrapper::deserialize(pre_tokenizer)?));
     Ok(())
 }

@@ -23,8 +23,7 @@ const OF_TOKENIZER: [&str; 6] = [
 
 /// The `config.json` of the merged model. A classifier's adapter has its own, which names the classes.
 pub(super) fn config_of(source: &Source) -> Result<Value> {
-    let own = source.adapter.as_deref().filter(|folder| folder.join("config.json").is_file());
-    let path = own.unwrap_or(source.base.folder()).join("config.json");
+    let path = source.folder_of_config().join("config.json");
     let config = read_json(&path)?;
     ensure!(config.is_object(), "{} is no JSON object", path.display());
     Ok(config)

@@ -7,10 +7,10 @@ use candle_core::{DType, Device};
 use candle_fused::pretrained::TensorStream;
 use serde_json::{Value, json};
 
-use super::{CHANGED_BASE, Entry};
+use super::Entry;
 use crate::causal_lm::{Config, require_no_unused_layers};
 use crate::gguf;
-use crate::source::Source;
+use crate::source::{CHANGED_BASE, Source};
 
 /// The head of a language model that classifies.
 const SCORE: &str = "score.weight";

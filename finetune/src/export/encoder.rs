@@ -2,22 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use candle_core::{DType, Device};
 use candle_fused::pretrained::{Architecture, TensorStream, Weights};
 use serde_json::Value;
 
-use super::{CHANGED_BASE, Entry, has_saved_base};
-use crate::source::Source;
+use super::Entry;
+use crate::source::{CHANGED_BASE, Source};
+use crate::text_encoder::Family;
 
-/// Each `model_type`, with the prefix that the keys of its body have below a head.
-const PREFIXES: [[&str; 2]; 5] = [
-    ["bert", "bert"],
-    ["distilbert", "distilbert"],
-    ["mpnet", "mpnet"],
-    ["roberta", "roberta"],
-    ["xlm-roberta", "roberta"],
-];
 /// In old files, and in transformers.
 const OLD_NAMES: [[&str; 2]; 2] =
     [["LayerNorm.gamma", "LayerNorm.weight"], ["LayerNorm.beta", "LayerNorm.bias"]];
@@ -30,15 +23,6 @@ enum Part {
     /// The head that guessed masked words in pretraining.
     WordHead,
     Other,
-}
-
-/// Whether a `config.json` is that of BERT, RoBERTa, XLM-R, DistilBERT or MPNet.
-pub fn is_encoder(config: &Value) -> bool {
-    prefix_of(config).is_some()
-}
-
-fn prefix_of(config: &Value) -> Option<&'static str> {
-    PREFIXES.iter().find(|[name, _]| config["model_type"] == *name).map(|[_, prefix]| *prefix)
 }
 
 fn part_of(key: &str, prefix: &str) -> Part {
@@ -55,11 +39,11 @@ fn part_of(key: &str, prefix: &str) -> Part {
 
 /// The tensors of the class that `config` names, under that class's keys.
 pub(super) fn open(source: &Source, config: &Value) -> Result<(TensorStream, Vec<Entry>)> {
-    let prefix = prefix_of(config).context("the model is no encoder")?;
+    let prefix = Family::of(&config["model_type"])?.prefix();
     let class = config["architectures"][0].as_str().unwrap_or_default();
     let is_classifier = class.ends_with("ForSequenceClassification");
     let weights = source.base.weights(DType::F32, &Device::Cpu)?;
-    if let Some(expected) = source.settings["base"].as_u64().filter(|_| !has_saved_base(source)) {
+    if let Some(expected) = source.fingerprint_of_base() {
         ensure!(has_fingerprint(&weights, prefix, expected)?, CHANGED_BASE);
     }
 

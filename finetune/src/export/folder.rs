@@ -9,11 +9,9 @@ use serde_json::Value;
 
 use super::staging::Staging;
 use super::tensor_file::TensorFile;
-use super::{
-    Decoder, Entry, Exported, companions, encoder, has_saved_base, is_encoder, merged_parts,
-    require_in_range,
-};
+use super::{Decoder, Entry, Exported, companions, encoder, merged_parts, require_in_range};
 use crate::source::Source;
+use crate::text_encoder;
 
 const DTYPES: [DType; 3] = [DType::F32, DType::F16, DType::BF16];
 /// Rounding gets a note if it changes the adapter's updates by more than this share of their norm.
@@ -39,7 +37,7 @@ pub fn export_folder(source: &Source, path: &Path, dtype: Option<DType>) -> Resu
 fn write(source: &Source, path: &Path, dtype: Option<DType>) -> Result<Exported> {
     let staging = Staging::new(path)?;
     let mut config = companions::config_of(source)?;
-    let (stream, entries) = if is_encoder(&config) {
+    let (stream, entries) = if text_encoder::Config::is_of_encoder(&config) {
         encoder::open(source, &config)?
     } else {
         let decoder = Decoder::open(source)?;
@@ -50,7 +48,7 @@ fn write(source: &Source, path: &Path, dtype: Option<DType>) -> Result<Exported>
     companions::require_fitting_head(source, &config, &entries)?;
 
     // A run has saved its weights in the dtype that they trained in.
-    let of_all = dtype.or(dtype_before_run(&source.settings).filter(|_| has_saved_base(source)));
+    let of_all = dtype.or(dtype_before_run(&source.settings).filter(|_| source.has_saved_base()));
     let main = of_all.unwrap_or_else(|| most_common_dtype(&entries));
     let mut planned = Vec::new();
     for entry in &entries {

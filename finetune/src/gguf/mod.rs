@@ -14,7 +14,7 @@ mod vocabulary;
 
 use std::path::Path;
 
-pub use container::type_named;
+pub use container::{name_of, type_named};
 pub use export::{export_adapter, export_model};
 pub(crate) use layout::shapes_by_key;
 pub use model::GgufModel;

@@ -9,6 +9,7 @@ const TOP: f64 = 40.0;
 const BOTTOM: f64 = 360.0;
 /// A longer curve is drawn as the means of runs of points.
 const MOST_POINTS: usize = 600;
+const MOST_DOTS: usize = 30;
 const CURVES: [(&str, &str); 2] = [("training loss", "#0072b2"), ("held-out loss", "#d55e00")];
 
 /// Each curve is a list of steps with their losses.
@@ -48,6 +49,14 @@ pub fn svg(curves: &[Vec<[f64; 2]>; 2], steps: usize) -> String {
         parts.push(format!(
             r#"<polyline points="{line}" fill="none" stroke="{colour}" stroke-width="2"/>"#
         ));
+        // A few points are measurements, and the line between them is not.
+        for [step, loss] in points.iter().filter(|_| points.len() <= MOST_DOTS) {
+            parts.push(format!(
+                r#"<circle cx="{:.1}" cy="{:.1}" r="3" fill="{colour}"/>"#,
+                x(*step),
+                y(*loss)
+            ));
+        }
         parts.push(format!(
             r#"<text x="{}" y="24" fill="{colour}">{name}</text>"#,
             LEFT + 110.0 * place as f64

@@ -1,5 +1,7 @@
 //! Saves checkpoints, and knows which must stay: the last, the best, and any that the user has put there.
 
+use std::fs::File;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -9,6 +11,15 @@ use serde_json::{Value, json};
 
 use super::room::Room;
 use super::{Learner, OPTIMIZER_FILE, Recipe, Run, Task, agree, as_candle_error};
+
+/// A checkpoint that has a file of this name is never removed.
+const KEEP_FILE: &str = "keep";
+
+/// Has another run's checkpoint stay when that run goes on, since the run in `user` needs it.
+pub fn keep_checkpoint_for(checkpoint: &Path, user: &Path) -> std::io::Result<()> {
+    let mut file = File::options().append(true).create(true).open(checkpoint.join(KEEP_FILE))?;
+    writeln!(file, "{} has begun from this checkpoint", std::path::absolute(user)?.display())
+}
 
 /// The checkpoint with the lowest held-out loss.
 #[derive(Clone, Debug, PartialEq)]
@@ -101,7 +112,9 @@ impl<'a> Keeper<'a> {
         self.settings["best"] =
             json!(best.as_ref().map(|best| json!({ "step": best.step, "loss": best.loss })));
         let is_replaced = |step: &usize| {
-            self.own.contains(step) && best.as_ref().is_none_or(|best| best.step != *step)
+            self.own.contains(step)
+                && !checkpoints.path_of(*step).join(KEEP_FILE).exists()
+                && best.as_ref().is_none_or(|best| best.step != *step)
         };
         let (replaced, kept): (Vec<_>, Vec<_>) =
             checkpoints.steps().into_iter().partition(is_replaced);

@@ -4,11 +4,12 @@ use std::fmt;
 use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::DType;
 use candle_fused::distributed::Group;
 use candle_fused::{AdamW, Optimizer, ParamsAdamW, RngState, VarMap};
-use candle_fused::{evaluating, gather_checks, no_grad, training, with_precision};
+use candle_fused::{gather_checks, training, with_precision};
 
+use super::evaluation::{Evaluation, evaluate};
+use super::passes::{Totals, own_passes};
 use super::progress::Step;
 use super::{Loss, OPTIMIZER_FILE, OtherSetting, Recipe, Run, Task, Trained, as_candle_error};
 
@@ -64,11 +65,8 @@ impl<'a> Learner<'a> {
     /// Takes the step of this number, which counts from 1.
     pub fn step(&mut self, step: usize, task: &mut impl Task) -> Result<Step> {
         let (started, learning_rate) = (Instant::now(), self.optimizer.scheduled_learning_rate());
-        let mut passes = Vec::new();
-        for number in (step - 1) * self.recipe.accumulate..step * self.recipe.accumulate {
-            let batch = task.batch(number)?;
-            passes.extend(self.passes(task, batch));
-        }
+        let numbers = (step - 1) * self.recipe.accumulate..step * self.recipe.accumulate;
+        let batches = numbers.map(|number| task.batch(number)).collect::<Result<Vec<_>>>()?;
         // Dropout then depends on the step alone, and a checkpoint need not hold the stream.
         self.group.manual_seed(self.recipe.seed);
         candle_fused::set_rng_state(RngState {
@@ -76,18 +74,13 @@ impl<'a> Learner<'a> {
             ..candle_fused::rng_state()
         });
         let mut totals = Totals::default();
-        for examples in &passes {
-            let loss = gather_checks(|| {
-                let loss =
-                    training(|| with_precision(self.recipe.precision, || task.loss(examples)));
-                let loss = loss.map_err(|error| as_candle_error(&error))?;
-                match (passes.len(), self.group.size()) {
-                    (1, 1) if loss.count > 0 => self.optimizer.backward_step(&loss.mean)?,
-                    _ => self.optimizer.accumulate(&loss.mean, loss.count)?,
-                }
-                Ok(loss)
-            })?;
-            totals.add(&loss)?;
+        for batch in batches {
+            let begin = || own_passes(task, batch, &self.group);
+            let passes = training(|| with_precision(self.recipe.precision, begin))?;
+            let is_alone = [passes.len(), self.recipe.accumulate, self.group.size()] == [1; 3];
+            for examples in &passes {
+                totals.add(&self.learn(task, examples, is_alone)?)?;
+            }
         }
         self.optimizer.step_accumulated()?;
         let (loss, tokens) = totals.over(&self.group)?;
@@ -105,25 +98,28 @@ impl<'a> Learner<'a> {
     }
 
     /// `None` if nothing is held out.
-    pub fn held_out_loss(&self, steps_done: usize, task: &mut impl Task) -> Result<Option<f64>> {
-        let mut totals = Totals::default();
-        for batch in task.held_out()? {
-            for examples in self.passes(task, batch) {
-                let loss = || with_precision(self.recipe.precision, || task.loss(&examples));
-                totals.add(&no_grad(|| evaluating(loss))?)?;
-            }
-        }
-        let (loss, _) = totals.over(&self.group)?;
-        require_finite(loss.unwrap_or_default(), steps_done)?;
-        Ok(loss)
+    pub fn evaluate(&self, steps_done: usize, task: &mut impl Task) -> Result<Option<Evaluation>> {
+        let evaluation = evaluate(task, self.recipe.precision, &self.group)?;
+        require_finite(evaluation.as_ref().map_or(0.0, |found| found.loss), steps_done)?;
+        Ok(evaluation)
     }
 
-    /// This rank's share of a batch, in passes.
-    fn passes<T: Task>(&self, task: &T, mut batch: Vec<T::Example>) -> Vec<Vec<T::Example>> {
-        let share = self.group.share_of(batch.len());
-        let mut passes = task.passes(batch.drain(share).collect());
-        passes.retain(|examples| !examples.is_empty());
-        passes
+    /// Adds the gradient of a pass to the step's, or takes the whole step if it has no other.
+    fn learn<T: Task>(
+        &mut self,
+        task: &mut T,
+        examples: &[T::Example],
+        is_alone: bool,
+    ) -> Result<Loss> {
+        Ok(gather_checks(|| {
+            let loss = training(|| with_precision(self.recipe.precision, || task.loss(examples)));
+            let loss = loss.map_err(|error| as_candle_error(&error))?;
+            match is_alone && loss.count > 0 {
+                true => self.optimizer.backward_step(&loss.mean)?,
+                false => self.optimizer.accumulate(&loss.mean, loss.count)?,
+            }
+            Ok(loss)
+        })?)
     }
 }
 
@@ -147,31 +143,4 @@ impl fmt::Display for Diverged {
 fn require_finite(number: f64, steps_done: usize) -> Result<()> {
     ensure!(number.is_finite(), Diverged { steps_done });
     Ok(())
-}
-
-/// The losses of several passes.
-#[derive(Default)]
-struct Totals {
-    loss: f64,
-    count: f64,
-    tokens: f64,
-}
-
-impl Totals {
-    fn add(&mut self, Loss { mean, count, tokens }: &Loss) -> Result<()> {
-        // The mean of nothing may be NaN.
-        if *count > 0 {
-            self.loss +=
-                f64::from(mean.detach().to_dtype(DType::F32)?.to_scalar::<f32>()?) * *count as f64;
-        }
-        self.count += *count as f64;
-        self.tokens += *tokens as f64;
-        Ok(())
-    }
-
-    /// The mean over the passes of all ranks, if anything counted, and their tokens.
-    fn over(&self, group: &Group) -> Result<(Option<f64>, usize)> {
-        let [loss, count, tokens] = group.sum([self.loss, self.count, self.tokens])?;
-        Ok(((count > 0.0).then(|| loss / count), tokens as usize))
-    }
 }

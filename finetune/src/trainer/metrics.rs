@@ -13,7 +13,8 @@ const METRICS_FILE: &str = "metrics.jsonl";
 const CHART_FILE: &str = "loss.svg";
 const STEP_KEYS: [&str; 6] =
     ["step", "loss", "learning_rate", "gradient_norm", "tokens", "seconds"];
-const HELD_OUT_KEYS: [&str; 2] = ["step", "held_out_loss"];
+/// How the keys of an evaluation begin.
+pub(super) const HELD_OUT: &str = "held_out_";
 
 pub(super) struct Metrics {
     folder: PathBuf,
@@ -172,16 +173,17 @@ fn is_own_chart(folder: &Path) -> bool {
 /// The line's object, if it has exactly the keys that a run writes.
 fn own_entry(line: &str) -> Option<Value> {
     let entry: Value = serde_json::from_str(line).ok()?;
-    let has_only = |keys: &[&str]| {
-        entry.as_object().is_some_and(|all| {
-            all.len() == keys.len() && keys.iter().all(|key| entry[key].is_number())
-        })
-    };
-    (has_only(&STEP_KEYS) || has_only(&HELD_OUT_KEYS)).then_some(entry)
+    let all = entry.as_object()?;
+    let has = |keys: &[&str]| keys.iter().all(|key| entry[key].is_number());
+    let is_of_step = has(&STEP_KEYS) && all.len() == STEP_KEYS.len();
+    let is_of_evaluation = has(&["step", "held_out_loss"])
+        && all.keys().all(|key| key == "step" || key.starts_with(HELD_OUT));
+    (is_of_step || is_of_evaluation).then_some(entry)
 }
 
 /// Whether it is the start of a run's line, which a power cut or a full disk has cut short.
 fn is_torn(line: &str) -> bool {
-    let mut keys = STEP_KEYS.iter().chain(&HELD_OUT_KEYS);
-    keys.any(|key| line.starts_with(&format!("{{\"{key}\":"))) && !line.contains(['}', ' '])
+    let Some(rest) = line.strip_prefix("{\"") else { return false };
+    let is_of_step = STEP_KEYS.iter().any(|key| rest.starts_with(&format!("{key}\":")));
+    (is_of_step || rest.starts_with(HELD_OUT)) && !line.contains(['}', ' '])
 }

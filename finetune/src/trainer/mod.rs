@@ -2,11 +2,13 @@
 //! a run writes to its folder.
 
 mod chart;
+mod evaluation;
 mod interrupt;
 mod keeper;
 mod learner;
 mod lock;
 mod metrics;
+mod passes;
 mod progress;
 mod recipe;
 mod room;
@@ -18,15 +20,16 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 use candle_fused::distributed::Group;
+pub use evaluation::{Evaluation, evaluate};
 use interrupt::Listener;
-pub use keeper::Best;
 use keeper::Keeper;
+pub use keeper::{Best, keep_checkpoint_for};
 use learner::{Diverged, Learner};
 use progress::Progress;
 pub use recipe::{Decay, Recipe};
 pub use run::{OtherSetting, Run};
 use serde_json::{Value, json};
-pub use task::{Loss, Task};
+pub use task::{Loss, Scores, Task};
 pub use trained::Trained;
 
 /// The exit status that a shell gives a program which Ctrl-C has ended.
@@ -77,7 +80,7 @@ impl<'a> Trainer<'a> {
         ensure!(settings.is_object(), "the settings are {settings}, expected a JSON object");
         let mut own = recipe.settings();
         own["base"] = match trained {
-            Trained::Lora(_, base) => json!(base.fingerprint()?),
+            Trained::Lora(_, base) | Trained::LoraWithBase(_, base) => json!(base.fingerprint()?),
             _ => Value::Null,
         };
         let own = own.as_object().cloned().unwrap_or_default();
@@ -104,15 +107,34 @@ impl<'a> Trainer<'a> {
     /// On every rank: takes the steps that are left, and prints its progress. An error leaves the earlier
     /// checkpoints whole. In a single process, the steps before an error of the task are saved too.
     pub fn fit(self, task: &mut impl Task) -> Result<Outcome> {
+        self.fit_after(|| {}, task)
+    }
+
+    /// The same, with a call of `start` once the run has passed its checks. Write your own files to the run's
+    /// folder there, and a run that is refused will leave it as it was.
+    pub fn fit_after(self, start: impl FnOnce(), task: &mut impl Task) -> Result<Outcome> {
         let Self { run, mut learner, settings } = self;
         let evaluates = task.held_out()?.iter().any(|batch| !batch.is_empty());
+        ensure!(
+            evaluates || learner.recipe.patience.is_none(),
+            "stopping early goes by the held-out loss, but nothing is held out"
+        );
         let mut keeper = Keeper::new(run, settings, &learner, task, evaluates)?;
+        let done = run.steps_done();
+        ensure!(
+            !keeper
+                .best
+                .as_ref()
+                .is_some_and(|best| learner.recipe.has_lost_patience(done, best.step)),
+            "the run has stopped early at step {done}; to go on, give it more patience or none"
+        );
         let mut progress = Progress::new(run, learner.recipe.steps)?;
-        let (mut step, mut last_saved) = (run.steps_done(), run.steps_done());
+        start();
+        let (mut step, mut last_saved) = (done, done);
         if step == 0 {
-            evaluate(0, &learner, task, &mut progress)?;
+            held_out_loss(0, &learner, task, &mut progress)?;
         } else if keeper.best.is_none() {
-            keeper.start_from(learner.held_out_loss(step, task)?);
+            keeper.start_from(learner.evaluate(step, task)?.map(|found| found.loss));
         }
 
         let listener = Listener::new();
@@ -133,7 +155,15 @@ impl<'a> Trainer<'a> {
                     return Err(error);
                 }
             };
-            let is_last = step == learner.recipe.steps;
+            let is_stale = |best: &Best| learner.recipe.has_lost_patience(step, best.step);
+            let gives_up = step < learner.recipe.steps
+                && loss.is_some()
+                && !keeper.would_be_best(loss)
+                && keeper.best.as_ref().is_some_and(is_stale);
+            if gives_up {
+                progress.say("stopping early, since the held-out loss no longer falls");
+            }
+            let is_last = step == learner.recipe.steps || gives_up;
             let is_interrupted =
                 run.group.sum([listener.is_interrupted().into()])? != [0.0] && !is_last;
             let stops = is_last || is_interrupted;
@@ -157,7 +187,7 @@ impl<'a> Trainer<'a> {
             last_saved = step;
             progress.say(&format!("saved {}", path.display()));
             if stops {
-                keeper.best.iter().for_each(|best| progress.best(best));
+                progress.finish(step, keeper.best.as_ref());
                 return Ok(Outcome { step, path, best: keeper.best, is_interrupted });
             }
         }
@@ -174,19 +204,19 @@ fn advance(
     progress.step(step, learner.step(step, task)?);
     let is_due =
         step == learner.recipe.steps || step.is_multiple_of(learner.recipe.steps_per_evaluation());
-    if is_due { evaluate(step, learner, task, progress) } else { Ok(None) }
+    if is_due { held_out_loss(step, learner, task, progress) } else { Ok(None) }
 }
 
-fn evaluate(
+fn held_out_loss(
     step: usize,
     learner: &Learner,
     task: &mut impl Task,
     progress: &mut Progress,
 ) -> Result<Option<f64>> {
-    let loss = learner.held_out_loss(step, task)?;
-    loss.into_iter().for_each(|loss| progress.held_out(step, loss));
+    let evaluation = learner.evaluate(step, task)?;
+    evaluation.iter().for_each(|evaluation| progress.held_out(step, evaluation));
     progress.draw();
-    Ok(loss)
+    Ok(evaluation.map(|evaluation| evaluation.loss))
 }
 
 /// For the calls of candle-fused that take a closure or an outcome. It keeps the causes in the message.

@@ -7,8 +7,8 @@ use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use serde_json::json;
 
-use super::metrics::Metrics;
-use super::{Best, Run, agree};
+use super::metrics::{HELD_OUT, Metrics};
+use super::{Best, Evaluation, Run, agree};
 
 pub(super) struct Step {
     pub loss: f64,
@@ -28,6 +28,8 @@ pub(super) struct Progress<'a> {
     /// Of this process: its steps, tokens and seconds.
     totals: [f64; 3],
     has_warned: bool,
+    /// Those of the latest evaluation, with its step.
+    details: Option<(usize, String)>,
 }
 
 impl<'a> Progress<'a> {
@@ -41,7 +43,7 @@ impl<'a> Progress<'a> {
         let bar = ProgressBar::new(steps as u64);
         let is_shown = run.speaks && io::stdout().is_terminal() && !bar.is_hidden();
         let bar = is_shown.then(|| bar.with_style(style).with_position(done as u64));
-        Ok(Self { run, metrics, bar, steps, totals: [0.0; 3], has_warned: false })
+        Ok(Self { run, metrics, bar, steps, totals: [0.0; 3], has_warned: false, details: None })
     }
 
     pub fn say(&self, text: &str) {
@@ -78,18 +80,29 @@ impl<'a> Progress<'a> {
         }
     }
 
-    pub fn held_out(&mut self, step: usize, loss: f64) {
-        self.write(|metrics| metrics.record(&json!({ "step": step, "held_out_loss": loss })));
-        self.say(&format!("held-out loss at step {step}: {loss:.4}"));
+    pub fn held_out(&mut self, step: usize, evaluation: &Evaluation) {
+        let mut entry = json!({ "step": step, "held_out_loss": evaluation.loss });
+        for (name, figure) in &evaluation.scores.figures {
+            entry[format!("{HELD_OUT}{name}")] = json!(figure);
+        }
+        self.write(|metrics| metrics.record(&entry));
+        self.say(&format!("held-out loss at step {step}: {evaluation}"));
+        self.details = evaluation.scores.details.clone().map(|details| (step, details));
     }
 
-    pub fn best(&self, Best { step, loss, path }: &Best) {
+    /// The last words of a run.
+    pub fn finish(&self, last_step: usize, best: Option<&Best>) {
+        if let Some((_, details)) = self.details.as_ref().filter(|(step, _)| *step == last_step) {
+            self.say(details);
+        }
+        let Some(Best { step, loss, path }) = best else { return };
         self.say(&format!(
             "the best held-out loss, {loss:.4}, was at step {step}: {}",
             path.display()
         ));
         let first = self.metrics.as_ref().and_then(Metrics::first_held_out_loss);
-        if let Some(first) = first.filter(|first| first < loss) {
+        // Less than a hundredth may be noise.
+        if let Some(first) = first.filter(|first| 1.01 * first < *loss) {
             self.say(&format!(
                 "that is worse than the {first:.4} before any training; try a lower learning rate"
             ));

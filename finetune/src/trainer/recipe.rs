@@ -40,6 +40,8 @@ pub struct Recipe {
     pub precision: Precision,
     /// Steps between held-out losses. By default they are a fifth of all, and at most 500.
     pub evaluate_every: Option<usize>,
+    /// Early stopping: the run ends once so many held-out losses in a row have not been the lowest.
+    pub patience: Option<usize>,
     /// Steps between checkpoints, by default 500. The last step and each new best are saved too.
     pub save_every: usize,
     /// Decides dropout.
@@ -60,6 +62,7 @@ impl Recipe {
             eight_bit_moments: false,
             precision: Precision::Full,
             evaluate_every: None,
+            patience: None,
             save_every: 500,
             seed: 0,
         }
@@ -82,8 +85,8 @@ impl Recipe {
             self.accumulate
         );
         ensure!(
-            self.save_every > 0 && self.evaluate_every != Some(0),
-            "save_every or evaluate_every is 0, expected 1 or more"
+            self.save_every > 0 && ![self.evaluate_every, self.patience].contains(&Some(0)),
+            "save_every, evaluate_every or patience is 0, expected 1 or more"
         );
         Ok(())
     }
@@ -112,6 +115,12 @@ impl Recipe {
     pub(super) fn has_warm_up_of(&self, saved: Schedule) -> bool {
         let expected = self.warm_up.or(saved.steps().map(usual_warm_up));
         expected.is_none_or(|steps| steps == saved.warm_up_steps())
+    }
+
+    /// Whether the evaluation after `step` is the last that the patience allows.
+    pub(super) fn has_lost_patience(&self, step: usize, best_step: usize) -> bool {
+        let period = self.steps_per_evaluation();
+        self.patience.is_some_and(|patience| step / period - best_step / period >= patience)
     }
 
     pub(super) fn steps_per_evaluation(&self) -> usize {

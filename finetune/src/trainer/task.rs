@@ -1,5 +1,6 @@
 //! What the trainer asks of a model and its data.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::Result;
@@ -30,6 +31,18 @@ pub trait Task {
         vec![examples]
     }
 
+    /// For a loss in which the examples of a batch depend on one another. It is called on every rank before the
+    /// losses of `batch[share]`, in the same modes, and also where that share is empty.
+    fn begin(&mut self, _batch: &[Self::Example], _share: Range<usize>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Figures such as an accuracy, from the [outputs](Loss::with_outputs) of all the held-out passes. Those come
+    /// one after another, by batch, then by rank, and then by pass.
+    fn scores(&self, _outputs: &[f32]) -> Result<Scores> {
+        Ok(Scores::default())
+    }
+
     /// Adds files to a checkpoint, once the weights are in `folder`.
     fn save(&self, _folder: &Path) -> Result<()> {
         Ok(())
@@ -42,12 +55,13 @@ pub struct Loss {
     pub(super) mean: Tensor,
     pub(super) count: usize,
     pub(super) tokens: usize,
+    pub(super) outputs: Vec<f32>,
 }
 
 impl Loss {
     /// `mean` is a scalar. With the counts, a step's loss is the mean over all of it, however it is divided.
     pub fn new(mean: Tensor, count: usize) -> Self {
-        Self { mean, count, tokens: count }
+        Self { mean, count, tokens: count, outputs: Vec::new() }
     }
 
     /// How many tokens went through the model, for the speed that is reported. By default it is the count.
@@ -55,4 +69,19 @@ impl Loss {
     pub fn with_tokens(self, tokens: usize) -> Self {
         Self { tokens, ..self }
     }
+
+    /// What [`Task::scores`] needs of these examples, such as their predicted classes. Training ignores it.
+    #[must_use]
+    pub fn with_outputs(self, outputs: Vec<f32>) -> Self {
+        Self { outputs, ..self }
+    }
+}
+
+/// What a task says of its held-out examples, besides their loss.
+#[derive(Clone, Debug, Default)]
+pub struct Scores {
+    /// Each with its name, such as `accuracy`. They go into the metrics as `held_out_accuracy`.
+    pub figures: Vec<(&'static str, f64)>,
+    /// Lines to print once the run has ended, such as a confusion table.
+    pub details: Option<String>,
 }

@@ -1,4 +1,4 @@
-//! The three places where a model's variables may be.
+//! The places where a model's variables may be.
 
 use std::path::Path;
 
@@ -17,6 +17,8 @@ pub enum Trained<'a> {
     Weights(&'a Weights),
     /// Adapters, which are saved for PEFT with the tokenizer of their base.
     Lora(&'a Lora<'a>, &'a Weights),
+    /// Adapters, which are saved [with their base](Lora::save_with_base), as a classifier's must be.
+    LoraWithBase(&'a Lora<'a>, &'a Weights),
 }
 
 impl Trained<'_> {
@@ -24,7 +26,7 @@ impl Trained<'_> {
         match self {
             Self::Variables(vars) => Ok(vars.clone()),
             Self::Weights(weights) => weights.trainable(),
-            Self::Lora(lora, _) => lora.trainable_as_saved(),
+            Self::Lora(lora, _) | Self::LoraWithBase(lora, _) => lora.trainable_as_saved(),
         }
     }
 
@@ -33,6 +35,7 @@ impl Trained<'_> {
             Self::Variables(vars) => vars.save(folder.join(VARIABLES_FILE)),
             Self::Weights(weights) => weights.save(folder),
             Self::Lora(lora, base) => lora.save(folder).and_then(|()| base.save_tokenizer(folder)),
+            Self::LoraWithBase(lora, _) => lora.save_with_base(folder),
         }
     }
 
@@ -40,14 +43,16 @@ impl Trained<'_> {
         match self {
             Self::Variables(vars) => vars.clone().load(folder.join(VARIABLES_FILE)),
             Self::Weights(weights) => weights.resume_from(folder),
-            Self::Lora(lora, _) => lora.resume_from(folder),
+            Self::Lora(lora, _) | Self::LoraWithBase(lora, _) => lora.resume_from(folder),
         }
     }
 
     pub(super) fn base(&self) -> Option<&Weights> {
         match self {
             Self::Variables(_) => None,
-            Self::Weights(weights) | Self::Lora(_, weights) => Some(weights),
+            Self::Weights(weights) | Self::Lora(_, weights) | Self::LoraWithBase(_, weights) => {
+                Some(weights)
+            }
         }
     }
 }

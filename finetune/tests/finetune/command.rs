@@ -155,7 +155,10 @@ fn a_mistake_or_a_divergence_is_an_error_that_names_its_cause() -> Result<()> {
     ] {
         assert_error(run(command(&output, flags)), cause);
     }
-    assert_error(run(command_on(folder.path(), &output, "")), "it is a folder");
+    assert_error(
+        run(command_on(&small, &output, "")),
+        "name the files to read instead of the folder",
+    );
     assert_error(
         run(command_on(&fixture("chats.jsonl"), &output, "")),
         "line 9: the chat template does not print",

@@ -121,7 +121,7 @@ fn a_bad_record_is_named_by_its_line() {
             "line 1: the record that starts here is not valid JSON",
         ),
         ("a.txt", b"# chats\n{\"text\": \"a\"}\n", "line 1: it has '#', expected a JSON object"),
-        ("a.csv", b"prompt,completion", "a table"),
+        ("a.csv", b"prompt,completion", "it is empty"),
     ] {
         assert!(message(name, bytes).contains(cause), "{}", message(name, bytes));
     }

@@ -151,7 +151,7 @@ fn a_run_that_would_not_fit_takes_smaller_passes_or_says_what_to_change() -> Res
         ("--lora 8", "try --quantize q4_k, or --precision bf16, or a smaller model"),
         ("--precision int8", "pass --lora"),
         ("--quantize q8_0", "--lora"),
-        ("--lora 8 --quantize f16", "expected one of q8_0"),
+        ("--lora 8 --quantize f16", "expected a quantized type"),
     ] {
         let flags = format!("--model {} {more}", huge.display());
         assert_error(run(command_on(&data, &folder.path().join("refused"), &flags)), cause);

@@ -98,7 +98,7 @@ fn a_second_run_is_refused_while_the_first_still_reads_its_data() -> Result<()> 
     assert_error(run(command(output.path(), "--steps 2")), "another run is writing");
     drop(data);
     assert!(first.wait()?.success());
-    assert_eq!(names_in(output.path()), ["loss.svg", "metrics.jsonl", "step-1"]);
+    assert_eq!(names_in(output.path()), ["loss.svg", "metrics.jsonl", "settings.json", "step-1"]);
     Ok(())
 }
 
@@ -157,7 +157,7 @@ fn the_files_of_the_user_are_kept() -> Result<()> {
     run(command(folder, &format!("--steps 4 --save-every 1 --resume {flags}")))?;
     assert_eq!(
         names_in(folder),
-        ["loss.svg", "metrics.jsonl", "step-02", "step-1", "step-2", "step-4"]
+        ["loss.svg", "metrics.jsonl", "settings.json", "step-02", "step-1", "step-2", "step-4"]
     );
     assert_eq!(names_in(&folder.join("step-2")), ["chat_template.jinja", "notes.txt"]);
     assert!(folder.join("step-1/adapter_model.safetensors").is_file());
@@ -335,7 +335,8 @@ fn a_released_run_on_chats_that_are_now_refused_resumes_with_the_same_flags() ->
     for steps in [2, 3] {
         let flags = format!("--steps {steps} --lora 1 --lr 0.1 --schedule constant --resume");
         let printed = run(command_on(&fixture("chats.jsonl"), output.path(), &flags))?;
-        assert!(printed.contains("skipped: 1\nthe first refusal is at line 9"), "{printed}");
+        assert!(printed.contains("skipped: 1\nthe first refusal is at "), "{printed}");
+        assert!(printed.contains("chats.jsonl, line 9: "), "{printed}");
         assert_eq!(printed.contains("the examples differ"), steps == 2);
         assert!(output.path().join("step-1/adapter_model.safetensors").is_file());
     }

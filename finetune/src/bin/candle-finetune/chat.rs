@@ -19,8 +19,7 @@ use conversation::{Conversation, Rules, TooLong};
 use loading::Models;
 use serde_json::Value;
 
-use crate::export::about_checkpoint;
-use crate::showing::as_text;
+use crate::showing::{about_checkpoint, as_text};
 
 /// For a model that names no `max_new_tokens`.
 const MAX_TOKENS: usize = 1024;

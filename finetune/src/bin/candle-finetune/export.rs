@@ -10,10 +10,9 @@ use candle_core::quantized::GgmlDType;
 use candle_finetune::export::{Exported, export_folder};
 use candle_finetune::gguf;
 use candle_finetune::source::Source;
-use candle_fused::pretrained::Checkpoints;
 use clap::Parser;
 
-use crate::showing::as_text;
+use crate::showing::{about_checkpoint, as_text};
 
 /// Writes a model with its adapter merged in: as a folder for transformers, or as a GGUF file for llama.cpp.
 #[derive(Parser)]
@@ -80,17 +79,4 @@ impl Export {
         let exported = export_folder(&source, &self.output, dtype)?;
         Ok((source, exported))
     }
-}
-
-/// For a run: which of its checkpoints this is, and which is the best if that is another.
-pub fn about_checkpoint(source: &Source) -> Option<String> {
-    source.settings.as_object()?;
-    let own = source.adapter.as_deref().unwrap_or(source.base.folder());
-    let mut text = format!("the checkpoint is {}", own.display());
-    let best = source.settings["best"]["step"].as_u64().zip(own.parent());
-    let best = best.map(|(step, run)| Checkpoints::new(run).path_of(step as usize));
-    if let Some(best) = best.filter(|best| best != own && best.is_dir()) {
-        text += &format!("; {} did best on the held-out data, so try that too", best.display());
-    }
-    Some(text)
 }

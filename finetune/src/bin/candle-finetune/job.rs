@@ -1,211 +1,117 @@
-//! All that is settled before the model loads: its config, the data and the recipe.
+//! All that a run settles before its model loads, whatever the task: the data's split, the recipe and the settings.
 
-use std::path::Path;
+use std::num::NonZeroUsize;
 
-use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Error};
-use candle_finetune::causal_lm::Config;
-use candle_finetune::data::{Batches, Dataset, Encoder, Example};
-use candle_finetune::source::Base;
+use anyhow::{Result, ensure};
+use candle_core::DType;
 use candle_finetune::trainer::Recipe;
-use candle_fused::distributed::Group;
-use candle_fused::pretrained::{self, Checkpoint};
+use candle_fused::pretrained::read_json;
 use serde_json::{Value, json};
 
+use crate::adapters::Adapters;
 use crate::args::{Args, Precision};
-use crate::resuming::{is_of_version_1, precision_of};
+use crate::examples::Examples;
+use crate::kinds::{Kind, Lesson, Profile, Shape};
+use crate::setup::Setup;
+
+const USUAL_EPOCHS: f64 = 3.0;
+/// The most that a task's `least_steps` may raise them to.
+const MOST_EPOCHS: f64 = 20.0;
 
 pub struct Job<'a> {
     pub args: &'a Args,
-    pub group: &'a Group,
-    /// A name on the Hub, or the one true path of a folder or a file.
-    pub model: String,
-    pub base: Base,
-    pub config: Config,
-    pub encoder: Encoder,
-    pub training: Dataset,
-    pub held_out: Dataset,
-    /// Of those two.
-    pub fingerprints: [u64; 2],
-    pub max_length: usize,
-    pub device: Device,
+    pub setup: &'a Setup,
+    pub profile: Profile,
+    pub shape: Shape,
+    pub adapters: Option<Adapters>,
+    pub batch_size: NonZeroUsize,
     pub precision: Precision,
     pub recipe: Recipe,
-    /// The day on which the run began.
-    date: String,
-    /// Without the keys that only say where it is from.
-    config_json: Value,
+    /// The tokens of each example, with those held out last.
+    pub lengths: Vec<u32>,
+    pub training_examples: usize,
+    /// What a resumed run must match, besides the recipe.
+    pub settings: Value,
 }
 
 impl<'a> Job<'a> {
-    pub fn new(args: &'a Args, group: &'a Group, resumed: Option<&Checkpoint>) -> Result<Self> {
-        // Before a download that may take long.
-        ensure!(
-            !args.resume || resumed.is_some(),
-            "{} has no checkpoint to resume",
-            args.output.display()
-        );
-        for path in [&args.data].into_iter().chain(&args.held_out_file) {
-            std::fs::metadata(path).with_context(|| format!("cannot read {}", path.display()))?;
-        }
-        let chat_template = args.chat_template.as_deref().map(template_in).transpose()?;
-        let device = device(args.device.as_deref(), group)?;
-        ensure!(
-            args.precision != Some(Precision::Int8) || args.lora.is_some(),
-            "--precision int8 is for frozen weights, and without --lora all train; pass --lora, or another --precision"
-        );
-
-        if group.size() > 1 {
-            // So that one rank downloads it, and not all at once.
-            group.on_first(|| {
-                Base::find(&args.model).map(drop).map_err(|error| Error::msg(format!("{error:#}")))
-            })?;
-        }
-        let base = Base::find(&args.model)?;
-        let folder = base.folder();
-        let chat_template = match &base {
-            Base::Gguf(file) => chat_template.map(|source| file.chat_template(&source)),
-            Base::Folder(_) => chat_template,
+    pub fn new<K: Kind>(args: &'a Args, setup: &'a Setup) -> Result<(Self, Lesson<K>)> {
+        let (mut kind, profile) = (setup.kind::<K>(&args.shared)?, K::PROFILE);
+        let adapters = Adapters::of(args, &setup.source, &profile)?;
+        let mut training = setup.read(&mut kind, &setup.files)?;
+        let share_of = |share: f64| (training.count() as f64 * share).round() as usize;
+        let usual_count = share_of(profile.held_out_share).min(*profile.held_out_counts.end());
+        let count = Some(args.held_out.map_or(usual_count, share_of))
+            .filter(|count| count >= profile.held_out_counts.start());
+        let held_out = match &setup.held_out_files {
+            Some(files) => setup.read(&mut kind, files)?,
+            None => training.split_off(count.unwrap_or(0), args.seed),
         };
-        let model = std::fs::canonicalize(&args.model)
-            .map_or(args.model.clone(), |path| path.display().to_string());
         ensure!(
-            folder.join("config.json").exists() || !folder.join("adapter_config.json").exists(),
-            "{} has an adapter, expected a whole model; to go on with its run, pass --resume",
-            folder.display()
+            args.patience.is_none() || held_out.count() > 0,
+            "--patience goes by the held-out loss, but nothing is held out; pass --held-out or --held-out-file"
         );
-        let config = Config::read(folder)?;
-        let precision = args.precision.or(resumed.and_then(precision_of));
-        let precision = precision.unwrap_or_else(|| fastest_precision(&config, &device));
-        let mut config_json = pretrained::read_json(folder.join("config.json"))?;
-        for key in ["_name_or_path", "transformers_version"] {
-            config_json.as_object_mut().map(|keys| keys.remove(key));
-        }
-        let max_length = config.max_length().min(args.max_length as usize);
+        let fingerprints = [training.fingerprint(), held_out.fingerprint()];
+        setup.group.require_same("the data", fingerprints)?;
 
-        // Some templates print the date, and a resumed run must see the same tokens.
-        let first_day = resumed.and_then(|resumed| resumed.settings["date"].as_str());
-        let date =
-            first_day.map_or_else(|| jiff::ZonedDateTime::now().date().to_string(), str::to_owned);
-        let encoder = Encoder::read(folder, chat_template.as_deref(), &date)?;
-        // A run of version 1 refused no record, and must go on with its own flags.
-        let skips = args.skip_refused
-            || resumed.is_some_and(|resumed| {
-                is_of_version_1(resumed) || resumed.settings["skips"] == true
-            });
-        let read = |path: &Path| {
-            let dataset = if skips { Dataset::read_skipping } else { Dataset::read }(
-                path, &encoder, max_length,
-            )?;
-            require_known_tokens(&dataset, &encoder, &config).map(|()| dataset)
-        };
-        let mut training = read(&args.data)?;
-        let share_of = |share: f64| (training.len() as f64 * share).round() as usize;
-        let held_out = match &args.held_out_file {
-            Some(path) => read(path)?,
-            None => training
-                .split_off(args.held_out.map_or(share_of(0.05).min(200), share_of), args.seed),
-        };
-        let fingerprints = [&training, &held_out].map(Dataset::fingerprint);
-        group.require_same("the data", fingerprints)?;
-
-        let recipe = args.recipe(training.len(), precision);
+        let (batch_size, precision) = (setup.batch_size::<K>(), setup.precision(&kind));
+        let per_epoch =
+            training.count().div_ceil(batch_size.get()) as f64 / f64::from(args.accumulate);
+        let usual_epochs =
+            (profile.least_steps as f64 / per_epoch).ceil().clamp(USUAL_EPOCHS, MOST_EPOCHS);
+        let steps = (args.epochs.unwrap_or(usual_epochs) * per_epoch).ceil() as usize;
+        let usual_rate =
+            if adapters.is_some() { profile.lora_learning_rate } else { profile.learning_rate };
+        let recipe = args.recipe(Recipe::new(steps, usual_rate), precision);
         recipe.check()?;
-        Ok(Self {
+
+        let skips = [&training, &held_out].iter().any(|data| data.findings().0.skipped > 0);
+        let mut settings = json!({
+            "command": "candle-finetune", "date": setup.date, "model": setup.source.base_name,
+            "config": config_of(setup)?, "examples": fingerprints, "skips": skips, "batch-size": batch_size,
+            "precision": format!("{precision:?}"), "quantize": setup.quantize.map(|kind| format!("{kind:?}")),
+            "lora": null,
+        });
+        adapters.iter().for_each(|adapters| adapters.add_settings(&mut settings));
+        kind.add_settings(&mut settings);
+        // These only inform other commands, so a checkpoint that lacks them still matches.
+        let source_dtype = setup.source.settings.get("source-dtype").cloned();
+        let source_dtype =
+            source_dtype.unwrap_or(json!(setup.stored_dtype.map(|dtype| format!("{dtype:?}"))));
+        for (key, value) in [("chats", training.has_chats().into()), ("source-dtype", source_dtype)]
+        {
+            settings[key] = setup.resumed_setting(key).unwrap_or(value);
+        }
+
+        let items = training.items().chain(held_out.items());
+        let job = Self {
             args,
-            group,
-            model,
-            base,
-            config,
-            encoder,
-            training,
-            held_out,
-            fingerprints,
-            max_length,
-            device,
+            setup,
+            shape: kind.shape(),
+            adapters,
+            batch_size,
             precision,
             recipe,
-            date,
-            config_json,
-        })
+            lengths: items
+                .map(|item| item.texts.iter().map(|text| text.len() as u32).sum())
+                .collect(),
+            training_examples: training.count(),
+            settings,
+            profile,
+        };
+        Ok((job, Lesson { kind, training, held_out }))
     }
 
-    /// What a resumed run must match, besides the recipe.
-    pub fn settings(&self) -> Value {
-        let datasets = [&self.training, &self.held_out];
-        json!({
-            "command": "candle-finetune", "date": self.date, "model": self.model, "config": self.config_json,
-            "examples": self.fingerprints,
-            "skips": datasets.iter().any(|dataset| dataset.findings.skipped > 0),
-            "lora": self.args.lora, "batch-size": self.args.batch_size, "precision": format!("{:?}", self.precision),
-            "quantize": self.args.quantize.map(|kind| format!("{kind:?}")),
-        })
-    }
-
-    /// `None` also for files that cannot be opened, which give their error when they load.
-    pub fn stored_dtype(&self) -> Option<DType> {
-        self.base.weights(DType::F32, &self.device).ok()?.stored_dtype()
-    }
-
-    /// A LoRA's frozen base stays in bf16 if its files and its matmuls are, and so takes half the memory.
     pub fn dtype_of_weights(&self) -> DType {
-        let is_frozen = self.args.lora.is_some() && self.args.quantize.is_none();
-        let has_bf16 = self.device.is_cpu() || candle_fused::has_fast_bf16(&self.device);
-        match self.precision {
-            Precision::Bf16 => DType::BF16,
-            Precision::Mixed | Precision::Int8
-                if is_frozen && has_bf16 && self.stored_dtype() == Some(DType::BF16) =>
-            {
-                DType::BF16
-            }
-            _ => DType::F32,
-        }
-    }
-
-    pub fn batches(&self) -> Batches<'_> {
-        Batches::new(&self.training, self.args.batch_size, self.args.seed)
+        self.setup.dtype_of_weights(self.precision)
     }
 }
 
-/// The matmuls of a narrower model are too small to repay their rounding.
-fn fastest_precision(config: &Config, device: &Device) -> Precision {
-    const NARROWEST: usize = 128;
-    let gains = config.hidden_size() >= NARROWEST && candle_fused::has_fast_bf16(device);
-    if gains { Precision::Mixed } else { Precision::F32 }
-}
-
-fn template_in(path: &Path) -> Result<String> {
-    // More than a template may have, so that the error about its size comes from one place.
-    const MOST_READ: u64 = 1 << 20;
-    let read =
-        || std::io::read_to_string(std::io::Read::take(std::fs::File::open(path)?, MOST_READ));
-    let source = read().with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(source.trim_start_matches('\u{feff}').to_owned())
-}
-
-fn require_known_tokens(dataset: &Dataset, encoder: &Encoder, config: &Config) -> Result<()> {
-    let rows = config.vocab_size();
-    match dataset.examples().flat_map(Example::tokens).find(|&token| token as usize >= rows) {
-        Some(token) => bail!(
-            "the data has the token {:?} with the id {token}, but the model has only {rows} embeddings; expected it resized for its tokenizer",
-            encoder.decode(&[token])?
-        ),
-        None => Ok(()),
+/// Without the keys that only say where it is from.
+fn config_of(setup: &Setup) -> Result<Value> {
+    let mut config = read_json(setup.source.base.folder().join("config.json"))?;
+    for key in ["_name_or_path", "transformers_version"] {
+        config.as_object_mut().map(|keys| keys.remove(key));
     }
-}
-
-fn device(name: Option<&str>, group: &Group) -> Result<Device> {
-    let ordinal = match name {
-        None => return Ok(group.device()?),
-        Some("cpu") => return Ok(Device::Cpu),
-        Some("cuda") => None,
-        Some(name) => {
-            let ordinal = name.strip_prefix("cuda:").and_then(|ordinal| ordinal.parse().ok());
-            Some(ordinal.context("--device is not cpu, cuda or cuda:N")?)
-        }
-    };
-    ensure!(cfg!(feature = "cuda"), "this build has no CUDA; install it with `--features cuda`");
-    let device = ordinal.map_or_else(|| group.device(), Device::new_cuda)?;
-    ensure!(device.is_cuda(), "there is no GPU");
-    Ok(device)
+    Ok(config)
 }

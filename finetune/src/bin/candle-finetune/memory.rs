@@ -14,12 +14,12 @@ pub struct Memory {
 }
 
 pub fn of(job: &Job) -> Result<Memory> {
-    let found = match &job.device {
+    let found = match &job.setup.device {
         #[cfg(feature = "cuda")]
         candle_core::Device::Cuda(device) => {
             Memory { used: 0.0, free: device.cuda_stream().context().mem_get_info()?.0 as f64 }
         }
-        _ => of_host(job.group.ranks_on_machine()),
+        _ => of_host(job.setup.group.ranks_on_machine()),
     };
     Ok(match job.args.memory {
         Some(gigabytes) => Memory { free: gigabytes * 1e9 - found.used, ..found },

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use candle_core::DType;
-use candle_finetune::causal_lm::Footprint;
+use candle_finetune::footprint::Footprint;
 use candle_finetune::source::Base;
 use candle_fused::quantized::{GgmlDType, fitting_type};
 use indicatif::DecimalBytes;
@@ -11,7 +11,7 @@ use crate::args::Precision;
 use crate::job::Job;
 use crate::memory::{self, Memory};
 
-/// The default tokens of a pass. For a LoRA on the CPU, half as many are as fast.
+/// The default tokens of the decoder's pass. For a LoRA on the CPU, half as many are as fast.
 const USUAL_PASS: usize = 2048;
 /// Smaller passes would be slower than checkpointing.
 const SMALLEST_PASS: usize = 256;
@@ -31,14 +31,19 @@ impl Plan {
     pub fn choose(job: &Job) -> Result<(Self, String)> {
         let Memory { used, free } = memory::of(job)?;
         let (estimate, args) = (Estimate::new(job)?, job.args);
-        let usual =
-            if job.device.is_cpu() && args.lora.is_some() { USUAL_PASS / 2 } else { USUAL_PASS };
+        let is_lora_on_cpu = job.setup.device.is_cpu() && job.adapters.is_some();
+        let usual = job.profile.packed_pass.unwrap_or(if is_lora_on_cpu {
+            USUAL_PASS / 2
+        } else {
+            USUAL_PASS
+        });
         let halves = std::iter::successors(
-            Some(args.tokens_per_pass.map_or(usual, Into::into)),
+            Some(args.shared.tokens_per_pass.map_or(usual, Into::into)),
             |&tokens| (tokens > SMALLEST_PASS).then(|| (tokens / 2).max(SMALLEST_PASS)),
         );
         // A batch in one pass needs no sums of gradients, which can outweigh its activations.
-        let sizes = halves.chain(args.tokens_per_pass.is_none().then(|| estimate.batch_tokens()));
+        let sizes =
+            halves.chain(args.shared.tokens_per_pass.is_none().then(|| estimate.batch_tokens()));
         let plans = [args.checkpointing, true].map(|checkpoints_layers| {
             sizes.clone().map(move |tokens_per_pass| Self { tokens_per_pass, checkpoints_layers })
         });
@@ -70,38 +75,40 @@ impl Plan {
 /// In bytes, beyond what the process has already.
 struct Estimate<'a> {
     job: &'a Job<'a>,
-    footprint: Footprint,
+    footprint: &'a Footprint,
     weights: f64,
     /// What the copies of a matrix take while it is read, for each value.
     loading: f64,
     /// The tokens of the longest example.
     longest: usize,
+    mean_length: f64,
 }
 
 impl<'a> Estimate<'a> {
     fn new(job: &'a Job) -> Result<Self> {
-        let footprint = job.config.footprint();
+        let footprint = &job.shape.footprint;
         let float = job.dtype_of_weights().size_in_bytes() as f64;
         let bytes_of = |kind: GgmlDType| kind.type_size() as f64 / kind.block_size() as f64;
         let of_matrices = footprint.matrices.iter().map(|&([rows, columns], count)| {
-            let kind = job.args.quantize.and_then(|kind| fitting_type(kind, columns));
+            let kind = job.setup.quantize.and_then(|kind| fitting_type(kind, columns));
             count * (rows * columns) as f64 * kind.map_or(float, bytes_of)
         });
         let mut weights: f64 = of_matrices.sum();
         let mut loading =
-            2.0 * job.stored_dtype().map_or(4.0, |dtype| dtype.size_in_bytes() as f64);
-        if let (Base::Gguf(file), Some(_)) = (&job.base, job.args.lora) {
+            2.0 * job.setup.stored_dtype.map_or(4.0, |dtype| dtype.size_in_bytes() as f64);
+        if let (Base::Gguf(file), Some(_)) = (&job.setup.source.base, &job.adapters) {
             let (quantized, share) = file.quantized_part();
             weights = quantized as f64 + (1.0 - share) * weights;
             // Blocks take about a byte at most, and are copied twice.
             loading = if share > 0.9 { 3.0 } else { loading };
         }
-        let lengths = job
-            .training
-            .examples()
-            .chain(job.held_out.examples())
-            .map(|example| example.tokens().len());
-        Ok(Self { job, footprint, weights, loading, longest: lengths.max().unwrap_or(0) })
+        if job.profile.has_reference && job.adapters.is_none() {
+            weights *= 2.0;
+        }
+        let longest = job.lengths.iter().max().map_or(0, |&tokens| tokens as usize);
+        let mean_length =
+            job.lengths.iter().copied().map(f64::from).sum::<f64>() / job.lengths.len() as f64;
+        Ok(Self { job, footprint, weights, loading, longest, mean_length })
     }
 
     fn sizes(&self) -> impl Iterator<Item = (f64, f64)> {
@@ -114,44 +121,49 @@ impl<'a> Estimate<'a> {
     fn peak(&self, plan: Plan) -> f64 {
         let loading = self.loading * self.sizes().map(|(values, _)| values).fold(0.0, f64::max);
         let stepping = self.trained(plan) + FRAGMENTATION * self.activations(plan);
-        self.weights + if self.job.device.is_cpu() { stepping.max(loading) } else { stepping }
+        self.weights + if self.job.setup.device.is_cpu() { stepping.max(loading) } else { stepping }
     }
 
     /// The gradients and the optimizer's state, and a LoRA's own weights.
     fn trained(&self, plan: Plan) -> f64 {
-        let (args, ranks) = (self.job.args, self.job.group.size() as f64);
+        let (args, ranks) = (self.job.args, self.job.setup.group.size() as f64);
         let moments = if args.eight_bit_moments { 2.1 } else { 8.0 } / ranks;
         let has_parts =
             args.accumulate > 1 || ranks > 1.0 || self.batch_tokens() > plan.tokens_per_pass;
         let sums = if has_parts { 4.0 } else { 0.0 };
-        match args.lora {
-            Some(rank) => f64::from(rank) * self.footprint.values_per_rank * (8.0 + moments + sums),
+        match &self.job.adapters {
+            Some(adapters) => {
+                adapters.rank() as f64 * self.footprint.values_per_rank * (8.0 + moments + sums)
+            }
             None => {
                 // A gradient in bf16 has a remainder beside it, and the head's is summed in f32 first.
                 let values: f64 = self.sizes().map(|(values, count)| values * count).sum();
-                let head = (self.job.config.vocab_size() * self.job.config.hidden_size()) as f64;
+                let head = (self.footprint.vocab_size * self.footprint.hidden_size) as f64;
                 values * (4.0 + moments + sums) + 4.0 * head
             }
         }
     }
 
     fn batch_tokens(&self) -> usize {
-        let examples = self.job.args.batch_size.get().div_ceil(self.job.group.size());
-        examples.min(self.job.training.len()).saturating_mul(self.longest)
+        let examples = self.job.batch_size.get().div_ceil(self.job.setup.group.size());
+        let examples = examples.min(self.job.training_examples);
+        let padded = examples.saturating_mul(self.longest);
+        // Without padding, few batches are much longer than the mean one.
+        let packed = (1.25 * self.mean_length * examples as f64) as usize + self.longest;
+        if self.job.profile.packed_pass.is_some() { padded.min(packed) } else { padded }
     }
 
     fn activations(&self, plan: Plan) -> f64 {
-        let (config, layers) = (&self.job.config, &self.footprint.saved_by_layers);
+        let (sizes, layers) = (self.footprint, &self.footprint.saved_by_layers);
         let tokens = plan.tokens_per_pass.min(self.batch_tokens()).max(self.longest);
         let size = if self.job.precision == Precision::F32 { 4.0 } else { 2.0 };
         let largest = size * layers.iter().copied().fold(0.0, f64::max);
         let saved = match plan.checkpoints_layers {
-            true => 4.0 * (layers.len() * config.hidden_size()) as f64 + largest,
+            true => 4.0 * (layers.len() * sizes.hidden_size) as f64 + largest,
             false => size * layers.iter().sum::<f64>(),
         };
         let logit_rows = (tokens / 16).max(LOGIT_ROWS).min(tokens);
-        let logits =
-            4.0 * self.footprint.copies_of_logits * (logit_rows * config.vocab_size()) as f64;
+        let logits = 4.0 * self.footprint.copies_of_logits * (logit_rows * sizes.vocab_size) as f64;
         // A layer's backward holds about as much again as it has saved.
         tokens as f64 * (saved + largest) + logits
     }
@@ -162,20 +174,23 @@ impl<'a> Estimate<'a> {
         if args.resume {
             return "free some, or say with --memory how much there is".to_owned();
         }
-        let is_coarse =
-            args.quantize.is_some_and(|kind| kind.type_size() * 8 < kind.block_size() * 5);
-        if args.lora.is_none() {
+        let is_coarse = self
+            .job
+            .setup
+            .quantize
+            .is_some_and(|kind| kind.type_size() * 8 < kind.block_size() * 5);
+        if self.job.adapters.is_none() {
             steps.push("--lora 16");
             steps.extend((!args.eight_bit_moments).then_some("--eight-bit-moments"));
         }
-        if !is_coarse && !self.job.base.is_quantized() {
-            steps.push(if args.lora.is_some() {
+        if !is_coarse && !self.job.setup.source.base.is_quantized() {
+            steps.push(if self.job.adapters.is_some() {
                 "--quantize q4_k"
             } else {
                 "--lora 16 --quantize q4_k"
             });
         }
-        if args.quantize.is_none() && self.job.dtype_of_weights() == DType::F32 {
+        if self.job.setup.quantize.is_none() && self.job.dtype_of_weights() == DType::F32 {
             steps.push("--precision bf16");
         }
         if self.weights < free {

@@ -1,6 +1,7 @@
 //! Whether a checkpoint is one of this very run, and what to say if not.
 
 use anyhow::{Result, anyhow, ensure};
+use candle_finetune::data::Findings;
 use candle_finetune::trainer::{OtherSetting, Run};
 use candle_fused::pretrained::Checkpoint;
 use clap::ValueEnum;
@@ -9,7 +10,7 @@ use serde_json::Value;
 use crate::args::Precision;
 use crate::job::Job;
 
-const OTHER_EXAMPLES: &str = "the checkpoint was trained on other examples; resume with the same data, --chat-template, --max-length, --held-out and --seed";
+const OTHER_EXAMPLES: &str = "the checkpoint was trained on other examples; resume with the same data, --column, --chat-template, --max-length, --held-out and --seed";
 
 /// Its settings lack some keys, and its labels were made by rules that have since been corrected.
 pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
@@ -17,24 +18,24 @@ pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
 }
 
 /// A resumed run keeps it, whatever the default is on this machine.
-pub fn precision_of(checkpoint: &Checkpoint) -> Option<Precision> {
-    Precision::from_str(checkpoint.settings["precision"].as_str()?, true).ok()
+pub fn precision_in(settings: &Value) -> Option<Precision> {
+    Precision::from_str(settings["precision"].as_str()?, true).ok()
 }
 
 /// All that can be checked before the model loads.
-pub fn require_same(run: &mut Run, job: &Job) -> Result<()> {
+pub fn require_same(run: &mut Run, job: &Job, findings: &Findings) -> Result<()> {
     let Some(checkpoint) = &run.checkpoint().cloned() else { return Ok(()) };
     let Checkpoint { step, settings: saved, .. } = checkpoint;
-    let settings = job.settings();
+    let settings = &job.settings;
     ensure!(
         saved["command"] == settings["command"],
         "the checkpoint is not one of candle-finetune"
     );
     run.require_same(&job.recipe.settings())?;
-    run.require_same(&settings)?;
-    if is_of_version_1(checkpoint) && saved["data"] != job.fingerprints[0] {
+    run.require_same(settings)?;
+    if is_of_version_1(checkpoint) && saved["data"] != settings["examples"][0] {
         // Its hash cannot tell other data from the same data with corrected labels.
-        ensure!(job.training.findings.is_corrected, OTHER_EXAMPLES);
+        ensure!(findings.is_corrected, OTHER_EXAMPLES);
         run.keep_checkpoint();
         run.say(
             "the examples differ from those that the checkpoint was trained on, which may be since this release corrects the tokens or labels of such data; the run goes on with the new ones, and keeps that checkpoint in case the data is another",
@@ -52,8 +53,8 @@ pub fn in_terms_of_flags(error: anyhow::Error) -> anyhow::Error {
     let shown =
         |value: &Value| if value.is_null() { "unset".to_owned() } else { value.to_string() };
     match key.as_str() {
-        "examples" | "skips" => anyhow!(OTHER_EXAMPLES),
-        "base" => anyhow!(
+        "examples" | "skips" | "labels" => anyhow!(OTHER_EXAMPLES),
+        "base" | "reference" => anyhow!(
             "the checkpoint was trained on other base weights; resume with the same --model"
         ),
         "config" => anyhow!(
@@ -61,6 +62,11 @@ pub fn in_terms_of_flags(error: anyhow::Error) -> anyhow::Error {
         ),
         "model" => anyhow!(
             "the checkpoint has --model {saved}, and this run {given}; resume with the model in the same place"
+        ),
+        "adapter" => anyhow!(
+            "the checkpoint began with the adapter {}, and this run with {}; resume with the same --model",
+            shown(saved),
+            shown(given)
         ),
         "matmuls" => anyhow!("the checkpoint has another --precision; resume with the same flags"),
         _ => anyhow!(

@@ -4,8 +4,9 @@ use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::data::records::{field, is_blank, keys_of, string, structured};
-use crate::data::template::{to_json_text, with_python_floats};
+use crate::data::records::{checked_json, field, is_blank, keys_of, string, structured};
+use crate::data::template::to_json_text;
+use crate::quoted;
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "tool", "ipython"];
 /// transformers takes the first that is there, and gives it to the template under the first two.
@@ -79,7 +80,8 @@ impl Message {
         let role = string("role", &field(&raw, "role").context("it has no role")?)?;
         ensure!(
             ROLES.contains(&&*role),
-            "role is {role:.50?}, expected one of {}",
+            "role is {}, expected one of {}",
+            quoted(&role),
             ROLES.join(", ")
         );
         if let Some(key) = REFUSED_IN_TURNS
@@ -108,7 +110,7 @@ impl Message {
                         (Some(text), content.kind() == ValueKind::Seq)
                 }
                 Err(_) if ["tool", "ipython"].contains(&&*message.role) => {
-                    message.result = Some(with_python_floats(content)?)
+                    message.result = Some(checked_json("content", content)?)
                 }
                 Err(error) => return Err(error),
             }
@@ -143,7 +145,8 @@ impl Message {
             let is_structured = matches!(value.kind(), ValueKind::Map | ValueKind::Seq);
             ensure!(
                 given_key.is_some() || !is_structured,
-                "a tool call has {key:.50?}, expected its arguments under \"arguments\""
+                "a tool call has {}, expected its arguments under \"arguments\"",
+                quoted(&key)
             );
             entries.push((key, value));
         }

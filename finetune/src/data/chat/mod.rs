@@ -1,5 +1,6 @@
 //! What a chat teaches: every token of every reply, with its tool calls and the end of its turn, and nothing else.
 
+pub(super) mod dialects;
 mod message;
 mod printer;
 mod reply;

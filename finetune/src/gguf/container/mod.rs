@@ -9,8 +9,8 @@ mod writing;
 pub(super) use header::{Stored, quoted};
 pub(super) use metadata::{FromValue, Metadata, Value};
 pub(super) use reading::{Container, tensor_from};
-pub use types::type_named;
-pub(super) use types::{file_type_of, name_of};
+pub(super) use types::file_type_of;
+pub use types::{name_of, type_named};
 pub(super) use writing::{Planned, Writer};
 
 const MAGIC: &[u8; 4] = b"GGUF";

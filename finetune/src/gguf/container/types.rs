@@ -55,6 +55,7 @@ pub(super) fn code_of(kind: GgmlDType) -> Result<u32> {
     entry(kind).map(|(_, _, code, _)| code)
 }
 
+/// llama.cpp's name for a type.
 pub fn name_of(kind: GgmlDType) -> Result<&'static str> {
     entry(kind).map(|(_, name, ..)| name)
 }

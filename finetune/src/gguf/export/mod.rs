@@ -14,8 +14,9 @@ pub use merged::export_model;
 use super::architecture::Architecture;
 use super::layout::{self, Slot};
 use crate::causal_lm::Config;
-use crate::export::{Decoder, Exported, is_encoder};
+use crate::export::{Decoder, Exported};
 use crate::source::{Base, Source};
+use crate::text_encoder;
 
 /// The tensors of a source, of which none is read yet but a tied table.
 struct Model {
@@ -31,7 +32,9 @@ impl Model {
     fn open(source: &Source, path: &Path) -> Result<Self> {
         require_free(source, path)?;
         ensure!(
-            !is_encoder(&read_json(source.base.folder().join("config.json"))?),
+            !text_encoder::Config::is_of_encoder(&read_json(
+                source.base.folder().join("config.json")
+            )?),
             "the model is a classifier or an embedder, and only language models are written as GGUF; export it as a folder, with a name that does not end in .gguf"
         );
         let Decoder { config, stream, body, head, is_tied, .. } = Decoder::open(source)?;

@@ -4,14 +4,13 @@ use anyhow::{Context, Result, bail, ensure};
 use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device};
 use candle_finetune::causal_lm::{CausalLm, Config, require_no_unused_layers};
-use candle_finetune::export::is_encoder;
-use candle_finetune::gguf;
 use candle_finetune::source::Source;
+use candle_finetune::text_encoder;
 use candle_fused::pretrained::{Lora, read_json};
 
 pub struct Models {
     tuned: Loaded,
-    /// What a fully tuned run began from, if that is to be compared.
+    /// What the run began from, unless that is the base of its adapter, and if that is to be compared.
     origin: Option<Loaded>,
     /// The most tokens that they take.
     pub max_length: usize,
@@ -30,14 +29,17 @@ impl Models {
         quantize: Option<GgmlDType>,
         device: &Device,
     ) -> Result<Self> {
+        let earlier_adapter = source.settings["adapter"].as_str();
         let load_origin = || {
-            let name = source.settings["model"].as_str().context(
+            let name = earlier_adapter.or(source.settings["model"].as_str()).context(
                 "--compare needs a run or an adapter, and this model does not say what it was tuned from",
             )?;
             let origin = Source::find(name).and_then(|own| Loaded::new(&own, quantize, device));
             origin.with_context(|| format!("--compare needs {name}, which the run began from"))
         };
-        let origin = (compares && source.adapter.is_none()).then(load_origin).transpose()?;
+        let origin = (compares && (source.adapter.is_none() || earlier_adapter.is_some()))
+            .then(load_origin)
+            .transpose()?;
         let tuned = Loaded::new(source, quantize, device)?;
         let max_length = origin.iter().map(|own| own.max_length).fold(tuned.max_length, usize::min);
         Ok(Self { tuned, origin, max_length })
@@ -61,42 +63,27 @@ impl Loaded {
     fn new(source: &Source, quantize: Option<GgmlDType>, device: &Device) -> Result<Self> {
         let config = Config::read(source.base.folder())?;
         let mut weights = source.base.weights(DType::F32, device)?.freeze(&["*"])?;
-        match quantize.or(type_in_run(source)?) {
+        match quantize.or(source.quantized_as()) {
             None | Some(GgmlDType::F32) => {}
             Some(GgmlDType::F16 | GgmlDType::BF16) => {
                 bail!("--quantize is a type of 16 bits, expected f32 or one such as q8_0 or q4_k")
             }
-            // As in training, the routers of experts stay floats.
-            Some(kind) if config.has_experts() => {
-                weights = weights.quantize(kind)?.keep_float(&["gate"])?
-            }
-            Some(kind) => weights = weights.quantize(kind)?,
+            Some(kind) => weights = config.with_float_routers(weights.quantize(kind)?)?,
         }
         let adapter = source.adapter.as_ref();
         let lora = adapter.map(|folder| Lora::load(weights.var_builder(), folder)).transpose()?;
         let builder = lora.as_ref().map_or_else(|| weights.var_builder(), Lora::var_builder);
         let network = CausalLm::new(&config, builder)?;
         require_no_unused_layers(&weights.report().unused)?;
-        if let Some(expected) = source.settings["base"].as_u64() {
-            ensure!(
-                weights.fingerprint()? == expected,
-                "the base's weights have changed since the adapter was trained, expected those of the run"
-            );
-        }
+        source.require_own_base(&weights)?;
         Ok(Self { network, lora, max_length: config.max_length() })
     }
 }
 
 pub fn require_language_model(source: &Source) -> Result<()> {
     ensure!(
-        !is_encoder(&read_json(source.base.folder().join("config.json"))?),
+        !text_encoder::Config::is_of_encoder(&read_json(source.base.folder().join("config.json"))?),
         "the model is a classifier or an embedder, which writes no text; expected a language model"
     );
     Ok(())
-}
-
-/// The type that a run has held its base in. Its settings have Candle's names, such as `Q4K` for `q4_k`.
-fn type_in_run(source: &Source) -> Result<Option<GgmlDType>> {
-    let named = |name: &str| gguf::type_named(&name.replace('K', "_K"));
-    source.settings["quantize"].as_str().map(named).transpose().context("the run's --quantize")
 }

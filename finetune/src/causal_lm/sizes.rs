@@ -1,21 +1,8 @@
-//! How much memory a model takes, from its config alone.
+//! How much memory the decoder takes, from its config alone.
 
 use super::config::{Config, LayerConfig};
 use super::family::Family;
-
-/// The sizes from which a run's memory follows. They are in f64, since a config may describe any model.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Footprint {
-    /// The shape of each kind of matrix, and how many of them there are.
-    pub matrices: Vec<([usize; 2], f64)>,
-    /// The values that a LoRA on the [linear layers](Config::linear_layers) has for each unit of its rank.
-    pub values_per_rank: f64,
-    /// The activations that each layer saves for backward, for one token.
-    pub saved_by_layers: Vec<f64>,
-    /// How many rows of logits the loss holds for each token of a chunk, gradients included.
-    pub copies_of_logits: f64,
-}
+use crate::footprint::Footprint;
 
 impl Config {
     /// What its weights and activations add up to.
@@ -46,6 +33,8 @@ impl Config {
                 .map(|layer| self.saved_by(layer, [q, kv]))
                 .collect(),
             copies_of_logits: if self.logit_cap.is_some() { 6.0 } else { 2.5 },
+            vocab_size: self.vocab_size,
+            hidden_size: hidden,
         }
     }
 

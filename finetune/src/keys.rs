@@ -2,17 +2,32 @@
 
 use std::ops::RangeInclusive;
 
-use candle_core::{Error, Result};
+use candle_core::{Error, Result, bail};
+use candle_fused::Activation;
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// Of layers, heads, experts, and a head's features. These limits are far above any published model.
-pub(super) const COUNT: RangeInclusive<usize> = 1..=1 << 12;
+pub(crate) const COUNT: RangeInclusive<usize> = 1..=1 << 12;
 /// Of a layer's features.
-pub(super) const WIDTH: RangeInclusive<usize> = 1..=1 << 20;
+pub(crate) const WIDTH: RangeInclusive<usize> = 1..=1 << 20;
 /// Of the vocabulary and the positions.
-pub(super) const LENGTH: RangeInclusive<usize> = 1..=1 << 24;
+pub(crate) const LENGTH: RangeInclusive<usize> = 1..=1 << 24;
+const ACTIVATIONS: [&str; 11] = [
+    "gelu",
+    "gelu_new",
+    "gelu_pytorch_tanh",
+    "relu",
+    "relu2",
+    "relu6",
+    "silu",
+    "swish",
+    "mish",
+    "sigmoid",
+    "hardswish",
+];
 
-pub(super) struct Keys(Map<String, Value>);
+pub(crate) struct Keys(Map<String, Value>);
 
 impl Keys {
     pub fn new(config: &Value) -> Self {
@@ -57,6 +72,15 @@ impl Keys {
         Ok(rate.ok_or_else(|| self.complaint(key, "0 or more, and less than 1"))? as f32)
     }
 
+    pub fn activation(&self, key: &str) -> Result<Activation> {
+        match self.get(key).as_str() {
+            Some(name) if ACTIVATIONS.contains(&name) => {
+                Activation::deserialize(self.get(key)).map_err(Error::msg)
+            }
+            _ => Err(self.complaint(key, &format!("one of {}", ACTIVATIONS.join(", ")))),
+        }
+    }
+
     /// False if it is missing.
     pub fn flag(&self, key: &str) -> Result<bool> {
         let flag = if self.get(key).is_null() { Some(false) } else { self.get(key).as_bool() };
@@ -86,5 +110,15 @@ impl Keys {
             true => Ok(()),
             false => Err(self.complaint(key, "false or 0")),
         }
+    }
+}
+
+pub(crate) fn require_float_weights(json: &Value) -> Result<()> {
+    match ["quantization_config", "quantization"].into_iter().find(|key| !json[key].is_null()) {
+        Some(key) => bail!(
+            "it has a {key}, so the weights are quantized, as by {:.50}; expected the original model with float weights",
+            json[key]["quant_method"].as_str().unwrap_or("bitsandbytes").escape_debug().to_string()
+        ),
+        None => Ok(()),
     }
 }
