@@ -99,7 +99,7 @@ impl<'a> Task for Embeddings<'a> {
     }
 
     fn save(&self, folder: &Path) -> Result<()> {
-        self.model.save_pooling(folder)
+        self.model.complete_folder(folder)
     }
 }
 

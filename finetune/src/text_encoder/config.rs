@@ -36,6 +36,8 @@ pub struct Config {
     pub(super) token_types: Option<usize>,
     /// The rows of MPNet's table of relative positions.
     pub(super) relative_rows: Option<usize>,
+    /// What transformers takes if the tokenizer's files name no class.
+    pub(super) tokenizer_class: String,
     labels: Option<Vec<String>>,
 }
 
@@ -98,6 +100,10 @@ impl Config {
             padding_position,
             token_types: has_types.then(|| size("type_vocab_size", COUNT)).transpose()?,
             relative_rows: (family == MpNet).then(relative_rows).transpose()?,
+            tokenizer_class: keys
+                .get("tokenizer_class")
+                .as_str()
+                .map_or(family.class("Tokenizer"), str::to_owned),
             labels: labels(family, keys)?,
         })
     }

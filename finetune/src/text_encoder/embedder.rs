@@ -7,7 +7,7 @@ use candle_fused::pretrained::{Architecture, Weights};
 use candle_fused::{Linear, VarBuilder, ops};
 
 use super::pooling::Pooling;
-use super::sentence_files::{Step, write_mean_pooling};
+use super::sentence_files::{Step, name_tokenizer, write_mean_pooling};
 use super::{Config, SentenceConfig, TextEncoder, Texts};
 use crate::precision::wide;
 
@@ -53,12 +53,13 @@ impl Embedder {
         self.steps.iter().try_fold(pooled, |x, step| step.forward(&x))
     }
 
-    /// Makes a saved model one of sentence-transformers. One that began as such has those files already.
-    pub fn save_pooling(&self, folder: &Path) -> anyhow::Result<()> {
-        match SentenceConfig::is_in(folder) {
-            true => Ok(()),
-            false => write_mean_pooling(self.encoder.config.hidden_size, folder),
+    /// Adds what sentence-transformers needs to a saved model or adapter, unless it has brought that from its source.
+    pub fn complete_folder(&self, folder: &Path) -> anyhow::Result<()> {
+        let config = &self.encoder.config;
+        if !SentenceConfig::is_in(folder) {
+            write_mean_pooling(config.hidden_size, folder)?;
         }
+        name_tokenizer(&config.tokenizer_class, folder)
     }
 
     /// Where the weights are.

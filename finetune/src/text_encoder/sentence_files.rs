@@ -134,6 +134,17 @@ pub(super) fn write_mean_pooling(width: usize, folder: &Path) -> Result<()> {
     Ok(fs::write(folder.join(MODULES_FILE), format!("{modules:#}\n"))?)
 }
 
+/// transformers would otherwise take the class from `config.json`, which an adapter's folder lacks.
+pub(super) fn name_tokenizer(class: &str, folder: &Path) -> Result<()> {
+    let path = folder.join("tokenizer_config.json");
+    let mut settings = if path.is_file() { read_json(&path)? } else { json!({}) };
+    if settings["tokenizer_class"].is_null() && !folder.join("config.json").exists() {
+        settings["tokenizer_class"] = class.into();
+        fs::write(path, format!("{settings:#}\n"))?;
+    }
+    Ok(())
+}
+
 fn dense(json: &Value, folder: PathBuf) -> Result<Step> {
     ensure!(
         json["use_residual"] != true,

@@ -287,3 +287,19 @@ fn the_classes_of_a_parquet_file_keep_their_numbers_in_other_files() -> Result<(
     assert!(table.findings.notes[0].ends_with("\"0\" as \"still\""));
     Ok(())
 }
+
+#[test]
+fn the_adapter_of_a_plain_encoder_names_its_pooling_and_its_tokenizer() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let [model, output] = ["model", "run"].map(|name| folder.path().join(name));
+    copy_folder(&fixture("tasks/roberta"), &model)?;
+    fs::write(model.join("tokenizer_config.json"), r#"{"model_max_length": 70}"#)?;
+    train("pairs", &model, &output, "--steps 1 --lora 2")?;
+    let expected = json!({ "model_max_length": 70, "tokenizer_class": "RobertaTokenizer" });
+    assert_eq!(json_at(output.join("step-1/tokenizer_config.json")), expected);
+    assert_eq!(
+        json_at(output.join("step-1/1_Pooling/config.json"))["pooling_mode_mean_tokens"],
+        true
+    );
+    Ok(())
+}
