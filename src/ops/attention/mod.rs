@@ -21,7 +21,7 @@ use std::ops::Range;
 
 use candle_core::{D, DType, Result, Shape, Tensor};
 pub use options::Sdpa;
-use sequences::{PickRows, Sequences};
+use sequences::Sequences;
 
 use crate::autograd::Operator;
 use crate::base::{Check, Operand};
@@ -70,9 +70,7 @@ impl Attention {
 
     /// The same attention, as a batch that is padded on the right.
     fn compose_padded(&self, sequences: &Sequences) -> Result<Tensor> {
-        let pick_rows: PickRows = |matrix, rows| matrix.contiguous()?.index_select(rows, 0);
-        let padded =
-            |x: &Tensor| sequences.padded(&widened(x)?, pick_rows).map(|x| Operand::new(&x));
+        let padded = |x: &Tensor| sequences.padded(&widened(x)?).map(|x| Operand::new(&x));
         let (q, longest) = (padded(&self.q)?, sequences.longest);
         let batch = Self {
             mask: Some(sequences.is_key(&q)?.to_dtype(q.dtype())?.log()?),
@@ -87,7 +85,7 @@ impl Attention {
             keys: longest,
             ..*self
         };
-        sequences.packed(&batch.compose()?, pick_rows)?.to_dtype(self.q.dtype())
+        sequences.packed(&batch.compose()?)?.to_dtype(self.q.dtype())
     }
 
     /// The keys that this query sees, in whichever sequence.

@@ -2,12 +2,11 @@
 
 use candle_core::{DType, Result, Tensor, bail};
 
-use super::{Attention, CHECK, PickRows, Sequences};
+use super::{Attention, CHECK, Sequences};
 use crate::autograd;
 use crate::base::{Operand, compute_dtype, require};
 use crate::ops::cast::to_dtype;
 use crate::ops::dropout::Mask;
-use crate::ops::embedding::lookup;
 use crate::primitives::{converted, copy_of, require_room, untracked, widened};
 
 /// [`sdpa`](crate::ops::sdpa) with options: `dropout(softmax(cap(q kᵀ * scale) + mask + bias)) v`.
@@ -155,11 +154,10 @@ impl Sdpa {
     }
 
     fn forward_padded(&self, sequences: &Sequences, inputs: [&Tensor; 3]) -> Result<Tensor> {
-        let pick_rows: PickRows = |matrix, rows| lookup(matrix, matrix.dim(1)?, rows, None);
-        let [q, k, v] = inputs.map(|x| sequences.padded(x, pick_rows));
+        let [q, k, v] = inputs.map(|x| sequences.padded(x));
         let mask = Some(sequences.is_key(inputs[0])?);
         let y = Self { mask, lengths: None, ..self.clone() }.forward(&q?, &k?, &v?)?;
-        sequences.packed(&y, pick_rows)
+        sequences.packed(&y)
     }
 }
 

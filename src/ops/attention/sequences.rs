@@ -8,9 +8,6 @@ use super::CHECK;
 use crate::base::require;
 use crate::primitives::require_room;
 
-/// Picks rows of a matrix by their numbers.
-pub(super) type PickRows = fn(&Tensor, &Tensor) -> Result<Tensor>;
-
 #[derive(Clone, Debug)]
 pub(super) struct Sequences {
     /// The positions of each.
@@ -39,7 +36,7 @@ impl Sequences {
     }
 
     /// From `[1, heads, positions, dim]` to `[sequences, heads, longest, dim]`. The padding repeats a row.
-    pub fn padded(&self, x: &Tensor, pick_rows: PickRows) -> Result<Tensor> {
+    pub fn padded(&self, x: &Tensor) -> Result<Tensor> {
         let (_, heads, positions, dim) = x.dims4()?;
         let shape = (self.spans.len(), heads, self.longest, dim);
         require_room(shape.0 * heads * self.longest, candle_core::DType::I64, x.device())?;
@@ -54,7 +51,7 @@ impl Sequences {
     }
 
     /// The way back.
-    pub fn packed(&self, y: &Tensor, pick_rows: PickRows) -> Result<Tensor> {
+    pub fn packed(&self, y: &Tensor) -> Result<Tensor> {
         let (_, heads, longest, dim) = y.dims4()?;
         let mut rows = Vec::new();
         for head in 0..heads {
@@ -76,4 +73,9 @@ impl Sequences {
         let flags = self.spans.iter().flat_map(of_span).collect();
         Tensor::from_vec(flags, (self.spans.len(), 1, 1, self.longest), like.device())
     }
+}
+
+/// An embedding's lookup would have a GPU wait for the check of these numbers.
+fn pick_rows(matrix: &Tensor, rows: &Tensor) -> Result<Tensor> {
+    matrix.contiguous()?.index_select(rows, 0)
 }
