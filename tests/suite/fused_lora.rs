@@ -88,7 +88,9 @@ fn a_lower_precision_costs_no_more_than_its_rounding() -> Result<()> {
 fn has_integer_matmuls() -> bool {
     #[cfg(target_arch = "x86_64")]
     return device().is_cpu() && is_x86_feature_detected!("avx2");
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    return device().is_cpu() && std::arch::is_aarch64_feature_detected!("dotprod");
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     false
 }
 

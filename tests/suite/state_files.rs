@@ -116,7 +116,9 @@ macro_rules! half_steps {
         let [large, small] = ["large", "small"].map(|name| get($vars, name));
         for at in $range {
             let target = (random(at, &[4100], BF16) * if at == 2 { f64::INFINITY } else { 1.0 })?;
-            let loss = large.mul(&target)?.to_dtype(F32)?.sum_all()?.broadcast_mul(&small)?;
+            // Candle's own `mul` rounds bf16 to nearest on x86, where the sample was made, and down on Arm.
+            let products = candle_fused::ops::broadcast_mul(&large, &target)?;
+            let loss = products.to_dtype(F32)?.sum_all()?.broadcast_mul(&small)?;
             $optimizer.accumulate(&loss, 1 + at as usize)?;
             if at % 2 == 1 {
                 $optimizer.step_accumulated()?;

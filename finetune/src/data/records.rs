@@ -145,41 +145,43 @@ impl Record {
     pub fn new(object: &Value, ignored: &mut BTreeSet<String>) -> Result<(Self, &'static str)> {
         let [messages, prompt, completion, text] =
             ["messages", "prompt", "completion", "text"].map(|key| field(object, key));
-        let (record, format, used): (_, _, &[&str]) = match (messages, prompt, completion, text) {
-            (Some(messages), ..) => {
-                (chat(object, messages_in("messages", messages)?)?, "chats", &["messages"])
-            }
-            (_, Some(prompt), Some(completion), _) if are_messages(&prompt, &completion) => {
-                let mut messages = messages_in("prompt", prompt)?;
-                messages.iter_mut().for_each(|message| message.is_learnt = false);
-                messages.extend(messages_in("completion", completion)?);
-                (
-                    chat(object, messages)?,
-                    "chats as prompts and completions",
-                    &["prompt", "completion"],
-                )
-            }
-            (_, Some(prompt), Some(completion), _) => {
-                let (prompt, completion) =
-                    (string("prompt", &prompt)?, string("completion", &completion)?);
-                (
-                    Self::Completion { prompt, completion },
-                    "prompts and completions",
-                    &["prompt", "completion"],
-                )
-            }
-            (.., Some(text)) => (Self::Text(string("text", &text)?), "texts", &["text"]),
-            _ if let Some(turns) = field(object, "conversations") => {
-                let messages = messages_in("conversations", turns)?;
-                (chat(object, messages)?, "chats in ShareGPT's form", &["conversations"])
-            }
-            _ if has_column(object, "instruction") && has_column(object, "output") => (
-                chat(object, from_alpaca(object)?)?,
-                "chats of an instruction and its output",
-                &["instruction", "input", "output", "history"],
-            ),
-            _ => bail!("{}", lack_in(object)),
-        };
+        let turns = field(object, "conversations");
+        let (record, format, used): (_, _, &[&str]) =
+            match (messages, prompt, completion, text, turns) {
+                (Some(messages), ..) => {
+                    (chat(object, messages_in("messages", messages)?)?, "chats", &["messages"])
+                }
+                (_, Some(prompt), Some(completion), ..) if are_messages(&prompt, &completion) => {
+                    let mut messages = messages_in("prompt", prompt)?;
+                    messages.iter_mut().for_each(|message| message.is_learnt = false);
+                    messages.extend(messages_in("completion", completion)?);
+                    (
+                        chat(object, messages)?,
+                        "chats as prompts and completions",
+                        &["prompt", "completion"],
+                    )
+                }
+                (_, Some(prompt), Some(completion), ..) => {
+                    let (prompt, completion) =
+                        (string("prompt", &prompt)?, string("completion", &completion)?);
+                    (
+                        Self::Completion { prompt, completion },
+                        "prompts and completions",
+                        &["prompt", "completion"],
+                    )
+                }
+                (.., Some(text), _) => (Self::Text(string("text", &text)?), "texts", &["text"]),
+                (.., Some(turns)) => {
+                    let messages = messages_in("conversations", turns)?;
+                    (chat(object, messages)?, "chats in ShareGPT's form", &["conversations"])
+                }
+                _ if has_column(object, "instruction") && has_column(object, "output") => (
+                    chat(object, from_alpaca(object)?)?,
+                    "chats of an instruction and its output",
+                    &["instruction", "input", "output", "history"],
+                ),
+                _ => bail!("{}", lack_in(object)),
+            };
         for key in keys_of(object).into_iter().filter(|key| !used.contains(&key.as_str())) {
             record.account_for(&key, &object.get_attr(&key)?, ignored)?;
         }

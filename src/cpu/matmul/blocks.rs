@@ -3,13 +3,14 @@
 //! A block of the right operand is copied into panels that stay in the L2 cache, and a sliver of the
 //! left operand stays in L1 while it meets each of them. Meanwhile the next slivers are prefetched.
 
+use super::dot::{Dot, Plain};
 use super::matrix::Matrix;
-use super::pairs::{Dot, Pairs, Plain, with_pairs};
+use super::pairs::{Pairs, with_pairs};
 use super::panels::Lines;
 use super::tile::{Destination, TILE_ROWS, Tile};
 use crate::cpu::buffer::Scratch;
 use crate::cpu::even_part;
-use crate::cpu::simd::{Real, Simd, vectorized};
+use crate::cpu::simd::{Real, Simd, has_wide_tiles, vectorized};
 
 /// The most rows of a block, and so the most terms that are added one after another.
 pub(super) const DEPTH: usize = 256;
@@ -19,11 +20,6 @@ pub(super) const BLOCK_VECTORS: usize = 40;
 const BAND: usize = 8;
 /// The spare line keeps those copies out of each other's cache sets.
 const SLIVER_LEN: usize = TILE_ROWS * DEPTH + 16;
-
-/// Whether one register holds a whole vector, so that a tile can be four vectors wide and not one.
-pub(super) const fn has_wide_tiles<S: Simd>() -> bool {
-    size_of::<S::f32s>() == 64
-}
 
 /// Writes `a · b` to `destination`.
 ///

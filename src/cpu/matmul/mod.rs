@@ -7,10 +7,15 @@ mod bands;
 #[cfg(any(feature = "mkl", feature = "accelerate"))]
 mod blas;
 mod blocks;
+mod dot;
 mod factor;
 mod few_rows;
 mod library;
 mod matrix;
+#[cfg(test)]
+mod model;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod packed;
 mod pairs;
 mod panels;
@@ -31,7 +36,7 @@ pub(crate) use matrix::Matrix;
 pub(crate) use packed::Packed;
 #[cfg(test)]
 pub(crate) use pairs::AS_IF_WITH_BF16;
-pub(crate) use pairs::Pairs;
+pub(crate) use pairs::{Pairs, zip};
 pub(crate) use panels::Rows;
 pub(crate) use patches::{Patches, RUN, Sheets};
 pub(crate) use product::{PRODUCTS_PER_ELEMENT, Product};

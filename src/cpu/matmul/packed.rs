@@ -1,12 +1,12 @@
 //! A right operand that is cut into panels once, for many products with a few rows each.
 
-use super::blocks::{DEPTH, has_wide_tiles};
+use super::blocks::DEPTH;
+use super::dot::Plain;
 use super::matrix::Matrix;
-use super::pairs::Plain;
 use super::product::PRODUCTS_PER_ELEMENT;
 use super::tile::{Destination, Grid, TILE_ROWS, Tile};
 use crate::cpu::buffer::Scratch;
-use crate::cpu::simd::{Real, Simd, vectorized};
+use crate::cpu::simd::{Real, Simd, has_wide_tiles, vectorized};
 use crate::cpu::{even_part, pool};
 
 /// With tiles of this height too, few rows of any even count are wasted. A lower one would wait for its own sums.

@@ -2,9 +2,8 @@
 
 use fearless_simd::SimdBase;
 
-use super::blocks::has_wide_tiles;
 use crate::cpu::simd::intrinsics::prefetch;
-use crate::cpu::simd::{Real, Simd, Vector, vectorized};
+use crate::cpu::simd::{Real, Simd, Vector, has_wide_tiles, vectorized};
 
 /// Rows of `len` values that start `stride` apart.
 #[derive(Clone, Copy)]

@@ -2,11 +2,11 @@
 //!
 //! The right operand and the result are *sheets*: matrices whose rows are one vector each.
 
-use super::blocks::has_wide_tiles;
-use super::pairs::{Dot, Pairs, Plain, with_pairs, zip};
+use super::dot::{Dot, Plain};
+use super::pairs::{Pairs, with_pairs, zip};
 use super::tile::TILE_ROWS;
 use crate::cpu::buffer::Scratch;
-use crate::cpu::simd::{Real, Simd, Vector, vectorized};
+use crate::cpu::simd::{Real, Simd, Vector, has_wide_tiles, vectorized};
 use crate::cpu::{even_part, pitch_for};
 
 /// The most terms that are added one after another.

@@ -4,11 +4,13 @@ use half::{bf16, f16};
 use super::bands::Word;
 use super::bands::tests::every_amx;
 use super::blocks::multiply_in_tiles;
+use super::dot::{Dot, Plain};
 use super::library::Library;
-use super::pairs::{Dot, Model, Plain, zip};
+use super::model::Model;
+use super::pairs::zip;
 use super::tile::{Destination, Grid};
 use super::{Factor, Format, Matrix, Pairs, Product};
-use crate::cpu::simd::{Real, Simd, on_every_level};
+use crate::cpu::simd::{Bf16Instructions, Real, Simd, on_every_level};
 
 const THIN: [[usize; 3]; 6] =
     [[1, 1, 1], [1, 300, 700], [2, 16, 16], [700, 300, 1], [5, 600, 40], [40, 1, 40]];
@@ -23,10 +25,7 @@ pub(super) fn numbers<A: Real>(len: usize, seed: usize) -> Vec<A> {
 
 /// The model, and the instructions if this CPU has them, fast or not.
 pub(super) fn every_kind_of_pairs() -> Vec<Pairs> {
-    let mut kinds = vec![Pairs::Model];
-    #[cfg(target_arch = "x86_64")]
-    kinds.extend(crate::cpu::simd::intrinsics::Bf16Instructions::new().map(Pairs::Hardware));
-    kinds
+    [Pairs::Model].into_iter().chain(Bf16Instructions::new().map(Pairs::Hardware)).collect()
 }
 
 /// Those, and AMX's.

@@ -1,6 +1,8 @@
 //! The innermost loop of a matrix product: a tile of sums that stays in registers.
 
-use super::pairs::Dot;
+use super::dot::Dot;
+#[cfg(target_arch = "aarch64")]
+use super::neon;
 use crate::cpu::simd::intrinsics::{load_prefix, prefetch, store_prefix};
 use crate::cpu::simd::{Real, Simd, Vector, is_sse2};
 
@@ -62,7 +64,7 @@ impl<S: Simd, A: Real, const VECTORS: usize, const ROWS: usize> Tile<S, A, VECTO
     }
 
     /// The product of `depth` columns of `sliver`, which lie `step` apart, with as many rows of
-    /// `panel`, which start `width` apart.
+    /// `panel`, which start `width` apart. A `step` of `ROWS` means that the rows lie side by side.
     #[inline(always)]
     pub fn product<D: Dot>(
         simd: S,
@@ -108,6 +110,20 @@ impl<S: Simd, A: Real, const VECTORS: usize, const ROWS: usize> Tile<S, A, VECTO
                 at += 1;
             };
         }
+        #[cfg(target_arch = "aarch64")]
+        if const { A::IS_SINGLE && VECTORS == 1 && ROWS == TILE_ROWS }
+            && let Some(instruction) = D::NEON
+        {
+            assert!(step == 1 || step == ROWS && depth * ROWS <= sliver[0].len());
+            let left = match step {
+                1 => neon::Left::Rows(std::array::from_fn(|row| sliver[row].as_ptr())),
+                _ => neon::Left::Steps(sliver[0].as_ptr()),
+            };
+            let (count, sums) = (depth / neon::STEPS, sums.as_flattened_mut());
+            // SAFETY: `dot` proves the instruction, and the assertions cover those steps.
+            unsafe { neon::add_steps(instruction, sums, count, left, (panel.as_ptr(), width)) };
+            at = count * neon::STEPS;
+        }
         if const { D::IS_PLAIN && is_sse2::<S>() } {
             // Each product is rounded here. Adding two at a time makes up for it, by rounding the sums half as often.
             for _ in 0..depth / 2 {
@@ -122,7 +138,7 @@ impl<S: Simd, A: Real, const VECTORS: usize, const ROWS: usize> Tile<S, A, VECTO
                 at += 2;
             }
         } else {
-            for _ in 0..depth / 4 {
+            for _ in 0..(depth - at) / 4 {
                 add_term!();
                 add_term!();
                 add_term!();

@@ -1,29 +1,45 @@
 //! Vectors, the maths on them, and the choice of an instruction set at run time.
 
 mod abreast;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod elsewhere;
 mod functions;
-#[cfg(target_arch = "x86_64")]
-#[allow(unsafe_code)]
-pub(super) mod int8;
 #[allow(unsafe_code)]
 pub(super) mod intrinsics;
 mod math;
+#[cfg(target_arch = "aarch64")]
+#[allow(unsafe_code)]
+pub(super) mod neon;
 #[allow(unsafe_code)]
 mod stored;
 mod vector;
 mod words;
+#[cfg(target_arch = "x86_64")]
+#[allow(unsafe_code)]
+pub(super) mod x86;
 
 pub(crate) use abreast::Abreast;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub(crate) use elsewhere::Bf16Instructions;
 pub(crate) use fearless_simd::Simd;
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Bf16Instructions;
 pub(super) use stored::Half;
 pub(crate) use stored::{Stored, converts_in_registers, with_stored};
 pub(super) use vector::inlined;
 pub(crate) use vector::{Mask, Real, Vector};
 pub(super) use words::ROUNDING_SHIFT;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use x86::Bf16Instructions;
 
 /// SSE2 has few registers, and no fused multiply-add.
 pub(super) const fn is_sse2<S: Simd>() -> bool {
     cfg!(target_arch = "x86_64") && size_of::<S::f32s>() == 16
+}
+
+/// Whether one register holds a whole vector, so that a tile of a matmul can be four vectors wide and not one.
+pub(super) const fn has_wide_tiles<S: Simd>() -> bool {
+    size_of::<S::f32s>() == 64
 }
 
 /// Compiles `body` for each instruction set, and runs it with the best that this CPU has.

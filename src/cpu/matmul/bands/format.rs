@@ -3,8 +3,10 @@
 use super::amx::Amx;
 use crate::cpu::matmul::pairs::Pairs;
 use crate::cpu::simd::Real;
+#[cfg(target_arch = "aarch64")]
+use crate::cpu::simd::neon::NeonBytes;
 #[cfg(target_arch = "x86_64")]
-use crate::cpu::simd::int8::{Avx2Bytes, Vnni};
+use crate::cpu::simd::x86::{Avx2Bytes, Vnni};
 
 /// Sixteen words.
 pub(super) type Line = [f32; 16];
@@ -43,6 +45,8 @@ pub(crate) enum Format {
     Vnni(Vnni),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2Bytes),
+    #[cfg(target_arch = "aarch64")]
+    Neon(NeonBytes),
     Amx(Amx, Word),
 }
 
@@ -55,13 +59,25 @@ impl Format {
         if let Some(amx) = Amx::trusted() {
             return Self::Amx(amx, coarsest);
         }
-        #[cfg(target_arch = "x86_64")]
         if coarsest == Word::Int8
-            && let Some(format) = Vnni::new().map(Self::Vnni).or(Avx2Bytes::new().map(Self::Avx2))
+            && let Some(format) = Self::of_vectors_of_bytes().next()
         {
             return format;
         }
         Pairs::if_allowed::<f32>(true).map_or(Self::F32, Self::Bf16)
+    }
+
+    /// Those that this CPU's vectors have for integers, the fastest first.
+    pub(super) fn of_vectors_of_bytes() -> impl Iterator<Item = Self> {
+        let formats: [Option<Self>; _] = [
+            #[cfg(target_arch = "x86_64")]
+            Vnni::new().map(Self::Vnni),
+            #[cfg(target_arch = "x86_64")]
+            Avx2Bytes::new().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            NeonBytes::new().map(Self::Neon),
+        ];
+        formats.into_iter().flatten()
     }
 
     /// For a product in `A` whose operands may or may not be rounded to bf16.
@@ -86,6 +102,8 @@ impl Format {
             Self::Bf16(_) => Word::Bf16,
             #[cfg(target_arch = "x86_64")]
             Self::Vnni(_) | Self::Avx2(_) => Word::Int8,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => Word::Int8,
             Self::Amx(_, word) => word,
         }
     }

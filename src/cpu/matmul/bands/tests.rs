@@ -24,14 +24,8 @@ pub(in crate::cpu::matmul) fn every_amx() -> impl Iterator<Item = Amx> {
 }
 
 fn formats_of_bytes() -> Vec<Format> {
-    let mut formats: Vec<_> = every_amx().map(|amx| Format::Amx(amx, Word::Int8)).collect();
-    #[cfg(target_arch = "x86_64")]
-    {
-        use crate::cpu::simd::int8::{Avx2Bytes, Vnni};
-        formats.extend(Vnni::new().map(Format::Vnni));
-        formats.extend(Avx2Bytes::new().map(Format::Avx2));
-    }
-    formats
+    let tiles = every_amx().map(|amx| Format::Amx(amx, Word::Int8));
+    tiles.chain(Format::of_vectors_of_bytes()).collect()
 }
 
 fn banded<'a>(format: Format, [a, b]: [Matrix<'a, f32>; 2]) -> Banded<'a> {

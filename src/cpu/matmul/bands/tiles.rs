@@ -4,54 +4,14 @@
 use super::band::{BAND_ROWS, Band};
 use super::format::{Format, Line, Word};
 use super::panel::Panel;
-use crate::cpu::matmul::blocks::has_wide_tiles;
-use crate::cpu::matmul::pairs::{Dot, Pairs, Plain, with_pairs};
-#[cfg(target_arch = "x86_64")]
-use crate::cpu::simd::int8::{Avx2Bytes, Vnni};
-use crate::cpu::simd::{Real, Simd, Stored, Vector, vectorized};
+use crate::cpu::matmul::dot::{Dot, Plain};
+#[cfg(target_arch = "aarch64")]
+use crate::cpu::matmul::neon;
+use crate::cpu::matmul::pairs::{Pairs, with_pairs};
+use crate::cpu::simd::{Simd, Stored, Vector, has_wide_tiles, vectorized};
 
 /// The sums of a band and a panel.
 pub(super) type Totals = [[Line; 2]; BAND_ROWS];
-
-/// What the sums of a [`Dot`] are.
-trait Sums: Dot {
-    const ARE_INTEGERS: bool = false;
-    /// What the instruction adds to each integer of the panel.
-    const SHIFT: i32 = 0;
-}
-
-impl Sums for Plain {}
-#[cfg(any(test, not(target_arch = "x86_64")))]
-impl Sums for crate::cpu::matmul::pairs::Model {}
-#[cfg(target_arch = "x86_64")]
-impl Sums for crate::cpu::simd::intrinsics::Bf16Instructions {}
-
-#[cfg(target_arch = "x86_64")]
-impl Dot for Vnni {
-    #[inline(always)]
-    fn add<S: Simd, A: Real>(self, sums: Vector<S, A>, words: [Vector<S, A>; 2]) -> Vector<S, A> {
-        self.add_shifted_quads(sums, words)
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Sums for Vnni {
-    const ARE_INTEGERS: bool = true;
-    const SHIFT: i32 = 128;
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Dot for Avx2Bytes {
-    #[inline(always)]
-    fn add<S: Simd, A: Real>(self, sums: Vector<S, A>, words: [Vector<S, A>; 2]) -> Vector<S, A> {
-        self.add_quads(sums, words)
-    }
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Sums for Avx2Bytes {
-    const ARE_INTEGERS: bool = true;
-}
 
 impl Format {
     /// Must be called within [`prepared`](Self::prepared).
@@ -71,6 +31,8 @@ impl Format {
                 #[inline(always)]
                 || in_tiles(dot.0, dot, band, panel, totals),
             ),
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(dot) => in_tiles(dot.0, dot, band, panel, totals),
             Self::Amx(amx, word) => {
                 let sums = amx.multiply(word, band.chunks, panel.chunks);
                 vectorized!(|simd| for row in 0..band.rows {
@@ -94,7 +56,7 @@ impl Format {
 }
 
 #[inline(always)]
-fn in_tiles<S: Simd, D: Sums>(simd: S, dot: D, band: &Band, panel: &Panel, totals: &mut Totals) {
+fn in_tiles<S: Simd, D: Dot>(simd: S, dot: D, band: &Band, panel: &Panel, totals: &mut Totals) {
     let (sides, mut row) = (panel.columns.div_ceil(16), 0);
     macro_rules! tiles {
         ($rows:literal, $sides:literal) => {{
@@ -106,8 +68,12 @@ fn in_tiles<S: Simd, D: Sums>(simd: S, dot: D, band: &Band, panel: &Panel, total
     }
     while row < band.rows {
         if const { !has_wide_tiles::<S>() } {
-            // Integers take more registers for their steps.
-            if const { D::ARE_INTEGERS } { tiles!(4, 1) } else { tiles!(6, 1) }
+            // AVX2 multiplies integers in several steps, which take more registers.
+            if const { D::IS_INTEGER && cfg!(target_arch = "x86_64") } {
+                tiles!(4, 1)
+            } else {
+                tiles!(6, 1)
+            }
         } else if sides == 1 {
             tiles!(12, 1)
         } else if band.rows - row > 8 {
@@ -120,7 +86,7 @@ fn in_tiles<S: Simd, D: Sums>(simd: S, dot: D, band: &Band, panel: &Panel, total
 
 /// The sums of so many rows and vectors stay in registers.
 #[inline(always)]
-fn tile<S: Simd, D: Sums, const ROWS: usize, const SIDES: usize>(
+fn tile<S: Simd, D: Dot, const ROWS: usize, const SIDES: usize>(
     simd: S,
     dot: D,
     [first_row, first_side]: [usize; 2],
@@ -141,7 +107,20 @@ fn tile<S: Simd, D: Sums, const ROWS: usize, const SIDES: usize>(
     }
     for (chunk, (lines, steps)) in band.chunks.iter().zip(panel.chunks).enumerate() {
         let lines = &lines[first_row..][..ROWS];
-        for step in 0..16.min(panel.words - 16 * chunk) {
+        let words = 0..16.min(panel.words - 16 * chunk);
+        #[cfg(target_arch = "aarch64")]
+        let words = match D::NEON {
+            Some(instruction) if const { ROWS == 6 && SIDES == 1 } => {
+                let left = neon::Left::Rows(std::array::from_fn(|row| lines[row].as_ptr()));
+                let right = steps.as_flattened().as_flattened()[16 * first_side..].as_ptr();
+                let (count, sums) = (words.end / neon::STEPS, sums.as_flattened_mut());
+                // SAFETY: `dot` proves the instruction, and both chunks are 16 steps deep.
+                unsafe { neon::add_steps(instruction, sums, count, left, (right, 2 * 16)) };
+                count * neon::STEPS..words.end
+            }
+            _ => words,
+        };
+        for step in words {
             let mut columns = [zero; SIDES];
             for side in 0..SIDES {
                 columns[side] = Vector::load_whole(simd, &steps[step][first_side + side]);
@@ -162,7 +141,7 @@ fn tile<S: Simd, D: Sums, const ROWS: usize, const SIDES: usize>(
                 totals,
                 [first_row + row, first_side + side],
                 sums[row][side],
-                D::ARE_INTEGERS,
+                D::IS_INTEGER,
                 band,
                 panel,
             );
