@@ -26,6 +26,7 @@ use super::candle_graph::CandleGraph;
 use super::gradient::Gradient;
 use super::node::{Backward, InputChain, Inputs, Listing, Node, Source};
 use super::pending::Pending;
+use super::shortcuts::Depth;
 use crate::base::pauses::Pauses;
 use crate::base::{Moment, lock};
 
@@ -38,12 +39,14 @@ pub(super) fn node(
     made: impl FnOnce(&Tensor) -> Moment,
 ) -> Arc<Node> {
     let node = Arc::new_cyclic(|node| {
-        let proxy = proxy(candle, node.clone(), &inputs, candle_depth > 0);
+        let below: Vec<&Depth> = inputs.iter().flatten().map(|input| &input.depth).collect();
+        let proxy = proxy(candle, node.clone(), Depth::shortcut(&below), &inputs, candle_depth > 0);
         let made = made(&proxy);
         Node {
             made,
             maker: Some(Pauses::of_this_thread().owner),
             candle_depth,
+            depth: Depth::above(&below, &proxy),
             proxy: proxy.into(),
             source: Source::Op(backward),
             inputs: InputChain(inputs),
@@ -57,7 +60,13 @@ pub(super) fn node(
 ///
 /// Candle adds up a whole tensor for each op that hangs from a variable. A loop may take thousands of
 /// slices of one, so adopted ops hang from a proxy of the variable, which hands Candle their sum.
-fn proxy(candle: CandleGraph, node: Weak<Node>, inputs: &Inputs, is_adopted: bool) -> Tensor {
+fn proxy(
+    candle: CandleGraph,
+    node: Weak<Node>,
+    shortcut: Option<&Tensor>,
+    inputs: &Inputs,
+    is_adopted: bool,
+) -> Tensor {
     let argument = |input: &Arc<Node>| match input.variable() {
         Some(variable) if is_adopted => {
             input.proxy.get_or_init(|| relay(candle, &[variable])).clone()
@@ -67,7 +76,7 @@ fn proxy(candle: CandleGraph, node: Weak<Node>, inputs: &Inputs, is_adopted: boo
     };
     let arguments: Vec<Tensor> = inputs.iter().flatten().map(argument).collect();
     let stop = Stop { candle, name: "proxy", role: Role::Proxy(node) };
-    scalar(stop, &arguments.iter().collect::<Vec<_>>())
+    scalar(stop, &shortcut.into_iter().chain(&arguments).collect::<Vec<_>>())
 }
 
 fn relay(candle: CandleGraph, arguments: &[&Tensor]) -> Tensor {

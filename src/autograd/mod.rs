@@ -26,6 +26,7 @@ mod recall;
 mod recording;
 mod rules;
 mod seal;
+mod shortcuts;
 mod slice;
 mod step_gradients;
 mod tensors;

@@ -7,6 +7,7 @@ use std::thread::ThreadId;
 use candle_core::{Result, Tensor};
 
 use super::gradient::{Gradient, Gradients};
+use super::shortcuts::Depth;
 use crate::base::{Moment, lock};
 
 /// Maps the gradient of a tensor to one for each input.
@@ -30,6 +31,7 @@ pub(super) struct Node {
     pub candle_depth: usize,
     /// The scalar that stands for it in Candle's graph. See [`bridge`](super::bridge).
     pub proxy: OnceLock<Tensor>,
+    pub depth: Depth,
     pub source: Source,
     pub inputs: InputChain,
     pub _listing: Listing,
@@ -63,6 +65,7 @@ impl Node {
             maker: None,
             candle_depth: 0,
             proxy: OnceLock::new(),
+            depth: Depth::default(),
             source: Source::Variable(variable),
             inputs: InputChain(Vec::new()),
             _listing: Listing(made),

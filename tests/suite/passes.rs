@@ -233,7 +233,7 @@ fn backward_needs_no_stack_for_depth() {
         .unwrap();
 }
 
-/// The limits that docs/limits.md gives.
+/// Candle's own pass sorts the graph by recursion. Each step here has a long path and a short one.
 #[test]
 fn deep_graphs_fit_a_stack_of_eight_megabytes() {
     let recurrence =
@@ -241,12 +241,13 @@ fn deep_graphs_fit_a_stack_of_eight_megabytes() {
             let start = Var::zeros((1, 2), F32, &Device::Cpu)?;
             let layer =
                 Linear::new(Var::new(&[[1f32, 0.0], [0.0, 1.0]], &Device::Cpu)?.into_inner(), None);
+            let step = |state: Tensor| (&state + layer.forward(&state)?.tanh()?)? * 0.5;
             let last = (0..steps)
-                .try_fold(start.as_tensor().clone(), |state, _| layer.forward(&state)?.tanh())?;
+                .try_fold(start.as_tensor().clone(), |state, _| layer.forward(&step(state)?))?;
             assert_eq!(values(pass(&last)?.get(&start).unwrap()), [1.0; 2]);
             Ok(())
         };
     let both =
-        move || recurrence(10_000, Tensor::backward).and_then(|()| recurrence(100_000, backward));
+        move || recurrence(100_000, Tensor::backward).and_then(|()| recurrence(100_000, backward));
     std::thread::Builder::new().stack_size(8 << 20).spawn(both).unwrap().join().unwrap().unwrap();
 }
