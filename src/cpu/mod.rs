@@ -24,7 +24,7 @@ pub(crate) use long_sum::LongSum;
 pub(crate) use matmul::{AS_IF_WITH_AMX, AS_IF_WITH_BF16};
 pub(crate) use matmul::{
     Banded, FEW_ROWS, Factor, Format, Matrix, PRODUCTS_PER_ELEMENT, Packed, Pairs, Patches,
-    Product, RUN, Rows, Sheets, Source, Word, multiply_few_rows, prefers_library,
+    Product, RUN, Rows, Sheets, Source, Word, multiply_few_rows, prefers_library, zip,
 };
 pub(crate) use simd::intrinsics::prefetch;
 pub(crate) use simd::{

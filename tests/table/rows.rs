@@ -189,6 +189,10 @@ fn convolutions() -> Vec<Row> {
         conv(&[2, 2, 21_000], 3, Conv::new(3, 1, 700).dilated(700)),
         conv(&[2, 18, 9, 11], 20, Conv::new(4, 2, 1).transposed(1)),
         conv(&[2, 12, 300], 18, Conv::new(7, 3, 2).groups(2).transposed(2)),
+        // Images of few channels, in several bands of rows and of columns, and with a stride past the kernel.
+        conv(&[1, 3, 75, 61], 33, Conv::new(7, 2, 3)),
+        conv(&[1, 1, 9001], 9, Conv::new(10, 5, 2)),
+        conv(&[2, 17, 6, 7], 2, Conv::new(2, 3, 1).transposed(2)),
         // A group in each lane.
         conv(&[2, 19, 24, 23], 19, Conv::new(5, 1, 2).groups(19)),
         conv(&[1, 3, 50, 60], 6, Conv::new(3, 1, 1).groups(3)),

@@ -33,14 +33,23 @@ pub(crate) struct Sheets<V> {
 }
 
 impl<A: Real> Sheets<&[A]> {
-    /// New sheets with a row for each of `steps`. `make` gets the old sheet from that row on.
-    fn gather(self, steps: &[usize], make: impl Fn(&[A], &mut [A])) -> Sheets<Scratch<A>> {
+    /// New sheets with a row for each of `steps`: that row, or words of it and the next.
+    fn gather(self, steps: &[usize], makes_words: bool) -> Sheets<Scratch<A>> {
         let stride = pitch_for::<A>(steps.len()) * A::LANES;
         let mut values = Scratch::new(self.count * stride);
-        for (sheet, rows) in values.chunks_mut(stride).enumerate() {
-            for (step, to) in steps.iter().zip(rows.chunks_exact_mut(A::LANES)) {
-                make(&self.values[sheet * self.stride + step * A::LANES..], to);
-            }
+        if const { A::IS_SINGLE } {
+            vectorized!(|simd| for (sheet, rows) in values.chunks_mut(stride).enumerate() {
+                for (step, to) in steps.iter().zip(rows.chunks_exact_mut(A::LANES)) {
+                    let from = &self.values[sheet * self.stride + step * A::LANES..];
+                    let row = Vector::load_whole(simd, from);
+                    match makes_words {
+                        true => {
+                            row.bf16_pairs(Vector::load_whole(simd, &from[A::LANES..])).store(to)
+                        }
+                        false => row.store(to),
+                    }
+                }
+            })
         }
         Sheets { values, count: self.count, stride }
     }
@@ -59,55 +68,60 @@ impl<A: Real> Patches<'_, A> {
         vectorized!(|simd| self.add_in_tiles(simd, Plain, factors, &mut sums, places))
     }
 
-    /// The same, in `pairs` where that pays. A term shares a word with the one `gap` further down the
-    /// list, if their values lie as far apart as those of the first such two. The rest stay in f32.
-    pub fn add_times_in(
+    /// The same if both operands are words of two bf16.
+    pub fn add_times_of_words(
         self,
-        pairs: Option<Pairs>,
-        gap: usize,
+        pairs: Pairs,
         factors: Sheets<&[A]>,
         mut sums: Sheets<&mut [A]>,
         places: &[usize],
     ) {
+        with_pairs!(pairs, A, |simd, dot| self.add_in_tiles(simd, dot, factors, &mut sums, places))
+    }
+
+    /// Like [`add_times`](Self::add_times), in `pairs` where that pays. A term shares a word with the next, if their
+    /// values lie as far apart as those of the first two. The rest stay in f32.
+    pub fn add_times_of_neighbours(
+        self,
+        pairs: Option<Pairs>,
+        factors: Sheets<&[A]>,
+        sums: Sheets<&mut [A]>,
+        places: &[usize],
+    ) {
         // Each word that is made must serve many products.
         let pays = !self.by_lane && self.rows.len() >= 32 && factors.count >= 2;
-        let shift = self.terms.get(gap).and_then(|partner| partner.checked_sub(self.terms[0]));
+        let shift = self.terms.get(1).and_then(|next| next.checked_sub(self.terms[0]));
         let (Some(pairs), Some(shift), true) = (pairs, shift, pays) else {
             return self.add_times(factors, sums, places);
         };
-        let [paired, alone] = self.partners(gap, shift);
+        let [paired, alone] = self.partners(shift);
         let offsets =
             |steps: &[usize]| steps.iter().map(|&step| self.terms[step]).collect::<Vec<_>>();
 
         let mut words = Scratch::new(self.values.len().next_multiple_of(A::LANES));
         zip(self.values, &self.values[shift..], &mut words);
-        let rows = factors.gather(&paired, |row, to| {
-            zip(&row[..A::LANES], &row[gap * A::LANES..][..A::LANES], to)
-        });
-        let part = Patches { values: &words, terms: &offsets(&paired), ..self };
-        with_pairs!(pairs, A, |simd, dot| {
-            part.add_in_tiles(simd, dot, rows.borrowed(), &mut sums, places)
-        });
-
+        Patches { values: &words, terms: &offsets(&paired), ..self }.add_times_of_words(
+            pairs,
+            factors.gather(&paired, true).borrowed(),
+            Sheets { values: &mut *sums.values, count: sums.count, stride: sums.stride },
+            places,
+        );
         if !alone.is_empty() {
-            let rows = factors.gather(&alone, |row, to| to.copy_from_slice(&row[..A::LANES]));
+            let rows = factors.gather(&alone, false);
             Patches { terms: &offsets(&alone), ..self }.add_times(rows.borrowed(), sums, places);
         }
     }
 
     /// The places in the list of the terms that come first in a word, and of those that are in none.
-    fn partners(self, gap: usize, shift: usize) -> [Vec<usize>; 2] {
-        let (mut paired, mut alone) = (Vec::new(), Vec::new());
-        let mut is_taken = vec![false; self.terms.len()];
-        for (step, &term) in self.terms.iter().enumerate() {
-            if is_taken[step] {
-                continue;
-            }
-            if self.terms.get(step + gap) == Some(&(term + shift)) {
-                is_taken[step + gap] = true;
+    fn partners(self, shift: usize) -> [Vec<usize>; 2] {
+        let (mut paired, mut alone, mut step) = (Vec::new(), Vec::new(), 0);
+        while step < self.terms.len() {
+            if self.terms.get(step + 1) == Some(&(self.terms[step] + shift)) {
                 paired.push(step);
+                step += 2;
             } else {
                 alone.push(step);
+                step += 1;
             }
         }
         [paired, alone]
@@ -265,13 +279,11 @@ mod tests {
 
     #[test]
     fn products_in_pairs_count_each_term_once() {
-        for (pairs, gap) in
-            every_kind_of_pairs().into_iter().flat_map(|pairs| [(pairs, 1), (pairs, 9)])
-        {
+        for pairs in every_kind_of_pairs() {
             assert_exact::<f32>(false, &|patches, factors, sums, places| {
-                let [paired, alone] = patches.partners(gap, patches.terms[gap]);
+                let [paired, alone] = patches.partners(patches.terms[1]);
                 assert!(paired.len() > 50 && !alone.is_empty());
-                patches.add_times_in(Some(pairs), gap, factors, sums, places)
+                patches.add_times_of_neighbours(Some(pairs), factors, sums, places)
             });
         }
     }

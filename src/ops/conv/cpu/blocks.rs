@@ -85,7 +85,7 @@ impl<A: Real> Block<A> {
         self.channels.clone().step_by(size).map(move |first| first..end.min(first + size))
     }
 
-    /// Makes sheets of `rows` rows. `fill` gets a channel, and room for its column.
+    /// Makes sheets of `rows` rows. `fill` gets a channel, and room for its column in whole vectors.
     pub fn pack(&self, rows: usize, sheets: &mut [A], fill: &mut dyn FnMut(usize, &mut [A])) {
         let (pitch, interleaved) = (pitch_for::<A>(rows), self.interleaved());
         let mut columns = Scratch::<A>::new(interleaved * A::LANES * pitch);
@@ -93,7 +93,7 @@ impl<A: Real> Block<A> {
         for bundle in self.bundles() {
             let count = bundle.len() / interleaved;
             for (channel, column) in bundle.zip(columns.chunks_mut(pitch)) {
-                fill(channel, &mut column[..rows]);
+                fill(channel, column);
             }
             for (first, sheet) in (0..interleaved).zip(&mut sheets) {
                 let (data, len) = (&columns[first * pitch..], rows.next_multiple_of(A::LANES));

@@ -7,16 +7,18 @@ use super::bands::{Band, Bands};
 use super::blocks::{Block, Blocks};
 use super::phases::Phase;
 use super::stage::{Stage, offsets};
-use crate::base::modes::allows_bf16;
 use crate::cpu::{
     Input, Output, Pairs, Patches, RUN, Reader, Real, Scratch, Sheets, Writer, allocate, even_part,
-    pool, to_cache_line, values,
+    pool, to_cache_line, values, zip,
 };
 
 /// The vectors of sums that a job keeps in the L2 cache.
 const SUMS: usize = 4096;
 /// The positions of a band. Fewer would not repay fetching the weight.
 const POSITIONS: std::ops::RangeInclusive<usize> = 96..=2048;
+
+/// The place in the weight of the half of a word that has no channel.
+const NOWHERE: usize = usize::MAX;
 
 pub(super) struct Plan<A> {
     geometry: Geometry,
@@ -25,12 +27,14 @@ pub(super) struct Plan<A> {
     target_dims: [usize; 4],
     /// The source's channels in each group.
     sources: usize,
+    /// If so, two of those channels share each word.
+    pairs: Option<Pairs>,
     blocks: Blocks<A>,
     bands: Bands,
 }
 
 impl<A: Real> Plan<A> {
-    pub fn new(geometry: Geometry, direction: Direction) -> Self {
+    pub fn new(geometry: Geometry, direction: Direction, allows_bf16: bool) -> Self {
         let source_dims = geometry.target_dims(direction.reversed());
         let target_dims @ [batch, channels, height, width] = geometry.target_dims(direction);
         let blocks = Blocks::new(geometry.groups, channels / geometry.groups);
@@ -41,7 +45,10 @@ impl<A: Real> Plan<A> {
             .clamp(*POSITIONS.start(), *POSITIONS.end());
         let (sources, bands) =
             (source_dims[1] / geometry.groups, Bands::new([batch, height, width], positions));
-        Self { geometry, direction, source_dims, target_dims, sources, blocks, bands }
+        // Each word that is made must serve many products.
+        let is_large = sources >= 2 && batch * height * width >= 32 && blocks.get(0).sheets() >= 2;
+        let pairs = Pairs::if_allowed::<A>(allows_bf16 && is_large && !blocks.by_lane);
+        Self { geometry, direction, source_dims, target_dims, sources, pairs, blocks, bands }
     }
 
     fn phases(&self) -> Vec<[Phase; 2]> {
@@ -50,23 +57,24 @@ impl<A: Real> Plan<A> {
         down.iter().flat_map(|&down| across.iter().map(move |&across| [down, across])).collect()
     }
 
-    /// The terms of each sum, over all phases.
-    fn depth(&self) -> usize {
-        self.sources * self.geometry.taps()
+    /// The source's channels in each group, or the words that they fill.
+    fn words(&self) -> usize {
+        self.sources.div_ceil(if self.pairs.is_some() { 2 } else { 1 })
     }
 
-    /// How many of the source's channels are staged at a time, if so many share a word.
-    fn chunk(&self, [down, across]: [Phase; 2], per_word: usize) -> usize {
-        let words = self.sources.div_ceil(per_word);
-        self.sources.min(per_word * even_part(words, (RUN / (down.taps * across.taps)).max(1)))
+    /// The terms of each sum, over all phases.
+    fn depth(&self) -> usize {
+        self.words() * self.geometry.taps()
+    }
+
+    /// How many [`words`](Self::words) are staged at a time.
+    fn chunk(&self, [down, across]: [Phase; 2]) -> usize {
+        even_part(self.words(), (RUN / (down.taps * across.taps)).max(1))
     }
 
     pub fn run(&self, source: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Storage> {
         let mut target = Output::new(source.dtype(), self.target_dims.iter().product())?;
         let (phases, bias) = (self.phases(), bias.map(values::<A>).transpose()?);
-        let pairs = Pairs::if_allowed::<A>(
-            !self.blocks.by_lane && allows_bf16([source.dtype(), weight.dtype()]),
-        );
         let (weights, source) = (self.packed(weight, &phases)?, Input::new(source)?);
         pool::run(self.geometry.work(), self.jobs(&mut target), &|job, mut writers| {
             let (index, band) =
@@ -76,11 +84,12 @@ impl<A: Real> Plan<A> {
             block.fill(positions, &mut sums, &|channel| {
                 bias.as_ref().map_or(A::default(), |bias| bias[channel])
             });
-            let (mut source, mut weights) = (source.reader(), &weights[index][..]);
+            let (mut source, mut weights) =
+                ([source.reader(), source.reader()], &weights[index][..]);
             weights = &weights[to_cache_line(weights.as_ptr())..];
             for &phase in &phases {
-                self.add_phase(&mut source, (&band, &block), phase, pairs, weights, &mut sums);
-                weights = &weights[self.sources * phase[0].taps * phase[1].taps * A::LANES..];
+                self.add_phase(&mut source, (&band, &block), phase, weights, &mut sums);
+                weights = &weights[self.words() * phase[0].taps * phase[1].taps * A::LANES..];
             }
             block.unpack(positions, &sums, &mut |column| {
                 let planes = column.chunks(band.area());
@@ -114,30 +123,42 @@ impl<A: Real> Plan<A> {
             Direction::Gather => (taps, image_channels * taps),
             Direction::Spread => (image_channels * taps, taps),
         };
-        let mut order = Vec::with_capacity(self.depth());
-        for [down, across] in phases {
-            for source in 0..self.sources {
-                for row in down.kernel_places() {
-                    let start = source * source_gap + row * columns.kernel;
-                    order.extend(across.kernel_places().map(|column| start + column));
+        // Where the terms lie, from the first of a target channel on. For words, all the upper halves follow.
+        let (depth, mut order) = (self.depth(), Vec::with_capacity(self.sources * taps + taps));
+        for half in (0..self.sources).step_by(self.words()) {
+            for [down, across] in phases {
+                for source in half..half + self.words() {
+                    for row in down.kernel_places() {
+                        let start = source * source_gap + row * columns.kernel;
+                        let place =
+                            |column| if source < self.sources { start + column } else { NOWHERE };
+                        order.extend(across.kernel_places().map(place));
+                    }
                 }
             }
         }
         let (input, len) = (Input::new(weight)?, weight.elem_count());
         let weight = input.read_all::<A>(len)?;
         let pack = |_, block: Block<A>| {
-            let len = block.sheets() * Block::<A>::sheet_len(order.len()) + A::LANES;
+            let len = block.sheets() * Block::<A>::sheet_len(depth) + A::LANES;
             let mut sheets = allocate::<A>(len)?;
             sheets.resize(len, A::default());
-            let start = to_cache_line(sheets.as_ptr());
-            block.pack(order.len(), &mut sheets[start..], &mut |channel, column| {
-                let group_start = channel / targets * targets * self.depth();
+            let (start, mut gathered) = (to_cache_line(sheets.as_ptr()), Scratch::new(order.len()));
+            block.pack(depth, &mut sheets[start..], &mut |channel, column| {
+                let group_start = channel / targets * targets * self.sources * taps;
                 let own = &weight[group_start + channel % targets * target_gap..];
-                match self.direction {
-                    Direction::Gather => column.copy_from_slice(&own[..order.len()]),
+                let terms = match self.direction {
+                    Direction::Gather => &own[..self.sources * taps],
                     Direction::Spread => {
-                        column.iter_mut().zip(&order).for_each(|(value, &at)| *value = own[at])
+                        for (term, &at) in gathered.iter_mut().zip(&order) {
+                            *term = own.get(at).copied().unwrap_or_default();
+                        }
+                        &gathered[..]
                     }
+                };
+                match self.pairs {
+                    Some(_) => zip(&terms[..depth], &terms[depth..], column),
+                    None => column[..depth].copy_from_slice(terms),
                 }
             });
             Ok(sheets)
@@ -147,14 +168,13 @@ impl<A: Real> Plan<A> {
 
     fn add_phase(
         &self,
-        source: &mut Reader<A>,
+        source: &mut [Reader<A>; 2],
         (band, block): (&Band, &Block<A>),
         phase @ [down, across]: [Phase; 2],
-        pairs: Option<Pairs>,
         weights: &[A],
         sums: &mut [A],
     ) {
-        let chunk = self.chunk(phase, if pairs.is_some() { 2 } else { 1 });
+        let chunk = self.chunk(phase);
         let (taps, by_lane) = (down.taps * across.taps, block.by_lane);
         let Some(mut stage) = Stage::new(self.source_dims, band, phase, chunk, by_lane) else {
             return;
@@ -168,22 +188,29 @@ impl<A: Real> Plan<A> {
             [band.area(), down.step * band.columns.len(), across.step],
         );
         let count = block.sheets();
-        for first in (0..self.sources).step_by(chunk) {
-            let channels = first..self.sources.min(first + chunk);
-            stage.load(source, &block.groups, self.sources, channels.clone());
-            let terms = &stage.taps[..channels.len() * taps];
-            // A word holds the same tap of two channels.
-            Patches { values: &stage.values, rows: &stage.windows, terms, by_lane }.add_times_in(
-                pairs,
-                taps,
-                Sheets {
-                    values: &weights[first * taps * A::LANES..],
-                    count,
-                    stride: Block::<A>::sheet_len(self.depth()),
-                },
-                Sheets { values: sums, count, stride: Block::<A>::sheet_len(band.positions()) },
-                &places,
-            );
+        for first in (0..self.words()).step_by(chunk) {
+            let channels = first..self.words().min(first + chunk);
+            let count_of_terms = channels.len() * taps;
+            match self.pairs {
+                Some(_) => stage.load_words(source, block.groups.start, self.sources, channels),
+                None => stage.load(&mut source[0], &block.groups, self.sources, channels),
+            }
+            let terms = &stage.taps[..count_of_terms];
+            let patches = Patches { values: &stage.values, rows: &stage.windows, terms, by_lane };
+            let factors = Sheets {
+                values: &weights[first * taps * A::LANES..],
+                count,
+                stride: Block::<A>::sheet_len(self.depth()),
+            };
+            let sums = Sheets {
+                values: &mut *sums,
+                count,
+                stride: Block::<A>::sheet_len(band.positions()),
+            };
+            match self.pairs {
+                Some(pairs) => patches.add_times_of_words(pairs, factors, sums, &places),
+                None => patches.add_times(factors, sums, &places),
+            }
         }
     }
 
@@ -193,13 +220,13 @@ impl<A: Real> Plan<A> {
             (self.bands.get(0), self.blocks.count(), self.blocks.get(0).sheets());
         let threads = pool::threads_for(self.bands.count() * blocks, self.geometry.work());
         let sheet = (Block::<A>::sheet_len(self.depth()) * size_of::<A>()) as f64;
-        // The packed weight, the one widened, and each thread's columns.
-        let weights = sheet * (2 * blocks * sheets + blocks.min(threads) * sheets + 1) as f64;
+        // The packed weight, the one widened, each thread's columns, and the order of the terms.
+        let weights = sheet * (3 * blocks * sheets + blocks.min(threads) * (sheets + 1) + 1) as f64;
         let widest = [self.geometry.rows, self.geometry.columns]
             .map(|axis| Phase::widest(axis, self.direction));
-        // A phase with fewer taps stages more channels at a time, and words are a second copy.
+        // A phase with fewer taps stages more channels at a time.
         let stage =
-            5.0 * Stage::<A>::memory(&band, widest, self.chunk(widest, 2), self.blocks.by_lane);
+            5.0 * Stage::<A>::memory(&band, widest, self.chunk(widest), self.blocks.by_lane);
         let writers = self.target_dims[0] * blocks * self.bands.per_plane();
         let phases = (self.geometry.taps() * 2 * size_of::<[Phase; 2]>()) as f64;
         weights

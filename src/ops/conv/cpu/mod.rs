@@ -3,16 +3,19 @@
 
 mod bands;
 mod blocks;
+mod copying;
 mod correlate;
 mod pair;
 mod phases;
+mod scatter;
 mod stage;
 
 use candle_core::{DType, Result, Storage, Tensor};
 
-use super::{Conv, Geometry};
+use super::{Conv, Direction, Geometry};
 use crate::autograd::{CpuKernel, Storages, Upstream};
 use crate::base::Axis;
+use crate::base::modes::allows_bf16;
 use crate::cpu::{
     BLOCK, Input, JOB, PRODUCTS_PER_ELEMENT, Real, pool, storage_from, sum, vectorized,
 };
@@ -24,19 +27,16 @@ impl<A: Real> CpuKernel<A> for Conv {
     type Saved = ();
 
     fn forward(&self) -> Result<(Storage, ())> {
-        let plan = correlate::Plan::<A>::new(self.geometry.simplified(), self.direction);
+        let plan = Plan::<A>::new(self, self.direction);
         Ok((plan.run(&self.x, &self.weight, self.bias.as_deref())?, ()))
     }
 
     fn backward(&self, _: &(), dy: &Upstream) -> Result<Storages> {
         let geometry = self.geometry.simplified();
-        let dx = self.x.is_wanted().then(|| {
-            correlate::Plan::<A>::new(geometry, self.direction.reversed()).run(
-                dy,
-                &self.weight,
-                None,
-            )
-        });
+        let dx = self
+            .x
+            .is_wanted()
+            .then(|| Plan::<A>::new(self, self.direction.reversed()).run(dy, &self.weight, None));
         let dw = self.weight.is_wanted().then(|| {
             let [images, features] = self.images_and_features::<&Tensor>(&self.x, dy);
             pair::Plan::<A>::new(geometry).run(images, features, self.weight.dtype())
@@ -44,6 +44,37 @@ impl<A: Real> CpuKernel<A> for Conv {
         let bias = self.bias.as_ref().filter(|bias| bias.is_wanted());
         let db = bias.map(|bias| channel_sums::<A>(dy, bias.dtype()));
         [dx, dw, db].into_iter().map(Option::transpose).collect()
+    }
+}
+
+/// How the images become features, or the features images.
+enum Plan<A> {
+    Correlate(correlate::Plan<A>),
+    Scatter(scatter::Plan<A>),
+}
+
+impl<A: Real> Plan<A> {
+    fn new(op: &Conv, direction: Direction) -> Self {
+        let (geometry, rounds) =
+            (op.geometry.simplified(), allows_bf16([op.x.dtype(), op.weight.dtype()]));
+        match (direction, scatter::Plan::new(geometry, rounds)) {
+            (Direction::Spread, Some(plan)) => Self::Scatter(plan),
+            _ => Self::Correlate(correlate::Plan::new(geometry, direction, rounds)),
+        }
+    }
+
+    fn run(&self, source: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Storage> {
+        match self {
+            Self::Correlate(plan) => plan.run(source, weight, bias),
+            Self::Scatter(plan) => plan.run(source, weight, bias),
+        }
+    }
+
+    fn memory(&self) -> f64 {
+        match self {
+            Self::Correlate(plan) => plan.memory(),
+            Self::Scatter(plan) => plan.memory(),
+        }
     }
 }
 
@@ -78,7 +109,7 @@ impl Geometry {
 pub(super) fn working_memory(op: &Conv) -> usize {
     fn bytes<A: Real>(op: &Conv) -> usize {
         let geometry = op.geometry.simplified();
-        let correlating = |direction| correlate::Plan::<A>::new(geometry, direction).memory();
+        let correlating = |direction| Plan::<A>::new(op, direction).memory();
         let mut most = correlating(op.direction);
         if op.x.is_wanted() {
             most = most.max(correlating(op.direction.reversed()));

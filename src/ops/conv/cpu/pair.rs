@@ -121,11 +121,9 @@ impl<A: Real> Plan<A> {
             stage.load(&mut images, &block.groups, self.geometry.image_channels, chunk.clone());
             let factors = self.packed(&mut features, block, &band);
             long.make_room(&mut sums, band.positions().div_ceil(RUN));
-            // A word holds two neighbouring windows.
             Patches { values: &stage.values, rows: &stage.taps, terms: &stage.windows, by_lane }
-                .add_times_in(
+                .add_times_of_neighbours(
                     pairs,
-                    1,
                     Sheets { values: &factors, count, stride: factors.len() / count },
                     Sheets { values: &mut sums, count, stride },
                     &places,

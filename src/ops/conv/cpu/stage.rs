@@ -4,8 +4,9 @@
 use std::ops::Range;
 
 use super::bands::Band;
+use super::copying::{Copying, Piece};
 use super::phases::Phase;
-use crate::cpu::{BLOCK, Reader, Real, Rows, Scratch, pitch_for};
+use crate::cpu::{BLOCK, Reader, Real, Rows, Scratch, pitch_for, zip};
 
 /// How one axis is laid out in the copy: as runs of source positions that are `step` apart.
 struct Layout {
@@ -54,12 +55,6 @@ impl Layout {
     }
 }
 
-struct Piece {
-    from: usize,
-    to: usize,
-    len: usize,
-}
-
 /// The copy of some channels of a source, for one band and phase.
 pub(super) struct Stage<A: Real> {
     /// Where each window of the band starts.
@@ -69,9 +64,7 @@ pub(super) struct Stage<A: Real> {
     pub values: Scratch<A>,
     /// With a group in each lane, one channel of each is copied here first.
     lanes: Option<Scratch<A>>,
-    /// What to copy of a channel, every `step`-th value.
-    pieces: Vec<Piece>,
-    step: usize,
+    copying: Copying,
     /// From one channel to the next, in the copy and in the source.
     pitch: usize,
     plane: usize,
@@ -94,7 +87,7 @@ impl<A: Real> Stage<A> {
         let [down, across] = [0, 1].map(|axis| Layout::new(phases[axis], within[axis].clone()));
         let (row_len, area) = (across.len(), down.len() * across.len());
         let pitch = pitch_for::<A>(band.samples.len() * area);
-        let mut pieces = Vec::new();
+        let mut copying = Copying::new(across.step);
         let in_row: Vec<Piece> = across.pieces(width).collect();
         for (place, sample) in band.samples.clone().enumerate() {
             for rows in down.pieces(height) {
@@ -102,19 +95,20 @@ impl<A: Real> Stage<A> {
                     let from =
                         (sample * all_channels * height + rows.from + row * down.step) * width;
                     let to = place * area + (rows.to + row) * row_len;
-                    let moved = |piece: &Piece| Piece {
-                        from: from + piece.from,
-                        to: to + piece.to,
-                        len: piece.len,
-                    };
-                    pieces.extend(in_row.iter().map(moved));
+                    for piece in &in_row {
+                        copying.add(Piece {
+                            from: from + piece.from,
+                            to: to + piece.to,
+                            len: piece.len,
+                        });
+                    }
                 }
             }
         }
         let zeros = |len: usize| {
             let mut values = Scratch::new(len);
             // Copies never touch the padding, so it stays zero from one channel to the next.
-            if pieces.iter().map(|piece| piece.len).sum::<usize>() < band.samples.len() * area {
+            if copying.len() < band.samples.len() * area {
                 values.fill(A::default());
             }
             values
@@ -135,8 +129,7 @@ impl<A: Real> Stage<A> {
                 false => zeros(channels * pitch),
             },
             lanes: by_lane.then(|| zeros(A::LANES * pitch)),
-            pieces,
-            step: across.step,
+            copying,
             pitch,
             plane: height * width,
         })
@@ -150,28 +143,14 @@ impl<A: Real> Stage<A> {
         group_size: usize,
         channels: Range<usize>,
     ) {
-        let Self { values, lanes, pieces, step, pitch, plane, .. } = self;
+        let Self { values, lanes, copying, pitch, plane, .. } = self;
         let ahead = if lanes.is_some() { group_size * *plane } else { *plane };
-        let together = if *step > A::LANES { 1 } else { BLOCK / *step };
         let mut copy = |group: usize, channel: usize, to: &mut [A]| {
-            let start = (group * group_size + channel) * *plane;
-            for piece in pieces.iter() {
-                let to = &mut to[piece.to..][..piece.len];
-                // The same piece of the next copy, which is too far away for the hardware to guess.
-                source.prefetch(start + ahead + piece.from, piece.len);
-                if *step == 1 {
-                    to.copy_from_slice(source.read(start + piece.from, piece.len));
-                    continue;
-                }
-                // A half type is widened with the values between, unless there are many of those.
-                for (to, first) in
-                    to.chunks_mut(together).zip((start + piece.from..).step_by(together * *step))
-                {
-                    let from = source.read(first, (to.len() - 1) * *step + 1);
-                    to.iter_mut()
-                        .zip(from.iter().step_by(*step))
-                        .for_each(|(to, from)| *to = *from);
-                }
+            for span in copying.spans() {
+                let start = (group * group_size + channel) * *plane + span.from;
+                // The same span of the next copy, which is too far away for the hardware to guess.
+                source.prefetch(start + ahead, span.len);
+                copying.place(span, source.read(start, span.len), to);
             }
         };
         let Some(lanes) = lanes else {
@@ -189,6 +168,30 @@ impl<A: Real> Stage<A> {
         }
     }
 
+    /// The same for one group, in words of two bf16. Each of `channels` lies in the first half of the group, and
+    /// shares its words with its counterpart in the second half, or with zeros if it has none.
+    pub fn load_words(
+        &mut self,
+        [lows, highs]: &mut [Reader<A>; 2],
+        group: usize,
+        group_size: usize,
+        channels: Range<usize>,
+    ) {
+        let (half, mut words) = (group_size.div_ceil(2), Scratch::new(BLOCK));
+        for (channel, to) in channels.zip(self.values.chunks_mut(self.pitch)) {
+            for span in self.copying.spans() {
+                let low = (group * group_size + channel) * self.plane + span.from;
+                let high = low + half * self.plane;
+                lows.prefetch(low + self.plane, span.len);
+                highs.prefetch(high + self.plane, span.len);
+                let high =
+                    if channel + half < group_size { highs.read(high, span.len) } else { &[] };
+                zip(lows.read(low, span.len), high, &mut words);
+                self.copying.place(span, &words, to);
+            }
+        }
+    }
+
     /// A bound on the bytes of a stage for a band no larger than `band`.
     pub fn memory(band: &Band, phases: [Phase; 2], channels: usize, by_lane: bool) -> f64 {
         let len = |phase: Phase, targets: &Range<usize>| {
@@ -198,9 +201,11 @@ impl<A: Real> Stage<A> {
         let row_len = len(phases[1], &band.columns);
         let copies = if by_lane { (channels + 1) * A::LANES } else { channels };
         let values = (rows * row_len + 2.0 * A::LANES as f64) * copies as f64;
-        let pieces = (rows + 1.0) * phases[1].taps as f64;
+        let step = Layout::new(phases[1], 0..band.columns.len().div_ceil(phases[1].step)).step;
+        let pieces =
+            (rows + 1.0) * (phases[1].taps as f64 + row_len / Copying::longest_piece(step) as f64);
         let taps = (channels * phases[0].taps * phases[1].taps) as f64;
-        (values + row_len) * size_of::<A>() as f64 + 48.0 * pieces + 8.0 * taps
+        (values + row_len) * size_of::<A>() as f64 + 128.0 * pieces + 8.0 * taps
     }
 }
 
