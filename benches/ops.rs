@@ -3,11 +3,6 @@
 //! It prints the cases as one line of JSON. Then for each line `NUMBER DTYPE` that it reads, it
 //! prints one line of times in seconds. With `--memory`, that line has the memory of one pass instead.
 
-#[path = "step/memory.rs"]
-mod memory;
-mod profile;
-#[path = "../tests/table/mod.rs"]
-mod table;
 mod tensor_models;
 
 use std::time::{Duration, Instant};
@@ -16,9 +11,10 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_fused::loss::Reduction::Mean;
 use candle_fused::ops;
+use op_table::ops::*;
+use op_table::{Call, Input, Role, Row, Values, variable};
 use serde_json::json;
-use table::ops::*;
-use table::{Call, Role, Row, Values};
+use test_support::{memory, profile};
 
 /// The rows and columns of each size.
 const SIZES: [(&str, usize, usize); 6] = [
@@ -226,8 +222,8 @@ fn time(
     last_round: Option<&serde_json::Value>,
     device: &Device,
 ) -> Result<serde_json::Value> {
-    let track = |(input, tensor): (&table::Input, &Tensor)| {
-        if input.is_usually_trained() { table::variable(tensor) } else { Ok(tensor.clone()) }
+    let track = |(input, tensor): (&Input, &Tensor)| {
+        if input.is_usually_trained() { variable(tensor) } else { Ok(tensor.clone()) }
     };
     let leaves =
         row.inputs.iter().zip(constants).map(track).collect::<candle_core::Result<Vec<_>>>()?;
@@ -292,7 +288,7 @@ fn main() -> Result<()> {
             "this allocator cannot keep freed memory"
         );
     }
-    let device = table::device();
+    let device = op_table::device();
     let all: Vec<_> = SIZES
         .iter()
         .flat_map(|&(size, rows, columns)| {
@@ -301,7 +297,7 @@ fn main() -> Result<()> {
         .chain(gpu_cases().into_iter().map(|row| ("gpu", row)))
         .chain(tensor_models::all().into_iter().map(|row| ("models", row)))
         .collect();
-    let describe = |input: &table::Input| {
+    let describe = |input: &Input| {
         let range = match input.values {
             Values::Between(low, high) => [low, high],
             Values::Below(bound) => [0.0, bound as f64],

@@ -3,16 +3,13 @@
 //!
 //! With `--stock` it checks stock Candle's ops on the same inputs, to show which are cut or wrong.
 
-#[path = "../tests/table/mod.rs"]
-mod table;
-
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Device};
 use candle_fused::gradcheck::{Cause, GradCheck, Report};
 use clap::Parser;
-use table::Row;
+use op_table::{self as table, Row};
 
 /// Checks the gradient of every op of candle-fused against finite differences.
 #[derive(Parser)]

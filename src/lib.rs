@@ -61,7 +61,10 @@ mod hooks;
 mod layers;
 mod primitives;
 
-// The table of ops, which the unit tests share, uses the crate's name.
+#[cfg(test)]
+#[allow(dead_code, unused_imports, reason = "the users of the crate `op-table` need the rest")]
+mod table;
+// The table is also a crate, so it calls this one by name.
 #[cfg(test)]
 extern crate self as candle_fused;
 

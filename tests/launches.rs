@@ -1,12 +1,7 @@
 //! What a training step asks of the driver, at real sizes. Run it under tools/with-cuda-sim, with
 //! `--nocapture` to see the counts.
 
-#[allow(dead_code)]
-#[path = "../examples/finetune/llama.rs"]
-mod llama;
 mod simulator;
-#[path = "../benches/gpu_step/smollm2.rs"]
-mod smollm2;
 
 use anyhow::Result;
 use candle_core::DType::{BF16, F32, U32};
@@ -15,6 +10,7 @@ use candle_fused::{
     Activation, AdamW, Conv2dConfig, MaxPool2d, Optimizer, VarBuilder, VarMap, Window, backward,
     gather_checks, loss, ops, optim,
 };
+use llama::smollm2;
 use simulator::Counts;
 
 /// Everything on this thread is only counted from here on.

@@ -1,7 +1,6 @@
 //! What the simulator's counters say about the CUDA kernels. Run it under tools/with-cuda-sim.
 
 mod simulator;
-mod table;
 
 use std::collections::BTreeSet;
 
@@ -12,10 +11,10 @@ use candle_fused::ops::Sdpa;
 use candle_fused::{
     AdamW, Linear, Module, Optimizer, Precision, SGD, optim, quantized, with_precision,
 };
+use op_table::ops::*;
+use op_table::results::views;
+use op_table::{self as table, Row, methods, rows, variable};
 use simulator::Launch;
-use table::ops::*;
-use table::results::views;
-use table::{Row, methods, rows, variable};
 
 /// With few SMs, so that small tensors are as large for it as real ones are for an H100.
 fn device() -> candle_core::Device {

@@ -3,15 +3,7 @@
 //! For each line that it reads it takes a step, and prints a line of JSON: the loss, the time, a
 //! profile, and the peak memory so far. At the line `evaluate` it prints the held-out loss instead.
 
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
-mod memory;
-#[path = "../profile/mod.rs"]
-mod profile;
 mod renamed;
-#[allow(dead_code, reason = "nothing is saved")]
-#[path = "../../examples/finetune/trainee.rs"]
-mod trainee;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -21,6 +13,8 @@ use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_fused::{AdamW, Optimizer, Precision, no_grad, with_precision};
 use clap::{Parser, ValueEnum};
+use llama::trainee;
+use test_support::{memory, profile};
 
 #[derive(Parser)]
 struct Options {

@@ -2,8 +2,7 @@
 
 use candle_core::{DType, Module, Result, Tensor};
 use candle_fused as candle_nn;
-
-use crate::llama::Llama;
+use llama::Llama;
 
 pub fn loss(model: &Llama, tokens: &Tensor) -> Result<Tensor> {
     let (batch, length, head_dim) = (tokens.dim(0)?, tokens.dim(1)? - 1, model.config.head_dim());

@@ -1,8 +1,7 @@
 //! Models written with `Tensor`'s methods alone. tools/pytorch/reference.py has the same in PyTorch.
 
 use candle_core::{D, IndexOp, Result, Tensor};
-
-use crate::table::{Input, Role, Row, Values};
+use op_table::{Input, Role, Row, Values};
 
 pub fn all() -> Vec<Row> {
     vec![mlp(), transformer(), recurrence(512), recurrence(5120)]

@@ -1,12 +1,10 @@
-//! Fine-tunes a Llama model on a text file.
+//! Fine-tunes a Llama model on a text file. The model is in `llama/src/lib.rs`, beside this file.
 //!
 //! ```text
 //! cargo run --release --features hub --example finetune -- my.txt
 //! ```
 
-mod llama;
 mod text;
-mod trainee;
 
 use std::fs;
 use std::num::NonZeroUsize;
@@ -18,9 +16,9 @@ use candle_core::{DType, Device};
 use candle_fused::pretrained::{self, Checkpoints};
 use candle_fused::{AdamW, Optimizer, gradcheck, optim};
 use clap::Parser;
+use llama::trainee::{self, Trainee};
 use serde_json::json;
 use text::Batches;
-use trainee::Trainee;
 
 /// Fine-tunes a Llama model on a text file, and saves it as safetensors.
 #[derive(Parser)]

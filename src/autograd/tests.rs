@@ -1,18 +1,15 @@
 //! Checks the routes through an op that the public API does not take on this device.
 
-#[path = "../../tests/table/mod.rs"]
-mod table;
-
 use std::cell::Cell;
 
 use anyhow::{Context, ensure};
 use candle_core::{DType, Device, Result, Storage, Tensor, Var, bail};
-use table::results::{comparable, error, error_above, for_each, rounding, views};
-use table::{DTYPES, Random, Role, Row, device, methods, random_row, rows, upstream};
 
 use super::{Gradient, Gradients, Kernels, Operator, Upstream, apply, pass};
 use crate::base::{AS_IF_ON_METAL, Moment, Operand};
 use crate::cpu::{AS_IF_WITH_AMX, AS_IF_WITH_BF16};
+use crate::table::results::{comparable, error, error_above, for_each, rounding, views};
+use crate::table::{self, DTYPES, Random, Role, Row, device, methods, random_row, rows, upstream};
 use crate::{AdamW, Linear, Module, Optimizer, Precision, with_precision};
 
 fn as_if_on_metal<T>(work: impl FnOnce() -> T) -> T {

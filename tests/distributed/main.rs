@@ -1,14 +1,7 @@
 //! Real processes under MPICH. Each test starts this program again, as a job that runs only that test.
 
-#[allow(dead_code)]
-#[path = "../memory/allocator.rs"]
-mod allocator;
 mod faults;
-#[allow(dead_code)]
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
 mod models;
-mod mpiexec;
 mod steps;
 
 use std::path::{Path, PathBuf};
@@ -17,6 +10,10 @@ use std::sync::Mutex;
 
 use anyhow::Result;
 use candle_fused::distributed::Group;
+use test_support::{allocator, mpiexec, process};
+
+#[global_allocator]
+static ALLOCATOR: allocator::Counting = allocator::Counting;
 
 /// Set within a job, to a folder that its ranks share.
 const FOLDER: &str = "DISTRIBUTED_TEST_FOLDER";
@@ -34,8 +31,9 @@ fn jobs(
     static TURN: Mutex<()> = Mutex::new(());
     let (_turn, folder, thread) = (TURN.lock(), tempfile::tempdir()?, std::thread::current());
     let run = |&size: &usize| {
-        let mut job = mpiexec::mpiexec(size, std::env::current_exe()?);
-        Ok(job
+        let test = process::this_program()?;
+        Ok(mpiexec::mpiexec(size, test.get_program())
+            .args(test.get_args())
             .args(["--exact", thread.name().unwrap(), "--nocapture"])
             .env(FOLDER, folder.path())
             .envs(variables.iter().copied())

@@ -4,8 +4,7 @@ use anyhow::Result;
 use candle_core::{DType, Device, Module, ModuleT, Tensor};
 use candle_fused::distributed::Group;
 use candle_fused::{AdamW, Conv2dConfig, VarBuilder, VarMap, loss, ops};
-
-use crate::llama::{Config, Llama};
+use llama::{Config, Llama};
 
 #[derive(Clone, Copy)]
 pub enum Kind {

@@ -1,7 +1,7 @@
 //! The environment's variables, some of them in processes of their own.
 
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -107,10 +107,10 @@ fn child() {
 
 /// A process that calls `find` with no variables but these and the ones that lead to `hub`.
 fn start(hub: &Hub, variables: &[(&str, &str)]) -> Child {
-    let mut command = Command::new(env::current_exe().unwrap());
+    let mut command = test_support::process::this_program().unwrap();
     command.args(["environment::child", "--exact", "--ignored", "--nocapture"]).env_clear();
     // The system may need these to start it.
-    for name in ["LD_LIBRARY_PATH", "PATH", "SYSTEMROOT"] {
+    for name in ["LD_LIBRARY_PATH", "PATH", "QEMU_LD_PREFIX", "SYSTEMROOT"] {
         command.envs(env::var_os(name).map(|value| (name, value)));
     }
     command.env("MODEL_TO_FIND", MODEL).env("HF_HOME", hub.home.path());

@@ -1,16 +1,18 @@
 //! How much memory the CPU path needs, counted by the allocator. It is one test, since the count is
 //! global.
 
-mod allocator;
 mod exhaustion;
 mod graphs;
 mod loops;
 mod ops;
-#[path = "../table/mod.rs"]
-mod table;
 
 use candle_core::{Device, Module, Result, Var};
 use candle_fused::Linear;
+use op_table as table;
+use test_support::allocator;
+
+#[global_allocator]
+static ALLOCATOR: allocator::Counting = allocator::Counting;
 
 type Check = fn() -> Result<()>;
 

@@ -1,13 +1,5 @@
 //! The tests of the public API. They run on CUDA when that feature is on, and on the CPU otherwise.
 
-#[allow(dead_code, reason = "the example and the benchmark use the rest")]
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
-#[path = "../table/mod.rs"]
-mod table;
-#[path = "../../examples/finetune/trainee.rs"]
-mod trainee;
-
 mod adapter_owners;
 mod adapter_tokens;
 mod candle_faults;
@@ -48,3 +40,5 @@ mod step_folders;
 mod support;
 mod tiny_lm;
 mod training;
+
+use op_table as table;

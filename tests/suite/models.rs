@@ -9,12 +9,12 @@ use candle_core::{DType, Tensor};
 use candle_fused::{
     AdamW, Conv2dConfig, MaxPool2d, Optimizer, SGD, VarBuilder, VarMap, Window, gradcheck, loss,
 };
+use llama::trainee::{self, Trainee};
+use llama::{Config, Llama};
 
-use crate::llama::{Config, Llama};
 use crate::support::{assert_close, values};
 use crate::table::device;
 use crate::table::results::error;
-use crate::trainee::{self, Trainee};
 
 #[test]
 fn a_resnet_stem_matches_pytorch_over_three_steps() -> Result<()> {

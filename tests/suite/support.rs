@@ -87,7 +87,7 @@ pub fn runs_with_gradient_graphs(test: &str) -> anyhow::Result<bool> {
     if std::env::var_os(KEEP_GRAPHS).is_some() {
         return Ok(true);
     }
-    let mut child = std::process::Command::new(std::env::current_exe()?);
+    let mut child = test_support::process::this_program()?;
     let output = child.args(["--exact", test]).env(KEEP_GRAPHS, "1").output()?;
     let printed = String::from_utf8_lossy(&output.stdout);
     anyhow::ensure!(printed.contains("1 passed"), "{printed}");

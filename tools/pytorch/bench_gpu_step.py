@@ -39,7 +39,7 @@ class Block(nn.Module):
 
 
 def median(work: Callable[[], object]) -> float:
-    """The same rule as `median` in benches/gpu_step/main.rs."""
+    """The same rule as `median` in benches/gpu_step.rs."""
     times = []
     for _ in range(14):
         started = time.perf_counter()
@@ -79,7 +79,7 @@ def in_pytorch(batch: int, length: int) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--worker", help="a built benches/gpu_step, so that cargo is not needed")
+    parser.add_argument("--worker", help="a built benches/gpu_step.rs, so that cargo is not needed")
     parser.add_argument("--sizes", nargs="+", default=["8x2048", "2x128"], help="batch x length")
     options = parser.parse_args()
     worker = options.worker or build_bench("gpu_step", cuda=DEVICE == "cuda")

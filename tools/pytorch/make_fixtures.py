@@ -28,7 +28,7 @@ def results(row: dict[str, Any], tensors: dict[str, Tensor], *dtypes: torch.dtyp
     leaves = [tensor.requires_grad_() for tensor, on in zip(inputs, row["tracked"]) if on]
     output = function(row["torch"], row["inputs"])(*inputs)
     gradients = torch.autograd.grad(output, leaves, tensors["upstream"].to(output.dtype))
-    # The same stand-ins as `comparable` in tests/table/results.rs.
+    # The same stand-ins as `comparable` in src/table/results.rs.
     return [x.detach().double().flatten().nan_to_num(3.21, 4.32, -4.32) for x in (output, *gradients)]
 
 

@@ -1,13 +1,6 @@
 //! Takes an AdamW step of an unedited model for each line of its input, and prints the time and memory.
 //! tools/pytorch/bench_models.py drives it, with the arguments MODEL FOLDER BATCH PRECISION.
 
-extern crate candle as candle_core;
-
-#[path = "../../benches/step/memory.rs"]
-mod memory;
-#[path = "../../benches/profile/mod.rs"]
-mod profile;
-
 use std::path::Path;
 use std::time::Instant;
 
@@ -19,6 +12,7 @@ use candle_fused_transformers::models::{
 use candle_fused_transformers::training;
 use candle_nn::pretrained::Weights;
 use candle_nn::{AdamW, Optimizer, Precision, VarBuilder, loss, with_precision};
+use test_support::{memory, profile};
 
 type Model = Box<dyn FnMut(&Tensor) -> candle::Result<Tensor>>;
 

@@ -58,3 +58,13 @@ fn after<'a>(text: &'a str, words: &[&str], gaps: &mut Vec<&'a str>) -> Option<&
         [word, later @ ..] => after(trimmed.strip_prefix(word)?, later, gaps),
     }
 }
+
+#[test]
+fn a_pattern_skips_white_space_fills_its_gaps_and_keeps_later_lines_in_place() {
+    let text = "f(a.b)\n    .g(1, (2));\nf(c + d).g(3);\nlast";
+    let edited = replace(text, "f( <name> ) .g( <...> );", "h($2, $1);");
+    assert_eq!(edited.as_deref(), Some("h(1, (2), a.b);\n\nf(c + d).g(3);\nlast"));
+    assert_eq!(replace(text, "f( <name> ) .h(", ""), None);
+    assert_eq!(replace("a\n", END, "b").as_deref(), Some("a\nb\n"));
+    assert_eq!(replace("f(a);\n", "f( <name> )", "g()<end>$1").as_deref(), Some("g();\na"));
+}

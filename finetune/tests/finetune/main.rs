@@ -11,9 +11,6 @@ mod formats;
 mod generating;
 mod gguf;
 mod going_on;
-#[cfg(feature = "mpi")]
-#[path = "../../../tests/distributed/mpiexec.rs"]
-mod mpiexec;
 mod resources;
 mod run_folder;
 mod support;
@@ -21,3 +18,6 @@ mod task_records;
 mod tasks;
 mod templates;
 mod trainer;
+
+#[cfg(feature = "mpi")]
+use test_support::mpiexec;

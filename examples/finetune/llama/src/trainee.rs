@@ -7,7 +7,7 @@ use candle_core::{DType, Device};
 use candle_fused::pretrained::{Lora, LoraConfig, Weights};
 use candle_fused::{AdamW, VarMap};
 
-use crate::llama::{Config, Llama};
+use crate::{Config, Llama};
 
 const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 

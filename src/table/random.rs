@@ -5,6 +5,10 @@ use candle_fused::loss::Reduction;
 use super::ops::*;
 use super::{Random, Row};
 
+// Rust 1.94 does not infer these for `pick`.
+type Unary = fn(&[usize]) -> Row;
+type Binary = fn(&[usize], &[usize]) -> Row;
+
 impl Random {
     /// Small, or next to the width of a vector or a warp.
     fn size(&mut self) -> usize {
@@ -128,7 +132,7 @@ pub fn random_row(random: &mut Random) -> Row {
         16 => dropout(&dims[dim..], random.pick(&[0.1, 0.5, 1.0])),
         17 => split_heads(random.dims(3).try_into().unwrap(), random.below(4)),
         18 if random.flip() => merge_heads(random.four()),
-        18 => random.pick(&[channels_last, channels_first])(&dims),
+        18 => random.pick::<Unary>(&[channels_last, channels_first])(&dims),
         19 => activation(&format!("{}_mul", random.pick(&ACTIVATIONS[1..])), &dims[dim..]),
         20 => prelu(&dims, random.pick(&[&[1], &dims[1..2], &dims[..]])),
         21 => nll(&dims[dim..], random.flip()),
@@ -139,7 +143,7 @@ pub fn random_row(random: &mut Random) -> Row {
         30 => formula(random.pick(&FORMULAS), random.dims(3).try_into().unwrap()),
         31 => [l1, smooth_l1, kl_div, focal][random.below(4)](&dims[dim..], reduction),
         32 => [normalize, masked_mean, cumsum][random.below(3)](&dims, dim),
-        33 => random.pick(&[broadcast_add, broadcast_mul])(&dims, &random.within(&dims)),
+        33 => random.pick::<Binary>(&[broadcast_add, broadcast_mul])(&dims, &random.within(&dims)),
         34 => cosine_similarity(&dims, &random.within(&dims), dim),
         35 => {
             let [is_gru, has_lengths, is_bidirectional, has_state] =

@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use candle_core::Result;
 
-struct Counting;
+/// A test that calls the functions below makes this its `#[global_allocator]`.
+pub struct Counting;
 
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static PEAK: AtomicUsize = AtomicUsize::new(0);
@@ -36,9 +37,6 @@ unsafe impl GlobalAlloc for Counting {
         unsafe { System.dealloc(pointer, layout) }
     }
 }
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// The most bytes that `work` holds at once, and the bytes that its result still holds.
 pub fn bytes<T>(work: impl FnOnce() -> Result<T>) -> Result<(usize, usize)> {

@@ -1,7 +1,7 @@
 //! The table of ops. A row is one call: its inputs, the call itself, and the same in PyTorch.
 //!
-//! The tests, `check_grads` and the benchmark all read it.
-#![allow(dead_code, unused_imports, reason = "each user of the table needs a different part of it")]
+//! The unit tests have it as a module. The other tests, `check_grads` and the benchmark have it as the
+//! crate `op-table`, which tools/table/Cargo.toml makes of these files.
 
 mod methods;
 pub mod ops;
@@ -171,7 +171,7 @@ pub fn upstream(output: &Tensor) -> Result<Tensor> {
 
 /// The device under test: CUDA when that feature is on.
 pub fn device() -> Device {
-    if !cfg!(feature = "cuda") {
+    if !candle_core::utils::cuda_is_available() {
         return Device::Cpu;
     }
     thread_local! {

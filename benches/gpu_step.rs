@@ -2,16 +2,12 @@
 //!
 //! It takes the batch size and the length, and prints the median seconds as a line of JSON.
 
-#[allow(dead_code)]
-#[path = "../../examples/finetune/llama.rs"]
-mod llama;
-mod smollm2;
-
 use std::time::Instant;
 
 use anyhow::{Result, bail};
 use candle_core::{DType, Device, Tensor};
 use candle_fused::{AdamW, Optimizer, backward, gather_checks, optim};
+use llama::smollm2;
 
 /// The first calls fill the memory pool, and are not timed.
 fn median(device: &Device, mut work: impl FnMut() -> candle_core::Result<()>) -> Result<f64> {

@@ -4,7 +4,7 @@ use anyhow::Result;
 use candle_core::{DType, Device, Var};
 use candle_fused::{VarBuilder, VarMap};
 
-use crate::llama::{Config, Llama};
+use crate::{Config, Llama};
 
 /// The model with random weights in bf16, and its variables.
 pub fn new(device: &Device) -> Result<(Llama, Vec<Var>)> {

@@ -1,5 +1,8 @@
 //! A Llama model for training, written with the crate's fused calls.
 
+pub mod smollm2;
+pub mod trainee;
+
 use std::f64::consts::TAU;
 
 use anyhow::ensure;
