@@ -3,6 +3,7 @@
 //! It prints the cases as one line of JSON. Then for each line `NUMBER DTYPE` that it reads, it
 //! prints one line of times in seconds. With `--memory`, that line has the memory of one pass instead.
 
+mod gpu_cases;
 mod tensor_models;
 
 use std::time::{Duration, Instant};
@@ -137,31 +138,6 @@ fn cases(size: &str, rows: usize, columns: usize) -> Vec<Row> {
     cases
 }
 
-/// The cases that say most in a few minutes on a GPU, first to last. Each outgrows an H100's cache.
-fn gpu_cases() -> Vec<Row> {
-    let (matrix, images) = ([8192, 4096], [64, 64, 112, 112]);
-    let causal = Attention { causal: true, ..Attention::default() };
-    vec![
-        sdpa([8, 9, 2048, 64], [3, 2048, 64], causal),
-        sdpa([2, 32, 2048, 128], [8, 2048, 128], causal),
-        rms_norm(&matrix, 1),
-        layer_norm(&matrix, 1, true),
-        softmax(&matrix, 1, false),
-        cross_entropy(&[1024, 49152], 1, Classes::default()),
-        activation("silu_mul", &matrix),
-        linear(&matrix, 4096, None),
-        linear_cross_entropy(&[8192, 576], 49152, false, Classes::default()),
-        conv(&[64, 64, 56, 56], 64, Conv::new(3, 1, 1)),
-        conv(&[64, 256, 14, 14], 256, Conv::new(3, 1, 1)),
-        conv(&[64, 96, 56, 56], 96, Conv::new(7, 1, 3).groups(96)),
-        batch_norm(&images, true, true),
-        pool(POOLS[0], images, [3, 2, 1, 1].map(|value| (value, value)), false),
-        embedding([49152, 576], &[65536], None),
-        formula("DyT", [8, 1024, 4096]),
-        formula("rms_norm", [8, 1024, 4096]),
-    ]
-}
-
 /// Layers of ResNet, ConvNeXt, decoders and Whisper.
 fn convolutions(size: &str) -> Vec<Row> {
     let basic = |batch| conv(&[batch, 64, 56, 56], 64, Conv::new(3, 1, 1));
@@ -294,7 +270,7 @@ fn main() -> Result<()> {
         .flat_map(|&(size, rows, columns)| {
             cases(size, rows, columns).into_iter().map(move |row| (size, row))
         })
-        .chain(gpu_cases().into_iter().map(|row| ("gpu", row)))
+        .chain(gpu_cases::all().into_iter().map(|row| ("gpu", row)))
         .chain(tensor_models::all().into_iter().map(|row| ("models", row)))
         .collect();
     let describe = |input: &Input| {

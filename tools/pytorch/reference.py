@@ -126,6 +126,21 @@ def sdpa_of_sequences(lengths: list[int], q: Tensor, k: Tensor, v: Tensor, _: No
     return sdpa(q, k, v, is_token[:, None, None], *options).transpose(1, 2)[is_token].transpose(0, 1)[None]
 
 
+@functools.cache
+def _padding(lengths: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """For a padded batch: the token at each place, whether that is no padding, and the place of each token."""
+    is_token = torch.arange(max(lengths), device=device) < torch.tensor(lengths, device=device)[:, None]
+    return is_token.flatten().cumsum(0) - 1, is_token, is_token.flatten().nonzero()[:, 0]
+
+
+def padded_attention(lengths: list[int], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """`sdpa_of_sequences` without options, on PyTorch's fused kernels."""
+    tokens, is_token, places = _padding(tuple(lengths), q.device)
+    q, k, v = (x[0].index_select(1, tokens).unflatten(1, is_token.shape).transpose(0, 1) for x in (q, k, v))
+    y = F.scaled_dot_product_attention(q, k, v, is_token[:, None, None])
+    return y.transpose(0, 1).flatten(1, 2).index_select(1, places)[None]
+
+
 def _select(
     x: Tensor, cost: Tensor, kernel: Pair, stride: Pair, padding: Pair, dilation: Pair, ceil: bool
 ) -> Tensor:
@@ -173,7 +188,8 @@ def focal(logits: Tensor, t: Tensor, alpha: float | None, gamma: float, reductio
 
 
 def contrastive(anchors: Tensor, candidates: Tensor, scale: float, is_symmetric: bool) -> Tensor:
-    scores, own = F.normalize(anchors) @ F.normalize(candidates).T * scale, torch.arange(len(anchors))
+    scores = F.normalize(anchors) @ F.normalize(candidates).T * scale
+    own = torch.arange(len(anchors), device=anchors.device)
     loss = F.cross_entropy(scores, own)
     return (loss + F.cross_entropy(scores[:, : len(anchors)].T, own)) / 2 if is_symmetric else loss
 
