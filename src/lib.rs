@@ -121,5 +121,6 @@ pub use primitives::matmul::has_fast_bf16;
 #[doc = include_str!("../docs/downloads.md")]
 #[doc = include_str!("../docs/ops.md")]
 #[doc = include_str!("../docs/pretrained.md")]
+#[doc = include_str!("../docs/qlora.md")]
 #[doc = include_str!("../docs/training.md")]
 mod manual {}

@@ -137,7 +137,7 @@ fn a_key_or_an_option_that_would_be_left_out_is_an_error() -> Result<()> {
 }
 
 fn sample(version: u32) -> PathBuf {
-    PathBuf::from(env!("CARGO_MANIFEST_DIR")).join(format!("tests/fixtures/adapter-v{version}"))
+    PathBuf::from(format!("tests/fixtures/adapter-v{version}"))
 }
 
 /// In the first, the table trained in full, and the tied head with it.

@@ -1,4 +1,4 @@
-//! Reproduces each row of docs/candle-faults.md. When one of these fails, Candle has mended that fault.
+//! Reproduces the bugs in docs/candle-faults.md. When one of these fails, Candle has fixed that bug.
 
 use anyhow::Result;
 use candle_core::DType::{BF16, F32, F64, U32};
@@ -149,5 +149,26 @@ fn candles_own_pass_has_its_own_rules_above_the_last_op_of_the_crate() -> Result
     assert_eq!(values(backward(&pooled)?.get(&x).unwrap()), [0.0, 0.0, 0.0, 1.0]);
     let below_a_loss = candle_fused::loss::mse(&pooled, &filled(3.5, (1, 1, 1, 1), F64))?;
     assert_eq!(gradient(&below_a_loss, &x), [0.0, 0.0, 0.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn bf16_sums_and_products_round_towards_zero_on_arm_but_not_in_backward() -> Result<()> {
+    let filled = |value: f64| Tensor::full(value, 64, &Device::Cpu)?.to_dtype(BF16);
+    // bf16 has steps of 1/128 here. The exact results are 1 + 0.75 steps and 1 + 20.75 steps.
+    let (sum, product) = ([filled(1.0)?, filled(0.75 / 128.0)?], [filled(1.0625)?, filled(1.09375)?]);
+    let steps = |tensor: &Tensor| (values(tensor)[0] - 1.0) * 128.0;
+    let lost = if cfg!(target_arch = "aarch64") { 1.0 } else { 0.0 };
+    assert_eq!(steps(&(&product[0] * &product[1])?), 21.0 - lost);
+    assert_eq!(steps(&ops::broadcast_mul(&product[0], &product[1])?), 21.0);
+    assert_eq!(steps(&ops::add(&sum[0], &sum[1])?), 1.0);
+    if cfg!(target_arch = "aarch64") {
+        assert_eq!(steps(&(&sum[0] + &sum[1])?), 0.0);
+    }
+    let x = tracked(filled(1.0)?);
+    let chained = ((&x * &product[0])? * &product[1])?;
+    assert_eq!(steps(backward(&chained)?.get(&x).unwrap()), 21.0);
+    let joined = ((&x * &sum[0])? + (&x * &sum[1])?)?;
+    assert_eq!(steps(backward(&joined)?.get(&x).unwrap()), 1.0);
     Ok(())
 }
