@@ -112,7 +112,12 @@ fn only_a_frozen_weight_is_rounded_to_integers_and_then_in_both_directions() -> 
     let [integers, halves] =
         [results(&weight, Precision::Int8)?, results(&weight, Precision::Bf16)?];
     assert_eq!([0, 1].map(|at| integers[at] != halves[at]), [has_integer_matmuls(); 2]);
-    assert_eq!(results(&tracked(weight), Precision::Int8)?, halves);
+    let trained = tracked(weight);
+    assert_eq!(results(&trained, Precision::Int8)?, halves);
+    // A weight that a checkpoint computes from a variable is not frozen, in either of its runs.
+    let segment = move |xs: &[Tensor]| Linear::new(trained.neg()?.neg()?, None).forward(&xs[0]);
+    let y = with_precision(Precision::Int8, || checkpoint(segment, std::slice::from_ref(&x)))?;
+    assert_eq!([values(&y), gradient(&y, &x)], halves);
     Ok(())
 }
 
