@@ -6,9 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use candle::{Module, Result, Tensor, TensorId, bail};
 use candle_nn::loss::{CrossEntropy, Loss};
-use candle_nn::{Linear, checkpoint};
-
-use crate::mend;
+use candle_nn::{Linear, Mode, checkpoint, mode};
 
 /// Options for a call of a supported model. One that the model has not used is an error.
 ///
@@ -117,7 +115,7 @@ impl Call {
                 "Options: another call of run or loss is in progress, expected all options in one"
             )
         }
-        let visible_keys = options.padding_mask.as_ref().map(mend::visible_keys).transpose()?;
+        let visible_keys = options.padding_mask.as_ref().map(visible_keys).transpose()?;
         Ok(Arc::new(Self { options: options.clone(), visible_keys, criterion, ..Self::default() }))
     }
 
@@ -148,6 +146,14 @@ impl Call {
     }
 }
 
+/// A padding mask of any dtype, as attention takes it.
+pub(crate) fn visible_keys(mask: &Tensor) -> Result<Tensor> {
+    let Ok((batch, keys)) = mask.dims2() else {
+        bail!("the padding mask has shape {:?}, expected [batch, positions]", mask.dims())
+    };
+    mask.ne(0u8)?.reshape((batch, 1, 1, keys))
+}
+
 /// The padding mask as attention takes it, for a caller that will apply it.
 pub(crate) fn padding_mask() -> Option<Tensor> {
     let call = current()?;
@@ -172,7 +178,7 @@ pub(crate) fn layer<S: Clone + Send + 'static>(
     };
     call.used_checkpoints.store(true, Ordering::Relaxed);
     // A second run would fill the cache again.
-    if mend::keeps_state() {
+    if mode() == Mode::Inference {
         return forward(state, inputs);
     }
     let copy = Arc::new(Mutex::new(state.clone()));

@@ -72,7 +72,7 @@ pub const RULES: &[Rule] = &[
             ("layers.push(layer)", "let mut layer = layer;
                 layer.self_attn.window = (cfg.use_sliding_window && layer_idx >= cfg.max_window_layers).then_some(cfg.sliding_window);
                 layers.push(layer)"),
-            ("Option<Tensor> = match attn_mask { <...> };", "Option<Tensor> = attn_mask.map(crate::mend::visible_keys).transpose()?;"),
+            ("Option<Tensor> = match attn_mask { <...> };", "Option<Tensor> = attn_mask.map(crate::options::visible_keys).transpose()?;"),
             ("let key_states = crate::utils::repeat_kv <...> .apply(&self.o_proj)", "crate::mend::padded_causal(attention_mask, self.window).mended_attend(&query_states, &key_states, &value_states)?.apply(&self.o_proj)"),
         ],
     },
@@ -126,7 +126,7 @@ pub const RULES: &[Rule] = &[
             ("let scale = <...> Ok(xs)", "let options = crate::mend::dropping(self.dropout).window(self.reach, self.reach).mask(attention_mask);
                 options.mended_attend(&q, &k, &v)?.apply(&self.proj)?.mended_dropout(self.dropout)"),
             ("if self.uses_local_attention {", "if false {"),
-            ("let global_attention_mask = <...> let mut xs", "let global_attention_mask = crate::mend::visible_keys(&mask.to_device(xs.device())?)?;
+            ("let global_attention_mask = <...> let mut xs", "let global_attention_mask = crate::options::visible_keys(&mask.to_device(xs.device())?)?;
                 let local_attention_mask = global_attention_mask.clone(); let mut xs"),
         ],
     },

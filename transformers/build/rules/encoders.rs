@@ -25,7 +25,7 @@ pub const RULES: &[Rule] = &[
             ("let mut new_x_shape <...> .contiguous()", "x.mended_split_heads(self.num_attention_heads)"),
             ("encoder_attention_mask.unwrap()", r#"candle::Context::context(encoder_attention_mask, "expected a mask for the encoder's states")?.to_dtype(hidden_states.dtype())?"#),
             ("let mut attention_scores = <...> Ok(context_layer)", "crate::mend::dropping(self.dropout).mask(attention_mask.as_ref()).mended_attend(&query_layer, &key_layer, &value_layer)"),
-            ("= prepare_4d_attention_mask(attention_mask, DType::F32, None)?", "= crate::mend::visible_keys(attention_mask)?"),
+            ("= prepare_4d_attention_mask(attention_mask, DType::F32, None)?", "= crate::options::visible_keys(attention_mask)?"),
             ("struct XLMRobertaSelfOutput {", "#[derive(Clone)] struct XLMRobertaSelfOutput { dropout: f64,"),
             ("struct XLMRobertaOutput {", "#[derive(Clone)] struct XLMRobertaOutput { dropout: f64,"),
             ("Ok(Self { dense, layernorm })", "Ok(Self { dense, layernorm, dropout: cfg.hidden_dropout_prob.into() })"),

@@ -43,7 +43,7 @@ impl Body {
 
     /// `DistilBertModel` wants a mask that is set where a key is hidden.
     fn states(&self, ids: &Tensor, mask: &Tensor) -> Result<Tensor> {
-        self.distilbert.forward(ids, &crate::mend::visible_keys(mask)?.eq(0u8)?)
+        self.distilbert.forward(ids, &crate::options::visible_keys(mask)?.eq(0u8)?)
     }
 }
 

@@ -1,6 +1,6 @@
 //! The kinds of attention that the models have.
 
-use candle::{D, Result, Tensor, bail};
+use candle::{D, Result, Tensor};
 use candle_nn::ops::{self, Sdpa};
 
 use super::state::dropout_share;
@@ -29,14 +29,6 @@ pub fn causal_unless(mask: Option<&Tensor>, window: Option<usize>) -> Sdpa {
         Some(mask) => dropping(options::attention_dropout()).mask(mask),
         None => causal(window),
     }
-}
-
-/// A padding mask of any dtype, as attention takes it.
-pub fn visible_keys(mask: &Tensor) -> Result<Tensor> {
-    let Ok((batch, keys)) = mask.dims2() else {
-        bail!("the padding mask has shape {:?}, expected [batch, positions]", mask.dims())
-    };
-    mask.ne(0u8)?.reshape((batch, 1, 1, keys))
 }
 
 /// The heads of queries, keys and values that lie side by side.

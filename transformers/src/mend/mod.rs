@@ -12,7 +12,7 @@ mod refusals;
 mod resizing;
 mod state;
 
-pub use attention::{causal, causal_unless, dropping, padded_causal, split_qkv, visible_keys};
+pub use attention::{causal, causal_unless, dropping, padded_causal, split_qkv};
 pub use batches::{
     at_placeholders, filled_up, require_one_row, row_by_row, single_images, unpadded,
 };
