@@ -10,7 +10,7 @@
 //! masks, checkpoints, and a loss that never holds all the logits.
 //!
 //! The build script finds the source of candle-transformers 0.11.1 where Cargo has put it, checks it, and
-//! edits a copy. The README says which models are tested, and where they differ from stock.
+//! edits a copy. The README says which models are tested, and where they differ from upstream.
 
 mod configs;
 mod dinov2;

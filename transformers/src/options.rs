@@ -139,7 +139,7 @@ impl Call {
         ];
         match options.iter().find(|(_, is_set, used)| *is_set && !used.load(Ordering::Relaxed)) {
             Some((name, ..)) => {
-                bail!("Options: the model has not used {name}, expected one that supports it")
+                bail!("Options: the model has not used {name}, so it does not support that option")
             }
             None => Ok(output),
         }

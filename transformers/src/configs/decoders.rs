@@ -89,7 +89,7 @@ fn lift_rope(keys: &mut Keys) -> Outcome<Map<String, Value>> {
         (head_dim as f64 * keys.get("partial_rotary_factor").as_f64().unwrap_or(1.0)) as u64;
     if !(2..=head_dim).contains(&rotated) || !rotated.is_multiple_of(2) {
         return Err(format!(
-            "{rotated} of a head's {head_dim} features rotate, expected pairs; see partial_rotary_factor, also in rope_parameters, and head_dim or else hidden_size and num_attention_heads"
+            "the rotary embedding covers {rotated} of a head's {head_dim} dimensions, expected an even number; check partial_rotary_factor (also in rope_parameters), head_dim, hidden_size and num_attention_heads"
         ));
     }
     Ok(settings)

@@ -75,7 +75,7 @@ pub(crate) struct Keys {
 impl Keys {
     pub fn new(json: Value, model_types: &[&str]) -> Outcome<Self> {
         let Value::Object(mut all) = json else {
-            return Err("the config is no JSON object, expected one".to_owned());
+            return Err("the config is not a JSON object".to_owned());
         };
         all.retain(|key, value| !value.is_null() || NULL_IS_NONE.contains(&key.as_str()));
         if let Some(tied @ Value::Null) = all.get_mut("tie_word_embeddings") {
@@ -217,7 +217,7 @@ impl Keys {
             self.get(key) == true || self.get(key).as_f64().is_some_and(|rate| rate > 0.0)
         };
         if let Some(key) = keys.iter().find(is_on) {
-            self.set_extra("untrainable", self.complaint(key, "it switched off"));
+            self.set_extra("untrainable", self.complaint(key, "false or 0"));
         }
     }
 

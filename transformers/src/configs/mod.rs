@@ -21,8 +21,8 @@ use serde_json::Value;
 
 use crate::models::*;
 
-/// What a `config.json` says and stock's `Config` has no field for. Deserializing fills it in. A struct
-/// literal takes `extras: Default::default()`, which is what stock assumes.
+/// What a `config.json` says and upstream's `Config` has no field for. Deserializing fills it in. A struct
+/// literal takes `extras: Default::default()`, which is what upstream assumes.
 #[derive(Clone, Debug, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub struct Extras {

@@ -9,8 +9,9 @@ use candle_nn::ops::Identity;
 pub trait Refuse: Borrow<Tensor> {
     /// For a tensor that is computed from parameters when the model is built.
     fn mended_stale(&self, what: &str) -> Result<Tensor> {
-        let reason =
-            format!("{what} is computed once, when the model is built, and would miss every step");
+        let reason = format!(
+            "{what} is computed once, when the model is built, so training would not update it"
+        );
         refused(self.borrow(), &reason)
     }
 
@@ -32,7 +33,7 @@ impl Refuse for Tensor {}
 
 fn refused(tensor: &Tensor, reason: &str) -> Result<Tensor> {
     let message = format!(
-        "cannot train through this part of the model, unless all that leads to it is frozen: {reason}"
+        "cannot train through this part of the model, unless all the layers before it are frozen: {reason}"
     );
     BackwardHooked::new(Identity::new(), move |_| bail!("{message}")).forward(tensor)
 }
