@@ -6,7 +6,8 @@ use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::records::{is_printed_list, keys_of, refused, required, required_text};
+use super::fields::{is_printed_list, keys_of, required, required_text};
+use super::refusal::refused;
 use super::table::Parsed;
 use super::{Files, Table, TextTokenizer};
 use crate::quoted;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::batches::split_off;
+use super::order::split_off;
 use super::reading::{Findings, Reader};
 use super::template::on_large_stack;
 use super::{Encoder, Files};

@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 use tempfile::NamedTempFile;
 
+use super::fields::{field, is_blank, keys_of};
 use super::formats::{self, Columns, Contents, Position, Records, files_in, names_in};
-use super::records::{field, is_blank, keys_of};
 use crate::quoted;
 
 /// Files of plain text, JSON, CSV, TSV or Parquet. All but Parquet may be packed with gzip.

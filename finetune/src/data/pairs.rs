@@ -4,7 +4,8 @@ use anyhow::{Result, anyhow, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use super::records::{field, is_blank, is_printed_list, keys_of, refused, required_text, string};
+use super::fields::{field, is_blank, is_printed_list, keys_of, required_text, string};
+use super::refusal::refused;
 use super::table::Parsed;
 use super::{Files, Findings, Table, TextTokenizer};
 

@@ -6,9 +6,9 @@ use minijinja::value::ValueKind;
 
 use super::chat::shared_start;
 use super::encoder::Marked;
-use super::records::{
-    Record, field, keys_of, message_list, refused, require_not_printed_by_python, required, string,
-};
+use super::fields::{field, keys_of, message_list, required, string};
+use super::records::{Record, require_not_printed_by_python};
+use super::refusal::refused;
 use super::table::Parsed;
 use super::{Encoder, Files, Findings, Table};
 use crate::quoted;

@@ -9,7 +9,8 @@ use minijinja::Value;
 use super::encoder::{Encoder, Marked};
 use super::files::{Files, Place};
 use super::formats::{Contents, each_piece};
-use super::records::{Record, Refusal, refused};
+use super::records::Record;
+use super::refusal::{Refusal, refused};
 
 /// What a file has turned out to hold, for telling the user.
 #[derive(Clone, Debug, Default)]

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use minijinja::Value;
 
-use super::batches::{Order, split_off};
 use super::dataset::{hash, stored};
 use super::encoder::Marked;
 use super::files::Place;
+use super::order::{Order, split_off};
 use super::template::on_large_stack;
 use super::{Example, Files, Findings};
 

@@ -10,7 +10,6 @@ use candle_fused::{gather_checks, training, with_precision};
 
 use super::evaluation::{Evaluation, evaluate};
 use super::passes::{Totals, own_passes};
-use super::progress::Step;
 use super::{Loss, OPTIMIZER_FILE, OtherSetting, Recipe, Run, Task, Trained, as_candle_error};
 
 pub(super) struct Learner<'a> {
@@ -19,6 +18,15 @@ pub(super) struct Learner<'a> {
     pub vars: VarMap,
     pub optimizer: AdamW,
     group: Group,
+}
+
+/// What a step has measured.
+pub(super) struct Step {
+    pub loss: f64,
+    pub learning_rate: f64,
+    pub gradient_norm: f64,
+    pub tokens: usize,
+    pub seconds: f64,
 }
 
 impl<'a> Learner<'a> {

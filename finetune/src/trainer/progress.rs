@@ -7,16 +7,9 @@ use anyhow::Result;
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use serde_json::json;
 
+use super::learner::Step;
 use super::metrics::{HELD_OUT, Metrics};
 use super::{Best, Evaluation, Run, agree};
-
-pub(super) struct Step {
-    pub loss: f64,
-    pub learning_rate: f64,
-    pub gradient_norm: f64,
-    pub tokens: usize,
-    pub seconds: f64,
-}
 
 pub(super) struct Progress<'a> {
     run: &'a Run,

@@ -5,7 +5,7 @@ use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::Message;
-use crate::data::records::{field, keys_of, string, structured};
+use crate::data::fields::{field, keys_of, string, structured};
 use crate::quoted;
 
 /// A turn with `from` and `value` as one with `role` and `content`. Any other turn stays as it is.

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-use crate::data::records::{checked_json, field, is_blank, keys_of, string, structured};
+use crate::data::fields::{checked_json, field, is_blank, keys_of, string, structured};
 use crate::data::template::to_json_text;
 use crate::quoted;
 

@@ -17,7 +17,7 @@ use printer::{Printed, Printer};
 use reply::Reply;
 pub(super) use text::shared_start;
 
-use super::records::Refusal;
+use super::refusal::Refusal;
 use super::template::{Failure, Template};
 
 /// With more messages than this, it is the chat that takes a template past its limits.

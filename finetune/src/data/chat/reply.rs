@@ -10,7 +10,7 @@ use super::message::Kind;
 use super::printer::{Part, Place, Printed, Printer};
 use super::text::{THINK_TAGS, first_tag, has_letters_of, last_tag, shared_start};
 use super::{Chat, unless_raised};
-use crate::data::records::Refusal;
+use crate::data::refusal::Refusal;
 use crate::data::template::Template;
 
 pub struct Reply<'a> {
