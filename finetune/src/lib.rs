@@ -6,8 +6,8 @@
 //! - [`text_encoder`] is one encoder for BERT and its relatives, with a classifier and an embedder.
 //! - [`data`] turns files of records into tokens and labels.
 //! - [`tasks`] joins a model and its data into a task for the trainer.
-//! - [`source`] finds the files of a model, and [`gguf`] reads and writes llama.cpp's.
-//! - [`export`] writes a merged model as a folder.
+//! - [`source`] finds the files of a model, and [`gguf`] reads llama.cpp's.
+//! - [`export`] writes a merged model as a folder or as a GGUF file.
 
 #![deny(unsafe_code)]
 

@@ -1,5 +1,6 @@
-//! The dtypes in which the models compute.
+//! The dtypes in which the models compute and are stored.
 
+use anyhow::bail;
 use candle_core::{DType, Tensor};
 use candle_fused::Precision;
 
@@ -19,4 +20,17 @@ pub(crate) fn is_mixed(stream: &Tensor) -> bool {
 /// What a branch takes of the residual stream.
 pub(crate) fn for_branch(stream: &Tensor) -> candle_core::Result<Tensor> {
     candle_fused::ops::to_dtype(stream, if is_mixed(stream) { DType::BF16 } else { stream.dtype() })
+}
+
+/// An error for a value that would not be finite in `dtype`.
+pub(crate) fn require_in_range(values: &[f32], dtype: DType) -> anyhow::Result<()> {
+    const LARGEST_F16: f32 = 65504.0;
+    let limit = if dtype == DType::F16 { LARGEST_F16 } else { 3e38 };
+    match values.iter().find(|value| value.is_nan() || value.abs() > limit) {
+        Some(value) if value.is_finite() => {
+            bail!("it has the value {value}, which is too large for its type; expected bf16 or f32")
+        }
+        Some(value) => bail!("it has the value {value}, expected finite weights"),
+        None => Ok(()),
+    }
 }

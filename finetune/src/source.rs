@@ -8,6 +8,7 @@ use candle_core::{DType, Device};
 use candle_fused::pretrained::{self, Checkpoints, Weights};
 use serde_json::Value;
 
+use crate::data::{Encoder, TextTokenizer};
 use crate::gguf::{self, GgufModel};
 use crate::{causal_lm, text_encoder};
 
@@ -127,6 +128,27 @@ impl Source {
     pub fn folder_of_config(&self) -> &Path {
         let own = self.adapter.as_deref().filter(|folder| folder.join("config.json").is_file());
         own.unwrap_or(self.base.folder())
+    }
+
+    /// A language model's tokenizer and chat template, as [`Encoder::read`] gives them. If the adapter has a
+    /// tokenizer, as a run's does, its files are read instead of the base's.
+    pub fn encoder(&self, chat_template: Option<&str>, today: &str) -> Result<Encoder> {
+        Encoder::of_adapted(self.base.folder(), self.adapter.as_deref(), chat_template, today)
+    }
+
+    /// A classifier's or an embedder's tokenizer, which may be the adapter's too. `own_limit` replaces the length
+    /// limit in the tokenizer's files, as sentence-transformers' `max_seq_length` does.
+    pub fn text_tokenizer(
+        &self,
+        max_length: usize,
+        own_limit: Option<usize>,
+    ) -> Result<TextTokenizer> {
+        TextTokenizer::of_adapted(
+            self.base.folder(),
+            self.adapter.as_deref(),
+            max_length,
+            own_limit,
+        )
     }
 
     /// Once a model is built from the base's `weights`: an error if a run's adapter was trained on others.

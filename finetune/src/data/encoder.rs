@@ -13,7 +13,6 @@ use super::chat::{Chat, Message, Teacher, shared_start};
 use super::model_files::ModelFiles;
 use super::template::{Template, on_large_stack};
 use super::tokenizer;
-use crate::source::Source;
 
 /// What is further into a record than this many bytes for each token of an example is not tokenized.
 const BYTES_PER_TOKEN: usize = 64;
@@ -49,10 +48,14 @@ impl Encoder {
         Self::of_files(&ModelFiles::read(folder)?, chat_template, today.parse()?)
     }
 
-    /// The same for a source. An adapter with a tokenizer of its own, as a run's has, is read with that one and its
-    /// chat template and end tokens.
-    pub fn of_source(source: &Source, chat_template: Option<&str>, today: &str) -> Result<Self> {
-        let files = ModelFiles::of_adapted(source.base.folder(), source.adapter.as_deref())?;
+    /// The same for the model in `base`, under an adapter that may have a tokenizer of its own.
+    pub(crate) fn of_adapted(
+        base: &Path,
+        adapter: Option<&Path>,
+        chat_template: Option<&str>,
+        today: &str,
+    ) -> Result<Self> {
+        let files = ModelFiles::of_adapted(base, adapter)?;
         Self::of_files(&files, chat_template, today.parse()?)
     }
 

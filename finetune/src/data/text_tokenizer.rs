@@ -8,7 +8,6 @@ use tokenizers::{PostProcessor, Tokenizer};
 use super::encoder::{Marked, within_reach};
 use super::model_files::ModelFiles;
 use super::tokenizer;
-use crate::source::Source;
 
 /// Turns a text into the tokens that transformers would, with those that begin and end it.
 pub struct TextTokenizer {
@@ -27,10 +26,14 @@ impl TextTokenizer {
         Self::of_files(&ModelFiles::read(folder)?, max_length, None)
     }
 
-    /// The same for a source, whose adapter may have a tokenizer of its own. `own_limit` takes the place of the
-    /// limit in the tokenizer's files, as sentence-transformers' `max_seq_length` does.
-    pub fn of_source(source: &Source, max_length: usize, own_limit: Option<usize>) -> Result<Self> {
-        let files = ModelFiles::of_adapted(source.base.folder(), source.adapter.as_deref())?;
+    /// The same for the model in `base`, under an adapter that may have a tokenizer of its own.
+    pub(crate) fn of_adapted(
+        base: &Path,
+        adapter: Option<&Path>,
+        max_length: usize,
+        own_limit: Option<usize>,
+    ) -> Result<Self> {
+        let files = ModelFiles::of_adapted(base, adapter)?;
         Self::of_files(&files, max_length, own_limit)
     }
 

@@ -9,14 +9,14 @@ use serde_json::{Value, json};
 
 use super::Entry;
 use crate::causal_lm::{Config, require_no_unused_layers};
-use crate::gguf;
+use crate::gguf::layout::shapes_by_key;
 use crate::source::{CHANGED_BASE, Source};
 
 /// The head of a language model that classifies.
 const SCORE: &str = "score.weight";
 
 /// No tensor is read yet but a tied table.
-pub(crate) struct Decoder {
+pub(super) struct Decoder {
     pub config: Config,
     pub stream: TensorStream,
     /// The prefix of the body's keys, and the key of the head.
@@ -39,7 +39,7 @@ impl Decoder {
         let (table, shape) =
             (format!("{body}.embed_tokens.weight"), [config.vocab_size, config.hidden_size]);
         let is_tied = if config.is_tied { stream.tie(head, &table, &shape)? } else { [false; 2] };
-        let needed = gguf::shapes_by_key(&config, body, head)?;
+        let needed = shapes_by_key(&config, body, head)?;
         require_no_unused_layers(stored.keys().filter(|key| !needed.contains_key(*key)))?;
         if let Some(expected) = source.settings["base"].as_u64() {
             let read = needed.keys().filter(|key| !(is_tied[0] && *key == head));

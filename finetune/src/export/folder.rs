@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::staging::Staging;
 use super::tensor_file::TensorFile;
-use super::{Decoder, Entry, Exported, companions, encoder, merged_parts, require_in_range};
+use super::{Decoder, Entry, Exported, companions, encoder, merged_parts};
+use crate::precision::require_in_range;
 use crate::source::Source;
 use crate::text_encoder;
 

@@ -1,20 +1,20 @@
-//! Adds an adapter's update to a tensor, and checks that the sum fits the type that it is written in.
+//! Adds an adapter's update to a tensor.
 
-use anyhow::{Result, bail};
-use candle_core::{DType, Tensor};
+use anyhow::Result;
+use candle_core::Tensor;
 
 /// Rows are merged and rounded in parts of about so many values, so that a large table is in memory only once.
 const PART_VALUES: usize = 1 << 22;
 
 /// Some rows of a tensor.
-pub(crate) struct Part {
+pub(super) struct Part {
     pub merged: Tensor,
     /// What the adapter has added to them.
     pub change: Option<Tensor>,
 }
 
 /// `values + b a` for an `update` of `[a, b]`, from the first rows to the last. What is no matrix is one part.
-pub(crate) fn merged_parts<'a>(
+pub(super) fn merged_parts<'a>(
     values: &'a Tensor,
     update: Option<&'a [Tensor; 2]>,
 ) -> impl Iterator<Item = Result<Part>> + 'a {
@@ -27,17 +27,4 @@ pub(crate) fn merged_parts<'a>(
         let change = rows_of(b)?.contiguous()?.matmul(a)?;
         Ok(Part { merged: (own + &change)?, change: Some(change) })
     })
-}
-
-/// An error for a value that would not be finite in `dtype`.
-pub(crate) fn require_in_range(values: &[f32], dtype: DType) -> Result<()> {
-    const LARGEST_F16: f32 = 65504.0;
-    let limit = if dtype == DType::F16 { LARGEST_F16 } else { 3e38 };
-    match values.iter().find(|value| value.is_nan() || value.abs() > limit) {
-        Some(value) if value.is_finite() => {
-            bail!("it has the value {value}, which is too large for its type; expected bf16 or f32")
-        }
-        Some(value) => bail!("it has the value {value}, expected finite weights"),
-        None => Ok(()),
-    }
 }

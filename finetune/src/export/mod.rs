@@ -1,18 +1,19 @@
-//! Writes a model with its adapter merged in, as a folder for transformers: see [`export_folder`].
-//!
-//! [`gguf`](crate::gguf) writes llama.cpp's format, and shares the reading and the merging.
+//! Writes a model with its adapter merged in: as a folder for transformers with [`export_folder`], or as a file for
+//! llama.cpp with [`export_gguf`].
 
 mod companions;
 mod decoder;
 mod encoder;
 mod folder;
+mod gguf;
 mod merging;
 mod staging;
 mod tensor_file;
 
-pub(crate) use decoder::Decoder;
+use decoder::Decoder;
 pub use folder::export_folder;
-pub(crate) use merging::{merged_parts, require_in_range};
+pub use gguf::{export_gguf, export_gguf_adapter};
+use merging::merged_parts;
 
 /// What has been written.
 #[derive(Debug)]

@@ -5,10 +5,10 @@ use anyhow::{Context, Result};
 use super::container::{Metadata, quoted};
 use crate::causal_lm::Config;
 
-pub(super) const KEY: &str = "general.architecture";
+pub(crate) const KEY: &str = "general.architecture";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Architecture {
+pub(crate) enum Architecture {
     /// Also Mistral and Mixtral.
     Llama,
     Qwen2,

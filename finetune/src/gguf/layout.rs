@@ -7,12 +7,12 @@ use anyhow::Result;
 use super::architecture::Architecture::{self, *};
 use crate::causal_lm::Config;
 
-pub(super) const TABLE: &str = "token_embd.weight";
-pub(super) const HEAD: &str = "output.weight";
+pub(crate) const TABLE: &str = "token_embd.weight";
+pub(crate) const HEAD: &str = "output.weight";
 
 /// One tensor of a file.
 #[derive(Clone)]
-pub(super) struct Slot {
+pub(crate) struct Slot {
     pub name: String,
     /// Several, if it is the experts' matrices in a stack.
     pub keys: Vec<String>,
@@ -22,7 +22,7 @@ pub(super) struct Slot {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Form {
+pub(crate) enum Form {
     Plain,
     /// The rows of each head's two halves alternate.
     Interleaved {
@@ -55,7 +55,7 @@ impl Slot {
 
 /// `body` is the prefix of transformers' keys, and `head` the key of the head if the file has one. That comes
 /// first, so that whoever reads them in order still has the table to which it may be tied.
-pub(super) fn slots(
+pub(crate) fn slots(
     architecture: Architecture,
     config: &Config,
     body: &str,

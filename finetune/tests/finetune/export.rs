@@ -7,8 +7,7 @@ use std::path::Path;
 use anyhow::Result;
 use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device, Tensor};
-use candle_finetune::export::export_folder;
-use candle_finetune::gguf::export_model;
+use candle_finetune::export::{export_folder, export_gguf};
 use candle_finetune::source::{Base, Source};
 use candle_fused::pretrained::LoraConfig;
 use serde_json::json;
@@ -120,7 +119,7 @@ fn an_encoder_that_would_come_out_as_another_is_refused() -> Result<()> {
     }
     let (case, mut source) = encoder_case("bare-keys")?;
     let file = case.path().join("out.gguf");
-    assert_error(export_model(&source, &file, GgmlDType::F16), "export it as a folder");
+    assert_error(export_gguf(&source, &file, GgmlDType::F16), "export it as a folder");
 
     let weights = source.base.weights(DType::F32, &Device::Cpu)?;
     let mut read = BTreeSet::from_iter(weights.report().unused);
@@ -229,7 +228,7 @@ fn a_folder_is_written_whole_or_not_at_all() -> Result<()> {
         let matrix = Tensor::full(value, (32, 64), &Device::Cpu)?;
         edit_tensors(&base.path().join(WEIGHTS), |all| drop(all.insert(MATRIX.into(), matrix)))?;
         assert_error(export_folder(&model, &at("out"), Some(DType::F16)), cause);
-        assert_error(export_model(&model, &at("out.gguf"), GgmlDType::Q8_0), "huge values");
+        assert_error(export_gguf(&model, &at("out.gguf"), GgmlDType::Q8_0), "huge values");
     }
     edit_tensors(&base.path().join(WEIGHTS), |all| drop(all.remove(MATRIX)))?;
     assert_error(export_folder(&model, &at("out"), None), "the files have no model.layers.1.mlp");

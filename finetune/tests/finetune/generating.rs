@@ -81,7 +81,7 @@ fn streamed(encoder: &Encoder, before: &[u32], tokens: &[u32]) -> Result<Vec<Str
 #[test]
 fn streamed_text_has_whole_characters_and_its_spaces() -> Result<()> {
     const REST: &str = " tide  é 你好 🦙 and 🦙";
-    let of_pieces = Encoder::of_source(&source(&sample())?, None, "2026-01-31")?;
+    let of_pieces = source(&sample())?.encoder(None, "2026-01-31")?;
     for encoder in [encoder(None), of_pieces] {
         let all = encoder.text_prompt(&format!("the{REST}"))?;
         let (before, rest) = all.split_at(encoder.text_prompt("the")?.len());

@@ -15,7 +15,7 @@ use candle_core::quantized::gguf_file::{self, Content};
 use candle_core::quantized::{GgmlDType, QTensor};
 use candle_core::{DType, Device, Tensor};
 use candle_finetune::causal_lm::{CausalLm, Config, Pass};
-use candle_finetune::gguf::export_model;
+use candle_finetune::export::export_gguf;
 use candle_finetune::source::Source;
 use candle_fused::pretrained::Lora;
 use candle_fused::{VarBuilder, VarMap};
@@ -83,7 +83,7 @@ pub fn edit_json(path: PathBuf, edit: impl FnOnce(&mut Value)) -> Result<()> {
 /// The file in f32, which goes into the model's folder, and the notes on it.
 fn exported(folder: &Path) -> Result<(PathBuf, String)> {
     let path = folder.join("merged.gguf");
-    let notes = export_model(&source(folder)?, &path, GgmlDType::F32)?.notes;
+    let notes = export_gguf(&source(folder)?, &path, GgmlDType::F32)?.notes;
     Ok((path, notes.join("\n")))
 }
 

@@ -75,7 +75,7 @@ impl Chat {
         let source = Source::find(&self.model)?;
         loading::require_language_model(&source)?;
         let today = jiff::ZonedDateTime::now().date().to_string();
-        let encoder = Encoder::of_source(&source, None, &today)?;
+        let encoder = source.encoder(None, &today)?;
         let rules = self.rules(&source, &encoder)?;
         about_checkpoint(&source).inspect(|text| say(text));
         let models = Models::load(&source, self.compare, self.quantize, &device)?;

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail, ensure};
 use candle_core::DType;
 use candle_core::quantized::GgmlDType;
-use candle_finetune::export::{Exported, export_folder};
+use candle_finetune::export::{Exported, export_folder, export_gguf, export_gguf_adapter};
 use candle_finetune::gguf;
 use candle_finetune::source::Source;
 use clap::Parser;
@@ -54,8 +54,8 @@ impl Export {
         let source = Source::find(&self.model)?;
         let kind = self.quantize.unwrap_or(GgmlDType::F16);
         let exported = match self.adapter {
-            true => gguf::export_adapter(&source, &self.output)?,
-            false => gguf::export_model(&source, &self.output, kind)?,
+            true => export_gguf_adapter(&source, &self.output)?,
+            false => export_gguf(&source, &self.output, kind)?,
         };
         Ok((source, exported))
     }

@@ -6,12 +6,12 @@ mod reading;
 mod types;
 mod writing;
 
-pub(super) use header::{Stored, quoted};
-pub(super) use metadata::{FromValue, Metadata, Value};
-pub(super) use reading::{Container, tensor_from};
-pub(super) use types::file_type_of;
+pub(crate) use header::{Stored, quoted};
+pub(crate) use metadata::{FromValue, Metadata, Value};
+pub(crate) use reading::{Container, tensor_from};
+pub(crate) use types::file_type_of;
 pub use types::{name_of, type_named};
-pub(super) use writing::{Planned, Writer};
+pub(crate) use writing::{Planned, Writer};
 
 const MAGIC: &[u8; 4] = b"GGUF";
 /// Of each tensor's data, unless the metadata names another.

@@ -11,7 +11,7 @@ use tempfile::NamedTempFile;
 
 use super::types::{bytes_of, code_of};
 use super::{ALIGNMENT, MAGIC, Metadata, Value, code};
-use crate::export::require_in_range;
+use crate::precision::require_in_range;
 
 const VERSION: u32 = 3;
 

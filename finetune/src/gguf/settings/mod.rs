@@ -5,9 +5,9 @@ mod reading;
 mod rope;
 mod writing;
 
-pub(super) use reading::config_json;
-pub(super) use rope::RopeFactors;
-pub(super) use writing::describe;
+pub(crate) use reading::config_json;
+pub(crate) use rope::RopeFactors;
+pub(crate) use writing::describe;
 
 use super::architecture::Architecture;
 use super::container::{FromValue, Metadata, Value};

@@ -6,8 +6,8 @@ mod reading;
 mod splitting;
 mod writing;
 
-pub(super) use reading::{printing_start, size, unpack};
-pub(super) use writing::{notes_for_adapter, pack};
+pub(crate) use reading::{printing_start, size, unpack};
+pub(crate) use writing::{notes_for_adapter, pack};
 
 use splitting::Splitting;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use candle_core::{DType, Device, Tensor};
 use candle_finetune::causal_lm::{CausalLm, Config};
-use candle_finetune::gguf::export_adapter;
+use candle_finetune::export::export_gguf_adapter;
 use candle_fused::pretrained::{Lora, LoraConfig};
 use serde_json::json;
 use tempfile::TempDir;
@@ -35,7 +35,7 @@ pub fn llama(is_tied: bool) -> Result<TempDir> {
 }
 
 fn alone(adapter: &Path) -> Result<Parsed> {
-    export_adapter(&source(adapter)?, &adapter.join("adapter.gguf"))?;
+    export_gguf_adapter(&source(adapter)?, &adapter.join("adapter.gguf"))?;
     Parsed::read(&adapter.join("adapter.gguf"))
 }
 

@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use candle_core::quantized::GgmlDType::*;
 use candle_core::{Device, IndexOp, Tensor};
-use candle_finetune::gguf::{export_model, type_named};
+use candle_finetune::export::export_gguf;
+use candle_finetune::gguf::type_named;
 use candle_fused::ops::log_softmax;
 use serde_json::{Value, json};
 
@@ -184,7 +185,7 @@ fn each_type_rounds_by_its_own_measure() -> Result<()> {
         ("q4_0", [Q4_0, Q6K, Q4_0], 0.04),
         ("q4_k", [Q4K, Q6K, Q5_0], 0.04),
     ] {
-        export_model(&source(folder.path())?, &path, type_named(name)?)?;
+        export_gguf(&source(folder.path())?, &path, type_named(name)?)?;
         let file = Parsed::read(&path)?;
         let kinds =
             ["blk.0.attn_q", "output", "blk.0.ffn_down_exps", "blk.0.ffn_gate_inp", "output_norm"];
@@ -206,7 +207,7 @@ fn rows_of_equal_values_survive_every_type() -> Result<()> {
     replace_last_matrix(folder.path(), &rows)?;
     for kind in [Q2K, Q3K, Q4K, Q5K, Q6K, Q4_0, Q4_1, Q5_0, Q5_1, Q8_0] {
         let path = folder.path().join("small.gguf");
-        export_model(&source(folder.path())?, &path, kind)?;
+        export_gguf(&source(folder.path())?, &path, kind)?;
         let gap = gap(&Parsed::read(&path)?.values("blk.1.ffn_down.weight")?, &rows)?;
         assert!(gap < 0.02, "{gap} in {kind:?}");
     }
@@ -221,7 +222,7 @@ fn a_weight_that_its_type_cannot_hold_leaves_the_old_file() -> Result<()> {
         let path = folder.path().join("old.gguf");
         std::fs::write(&path, "old")?;
         let before = names_in(folder.path());
-        assert_error(export_model(&source(folder.path())?, &path, F16), cause);
+        assert_error(export_gguf(&source(folder.path())?, &path, F16), cause);
         assert_eq!((std::fs::read(&path)?, names_in(folder.path())), (b"old".to_vec(), before));
     }
     Ok(())

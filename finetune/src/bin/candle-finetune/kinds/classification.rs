@@ -43,7 +43,7 @@ impl Kind for Classification {
     fn new(setup: &Setup) -> Result<Self> {
         let config = Config::read(setup.source.base.folder())?;
         let max_length = config.max_length().min(setup.max_length);
-        let tokenizer = TextTokenizer::of_source(&setup.source, max_length, None)?;
+        let tokenizer = setup.source.text_tokenizer(max_length, None)?;
         let has_head = config.labels().is_some() || setup.source.adapter.is_some();
         ensure!(
             has_head || setup.trains != Trains::Nothing,

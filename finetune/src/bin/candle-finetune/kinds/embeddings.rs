@@ -43,7 +43,8 @@ impl Kind for Embeddings {
         let own_folder = source.adapter.as_deref().filter(|folder| SentenceConfig::is_in(folder));
         let sentences = SentenceConfig::read(own_folder.unwrap_or(source.base.folder()))?;
         let limit = config.max_length().min(*max_length);
-        let tokenizer = TextTokenizer::of_source(source, limit, sentences.max_length)?
+        let tokenizer = source
+            .text_tokenizer(limit, sentences.max_length)?
             .preparing(&sentences.prompt, sentences.lowers_case);
         Ok(Self { config, sentences, tokenizer })
     }

@@ -49,8 +49,7 @@ impl Kind for LanguageModelling {
 
     fn new(setup: &Setup) -> Result<Self> {
         let config = Config::read(setup.source.base.folder())?;
-        let encoder =
-            Encoder::of_source(&setup.source, setup.chat_template.as_deref(), &setup.date)?;
+        let encoder = setup.source.encoder(setup.chat_template.as_deref(), &setup.date)?;
         Ok(Self { max_length: config.max_length().min(setup.max_length), config, encoder })
     }
 

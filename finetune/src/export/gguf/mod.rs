@@ -5,16 +5,16 @@ mod merged;
 
 use std::path::Path;
 
-pub use adapter::export_adapter;
+pub use adapter::export_gguf_adapter;
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use candle_fused::pretrained::{TensorStream, read_json};
-pub use merged::export_model;
+pub use merged::export_gguf;
 
-use super::architecture::Architecture;
-use super::layout::{self, Slot};
+use super::{Decoder, Exported};
 use crate::causal_lm::Config;
-use crate::export::{Decoder, Exported};
+use crate::gguf::architecture::Architecture;
+use crate::gguf::layout::{self, Slot};
 use crate::source::{Base, Source};
 use crate::text_encoder;
 

@@ -23,13 +23,14 @@ const QUANTIZATION_VERSION: usize = 2;
 /// at a time, and `path` is not touched until the file is whole.
 ///
 /// ```no_run
-/// use candle_finetune::gguf::{export_model, type_named};
+/// use candle_finetune::export::export_gguf;
+/// use candle_finetune::gguf::type_named;
 /// use candle_finetune::source::Source;
 ///
-/// export_model(&Source::find("finetuned")?, "tuned.gguf".as_ref(), type_named("q8_0")?)?;
+/// export_gguf(&Source::find("finetuned")?, "tuned.gguf".as_ref(), type_named("q8_0")?)?;
 /// # Ok::<(), anyhow::Error>(())
 /// ```
-pub fn export_model(source: &Source, path: &Path, kind: GgmlDType) -> Result<Exported> {
+pub fn export_gguf(source: &Source, path: &Path, kind: GgmlDType) -> Result<Exported> {
     write(source, path, kind).with_context(|| format!("cannot export to {}", path.display()))
 }
 

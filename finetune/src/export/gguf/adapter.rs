@@ -16,7 +16,7 @@ use crate::source::Source;
 const MERGED_INSTEAD: &str = "export a merged model instead";
 
 /// Writes the factors of a source's adapter in f32. `path` is not touched until the file is whole.
-pub fn export_adapter(source: &Source, path: &Path) -> Result<Exported> {
+pub fn export_gguf_adapter(source: &Source, path: &Path) -> Result<Exported> {
     write(source, path).with_context(|| format!("cannot export to {}", path.display()))
 }
 
