@@ -88,6 +88,8 @@ pub struct Source {
     pub base_name: String,
     /// A folder in PEFT's format. It is the base's own if that has an adapter beside its weights.
     pub adapter: Option<PathBuf>,
+    /// The adapter's `adapter_config.json`, or null if there is no adapter.
+    pub adapter_config: Value,
     /// Those of the run, if this is one of its checkpoints, and otherwise null.
     pub settings: Value,
 }
@@ -103,13 +105,20 @@ impl Source {
             true => pretrained::read_json(found.folder().join("training.json"))?["settings"].take(),
             false => Value::Null,
         };
-        let adapter = found.has(ADAPTER_CONFIG).then(|| found.folder().to_owned());
-        if !found.is_only_adapter() {
-            return Ok(Self { base: found, base_name: in_full(&name), adapter, settings });
-        }
         let path = found.folder().join(ADAPTER_CONFIG);
-        let config = pretrained::read_json(&path)?;
-        let name = config["base_model_name_or_path"].as_str().with_context(|| {
+        let adapter = path.exists().then(|| found.folder().to_owned());
+        let adapter_config =
+            if adapter.is_some() { pretrained::read_json(&path)? } else { Value::Null };
+        if !found.is_only_adapter() {
+            return Ok(Self {
+                base: found,
+                base_name: in_full(&name),
+                adapter,
+                adapter_config,
+                settings,
+            });
+        }
+        let name = adapter_config["base_model_name_or_path"].as_str().with_context(|| {
             format!("{} has no base_model_name_or_path, expected its base there", path.display())
         })?;
         let about_base = || format!("the base that {} names", path.display());
@@ -121,7 +130,7 @@ impl Source {
             "{} is an adapter too, expected a whole model",
             about_base()
         );
-        Ok(Self { base, base_name: in_full(name), adapter, settings })
+        Ok(Self { base, base_name: in_full(name), adapter, adapter_config, settings })
     }
 
     /// The folder whose `config.json` describes the whole. A classifier's adapter may have its own, for the labels.

@@ -34,13 +34,14 @@ pub(super) fn require_fitting_head(source: &Source, config: &Value, all: &[Entry
     const LAST_LAYERS: [&str; 3] =
         ["classifier.weight", "classifier.out_proj.weight", "score.weight"];
     const WAY_OUT: &str = "expected the classifier's own config.json in the adapter's folder";
-    let Some(adapter) = &source.adapter else { return Ok(()) };
+    if source.adapter.is_none() {
+        return Ok(());
+    }
     let last = all.iter().find(|entry| LAST_LAYERS.contains(&entry.name.as_str()));
     let class = config["architectures"][0].as_str().unwrap_or_default();
-    let task = read_json(adapter.join("adapter_config.json"))?["task_type"].take();
     if !class.ends_with("Classification") {
         ensure!(
-            last.is_none() && task != "SEQ_CLS",
+            last.is_none() && source.adapter_config["task_type"] != "SEQ_CLS",
             "the adapter is a classifier's, and the config is for {class:?}; {WAY_OUT}"
         );
         return Ok(());

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_finetune::source::Source;
-use candle_fused::pretrained::{LoraConfig, read_json};
+use candle_fused::pretrained::LoraConfig;
 use serde_json::{Value, json};
 
 use crate::args::Args;
-use crate::kinds::Profile;
+use crate::profile::Profile;
 
 pub enum Adapters {
     New { rank: usize, alpha: Option<f64>, dropout: f32, targets: Vec<String> },
@@ -41,7 +41,7 @@ impl Adapters {
             }));
         };
 
-        let config = read_json(folder.join("adapter_config.json"))?;
+        let config = &source.adapter_config;
         let shown = folder.display();
         let way_out = format!(
             "to start a new one on top of it, merge it first with `candle-finetune export {} FOLDER`",

@@ -19,7 +19,8 @@ use conversation::{Conversation, Rules, TooLong};
 use loading::Models;
 use serde_json::Value;
 
-use crate::showing::{about_checkpoint, as_text};
+use crate::showing::about_checkpoint;
+use crate::text::as_text;
 
 /// For a model that names no `max_new_tokens`.
 const MAX_TOKENS: usize = 1024;

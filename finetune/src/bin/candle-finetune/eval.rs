@@ -13,11 +13,10 @@ use serde_json::json;
 
 use crate::args::Shared;
 use crate::examples::Examples;
-use crate::kinds::{self, Action, Kind, Lesson};
-use crate::model::Model;
-use crate::plan::Plan;
-use crate::setup::{Setup, Trains};
-use crate::showing::{self, as_text};
+use crate::kinds::{self, Action, Kind, Lesson, Passes};
+use crate::setup::Setup;
+use crate::showing;
+use crate::text::as_text;
 
 /// Measures a model on some data: the loss, and the metrics of the task that the records ask for.
 #[derive(Parser)]
@@ -38,8 +37,7 @@ pub struct Eval {
 
 impl Eval {
     pub fn run(&self, group: &Group) -> Result<ExitCode> {
-        let files = self.shared.files(&self.data)?;
-        let setup = &Setup::new(&self.model, files, &self.shared, Trains::Nothing, group, None)?;
+        let setup = &Setup::for_eval(&self.model, &self.data, &self.shared, group)?;
         kinds::dispatch(setup, Evaluate { flags: self, setup })
     }
 }
@@ -54,8 +52,8 @@ impl Action for Evaluate<'_> {
 
     fn run<K: Kind>(self) -> Result<ExitCode> {
         let Self { flags, setup } = self;
-        let mut kind = setup.kind::<K>(&flags.shared)?;
-        let held_out = setup.read(&mut kind, &setup.files)?;
+        let mut kind = kinds::open_kind::<K>(setup, &flags.shared)?;
+        let held_out = kinds::read_data(&mut kind, &setup.files, setup)?;
         setup.group.require_same("the data", held_out.fingerprint())?;
         let speaks = setup.group.rank() == 0;
         if speaks {
@@ -66,11 +64,11 @@ impl Action for Evaluate<'_> {
         }
 
         let lesson = Lesson { kind, training: K::Data::default(), held_out };
-        let model = Model::load(&lesson, setup, None)?;
+        let model = kinds::load_model(&lesson, setup, None)?;
         let tokens_per_pass = flags.shared.tokens_per_pass.map_or(2048, NonZeroUsize::get);
         let mut task =
-            K::task(&lesson, &model, setup, Plan { tokens_per_pass, checkpoints_layers: false })?;
-        let precision = setup.precision(&lesson.kind).of_matmuls();
+            K::task(&lesson, &model, setup, Passes { tokens_per_pass, checkpoints_layers: false })?;
+        let precision = setup.precision(lesson.kind.shape()).of_matmuls();
         let evaluation = evaluate(&mut task, precision, &setup.group)?
             .context("there is nothing to evaluate")?;
 

@@ -12,7 +12,8 @@ use candle_finetune::gguf;
 use candle_finetune::source::Source;
 use clap::Parser;
 
-use crate::showing::{about_checkpoint, as_text};
+use crate::showing::about_checkpoint;
+use crate::text::as_text;
 
 /// Writes a model with its adapter merged in: as a folder for transformers, or as a GGUF file for llama.cpp.
 #[derive(Parser)]

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use candle_core::DType;
 use candle_finetune::trainer::Recipe;
 use candle_fused::pretrained::read_json;
@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 use crate::adapters::Adapters;
 use crate::args::{Args, Precision};
 use crate::examples::Examples;
-use crate::kinds::{Kind, Lesson, Profile, Shape};
+use crate::kinds::{Kind, Lesson, open_kind, read_data};
+use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
 
 const USUAL_EPOCHS: f64 = 3.0;
@@ -24,8 +25,6 @@ pub struct Job<'a> {
     pub profile: Profile,
     pub shape: Shape,
     pub adapters: Option<Adapters>,
-    pub batch_size: NonZeroUsize,
-    pub precision: Precision,
     pub recipe: Recipe,
     /// The tokens of each example, with those held out last.
     pub lengths: Vec<u32>,
@@ -36,25 +35,21 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     pub fn new<K: Kind>(args: &'a Args, setup: &'a Setup) -> Result<(Self, Lesson<K>)> {
-        let (mut kind, profile) = (setup.kind::<K>(&args.shared)?, K::PROFILE);
+        let (mut kind, profile) = (open_kind::<K>(setup, &args.shared)?, K::PROFILE);
         let adapters = Adapters::of(args, &setup.source, &profile)?;
-        let mut training = setup.read(&mut kind, &setup.files)?;
+        let mut training = read_data(&mut kind, &setup.files, setup)?;
         let share_of = |share: f64| (training.count() as f64 * share).round() as usize;
         let usual_count = share_of(profile.held_out_share).min(*profile.held_out_counts.end());
         let count = Some(args.held_out.map_or(usual_count, share_of))
             .filter(|count| count >= profile.held_out_counts.start());
         let held_out = match &setup.held_out_files {
-            Some(files) => setup.read(&mut kind, files)?,
+            Some(files) => read_data(&mut kind, files, setup)?,
             None => training.split_off(count.unwrap_or(0), args.seed),
         };
-        ensure!(
-            args.patience.is_none() || held_out.count() > 0,
-            "--patience goes by the held-out loss, but nothing is held out; pass --held-out or --held-out-file"
-        );
         let fingerprints = [training.fingerprint(), held_out.fingerprint()];
         setup.group.require_same("the data", fingerprints)?;
 
-        let (batch_size, precision) = (setup.batch_size::<K>(), setup.precision(&kind));
+        let (batch_size, precision) = (setup.batch_size(&profile), setup.precision(kind.shape()));
         let per_epoch =
             training.count().div_ceil(batch_size.get()) as f64 / f64::from(args.accumulate);
         let usual_epochs =
@@ -87,10 +82,8 @@ impl<'a> Job<'a> {
         let job = Self {
             args,
             setup,
-            shape: kind.shape(),
+            shape: kind.shape().clone(),
             adapters,
-            batch_size,
-            precision,
             recipe,
             lengths: items
                 .map(|item| item.texts.iter().map(|text| text.len() as u32).sum())
@@ -102,8 +95,16 @@ impl<'a> Job<'a> {
         Ok((job, Lesson { kind, training, held_out }))
     }
 
+    pub fn batch_size(&self) -> NonZeroUsize {
+        self.setup.batch_size(&self.profile)
+    }
+
+    pub fn precision(&self) -> Precision {
+        self.setup.precision(&self.shape)
+    }
+
     pub fn dtype_of_weights(&self) -> DType {
-        self.setup.dtype_of_weights(self.precision)
+        self.setup.dtype_of_weights(self.precision())
     }
 }
 

@@ -12,11 +12,13 @@ mod kinds;
 mod memory;
 mod model;
 mod plan;
+mod profile;
 mod resuming;
 mod settings_file;
 mod setup;
 mod showing;
 mod start;
+mod text;
 mod training;
 
 use std::ffi::OsString;
@@ -67,6 +69,6 @@ fn in_group(command: impl FnOnce(&Group) -> Result<ExitCode>) -> ExitCode {
 
 fn explain(error: anyhow::Error) -> ExitCode {
     let message = format!("{:#}", resuming::in_terms_of_flags(error));
-    drop(writeln!(std::io::stderr(), "error: {}", showing::as_text(&message)));
+    drop(writeln!(std::io::stderr(), "error: {}", text::as_text(&message)));
     ExitCode::FAILURE
 }

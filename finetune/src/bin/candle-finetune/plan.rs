@@ -9,10 +9,9 @@ use indicatif::DecimalBytes;
 
 use crate::args::Precision;
 use crate::job::Job;
+use crate::kinds::Passes;
 use crate::memory::{self, Memory};
 
-/// The default tokens of the decoder's pass. For a LoRA on the CPU, half as many are as fast.
-const USUAL_PASS: usize = 2048;
 /// Smaller passes would be slower than checkpointing.
 const SMALLEST_PASS: usize = 256;
 /// What the allocator loses between activations of changing sizes.
@@ -20,56 +19,50 @@ const FRAGMENTATION: f64 = 1.15;
 /// The loss makes the logits of at least so many tokens at a time.
 const LOGIT_ROWS: usize = 256;
 
-#[derive(Clone, Copy)]
-pub struct Plan {
-    pub tokens_per_pass: usize,
-    pub checkpoints_layers: bool,
+/// The passes that the flags ask for, or else the fastest that fit. They come with a line for the user.
+pub fn choose(job: &Job) -> Result<(Passes, String)> {
+    let Memory { used, free } = memory::of(job)?;
+    let estimate = Estimate::new(job)?;
+    let candidates = candidates(job, estimate.batch_tokens());
+    let size = |bytes: f64| DecimalBytes((used + bytes) as u64);
+    let peaks = Vec::from_iter(candidates.iter().map(|&passes| estimate.peak(passes)));
+    let Some(place) = peaks.iter().position(|&peak| peak <= free) else {
+        bail!(
+            "the run needs about {} of memory, even with small passes and checkpointing, and may use {}; {}",
+            size(peaks.into_iter().fold(f64::INFINITY, f64::min)),
+            size(free),
+            estimate.advice(free)
+        )
+    };
+    let (passes, mut line) = (candidates[place], format!("memory: about {}", size(peaks[place])));
+    if place > 0 {
+        let checkpointing = if passes.checkpoints_layers { ", and checkpointing" } else { "" };
+        line += &format!(
+            ", with passes of {} tokens{checkpointing}, to stay within {}",
+            passes.tokens_per_pass,
+            size(free)
+        );
+    }
+    Ok((passes, line))
 }
 
-impl Plan {
-    /// The plan that the flags ask for, or else the fastest one that fits. It comes with a line about it.
-    pub fn choose(job: &Job) -> Result<(Self, String)> {
-        let Memory { used, free } = memory::of(job)?;
-        let (estimate, args) = (Estimate::new(job)?, job.args);
-        let is_lora_on_cpu = job.setup.device.is_cpu() && job.adapters.is_some();
-        let usual = job.profile.packed_pass.unwrap_or(if is_lora_on_cpu {
-            USUAL_PASS / 2
-        } else {
-            USUAL_PASS
-        });
-        let halves = std::iter::successors(
-            Some(args.shared.tokens_per_pass.map_or(usual, Into::into)),
-            |&tokens| (tokens > SMALLEST_PASS).then(|| (tokens / 2).max(SMALLEST_PASS)),
-        );
-        // A batch in one pass needs no sums of gradients, which can outweigh its activations.
-        let sizes =
-            halves.chain(args.shared.tokens_per_pass.is_none().then(|| estimate.batch_tokens()));
-        let plans = [args.checkpointing, true].map(|checkpoints_layers| {
-            sizes.clone().map(move |tokens_per_pass| Self { tokens_per_pass, checkpoints_layers })
-        });
-        let plans: Vec<Self> = plans.into_iter().flatten().collect();
-        let size = |bytes: f64| DecimalBytes((used + bytes) as u64);
-        let Some(place) = plans.iter().position(|&plan| estimate.peak(plan) <= free) else {
-            let least = plans.iter().map(|&plan| estimate.peak(plan)).fold(f64::INFINITY, f64::min);
-            bail!(
-                "the run needs about {} of memory, even with small passes and checkpointing, and may use {}; {}",
-                size(least),
-                size(free),
-                estimate.advice(free)
-            )
-        };
-        let (plan, mut line) =
-            (plans[place], format!("memory: about {}", size(estimate.peak(plans[place]))));
-        if place > 0 {
-            let checkpointing = if plan.checkpoints_layers { ", and checkpointing" } else { "" };
-            line += &format!(
-                ", with passes of {} tokens{checkpointing}, to stay within {}",
-                plan.tokens_per_pass,
-                size(free)
-            );
-        }
-        Ok((plan, line))
+/// The ways to take a batch, the fastest first.
+fn candidates(job: &Job, batch_tokens: usize) -> Vec<Passes> {
+    let mut usual = job.profile.tokens_per_pass;
+    // A decoder's LoRA on the CPU is as fast with half as many.
+    if job.profile.is_decoder && job.adapters.is_some() && job.setup.device.is_cpu() {
+        usual /= 2;
     }
+    let given = job.args.shared.tokens_per_pass;
+    let halves = std::iter::successors(Some(given.map_or(usual, Into::into)), |&tokens| {
+        (tokens > SMALLEST_PASS).then(|| (tokens / 2).max(SMALLEST_PASS))
+    });
+    // A batch in one pass needs no sums of gradients, which can outweigh its activations.
+    let sizes = halves.chain(given.is_none().then_some(batch_tokens));
+    let with_each_size = |checkpoints_layers| {
+        sizes.clone().map(move |tokens_per_pass| Passes { tokens_per_pass, checkpoints_layers })
+    };
+    [job.args.checkpointing, true].into_iter().flat_map(with_each_size).collect()
 }
 
 /// In bytes, beyond what the process has already.
@@ -118,18 +111,18 @@ impl<'a> Estimate<'a> {
             .map(|&([rows, columns], count)| ((rows * columns) as f64, count))
     }
 
-    fn peak(&self, plan: Plan) -> f64 {
+    fn peak(&self, passes: Passes) -> f64 {
         let loading = self.loading * self.sizes().map(|(values, _)| values).fold(0.0, f64::max);
-        let stepping = self.trained(plan) + FRAGMENTATION * self.activations(plan);
+        let stepping = self.trained(passes) + FRAGMENTATION * self.activations(passes);
         self.weights + if self.job.setup.device.is_cpu() { stepping.max(loading) } else { stepping }
     }
 
     /// The gradients and the optimizer's state, and a LoRA's own weights.
-    fn trained(&self, plan: Plan) -> f64 {
+    fn trained(&self, passes: Passes) -> f64 {
         let (args, ranks) = (self.job.args, self.job.setup.group.size() as f64);
         let moments = if args.eight_bit_moments { 2.1 } else { 8.0 } / ranks;
         let has_parts =
-            args.accumulate > 1 || ranks > 1.0 || self.batch_tokens() > plan.tokens_per_pass;
+            args.accumulate > 1 || ranks > 1.0 || self.batch_tokens() > passes.tokens_per_pass;
         let sums = if has_parts { 4.0 } else { 0.0 };
         match &self.job.adapters {
             Some(adapters) => {
@@ -145,20 +138,20 @@ impl<'a> Estimate<'a> {
     }
 
     fn batch_tokens(&self) -> usize {
-        let examples = self.job.batch_size.get().div_ceil(self.job.setup.group.size());
+        let examples = self.job.batch_size().get().div_ceil(self.job.setup.group.size());
         let examples = examples.min(self.job.training_examples);
         let padded = examples.saturating_mul(self.longest);
         // Without padding, few batches are much longer than the mean one.
         let packed = (1.25 * self.mean_length * examples as f64) as usize + self.longest;
-        if self.job.profile.packed_pass.is_some() { padded.min(packed) } else { padded }
+        if self.job.profile.is_decoder { padded } else { padded.min(packed) }
     }
 
-    fn activations(&self, plan: Plan) -> f64 {
+    fn activations(&self, passes: Passes) -> f64 {
         let (sizes, layers) = (self.footprint, &self.footprint.saved_by_layers);
-        let tokens = plan.tokens_per_pass.min(self.batch_tokens()).max(self.longest);
-        let size = if self.job.precision == Precision::F32 { 4.0 } else { 2.0 };
+        let tokens = passes.tokens_per_pass.min(self.batch_tokens()).max(self.longest);
+        let size = if self.job.precision() == Precision::F32 { 4.0 } else { 2.0 };
         let largest = size * layers.iter().copied().fold(0.0, f64::max);
-        let saved = match plan.checkpoints_layers {
+        let saved = match passes.checkpoints_layers {
             true => 4.0 * (layers.len() * sizes.hidden_size) as f64 + largest,
             false => size * layers.iter().sum::<f64>(),
         };
@@ -194,7 +187,7 @@ impl<'a> Estimate<'a> {
             steps.push("--precision bf16");
         }
         if self.weights < free {
-            steps.extend((self.job.precision == Precision::F32).then_some("--precision mixed"));
+            steps.extend((self.job.precision() == Precision::F32).then_some("--precision mixed"));
             steps.extend((self.longest > SMALLEST_PASS).then_some("a lower --max-length"));
         }
         steps.push("a smaller model");

@@ -4,23 +4,12 @@ use anyhow::{Result, anyhow, ensure};
 use candle_finetune::data::Findings;
 use candle_finetune::trainer::{OtherSetting, Run};
 use candle_fused::pretrained::Checkpoint;
-use clap::ValueEnum;
 use serde_json::Value;
 
-use crate::args::Precision;
 use crate::job::Job;
+use crate::setup::is_of_version_1;
 
 const OTHER_EXAMPLES: &str = "the checkpoint was trained on other examples; resume with the same data, --column, --chat-template, --max-length, --held-out and --seed";
-
-/// Its settings lack some keys, and its labels were made by rules that have since been corrected.
-pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
-    checkpoint.settings["version"].is_null()
-}
-
-/// A resumed run keeps it, whatever the default is on this machine.
-pub fn precision_in(settings: &Value) -> Option<Precision> {
-    Precision::from_str(settings["precision"].as_str()?, true).ok()
-}
 
 /// All that can be checked before the model loads.
 pub fn require_same(run: &mut Run, job: &Job, findings: &Findings) -> Result<()> {

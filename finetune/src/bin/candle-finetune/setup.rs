@@ -1,21 +1,20 @@
 //! What training and `eval` both settle before they know the task: the model's files, the data's, and the device.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Error};
 use candle_finetune::data::Files;
 use candle_finetune::source::{Base, Source};
 use candle_fused::distributed::Group;
-use candle_fused::pretrained::{Checkpoint, read_json};
+use candle_fused::pretrained::Checkpoint;
 use candle_fused::quantized::GgmlDType;
+use clap::ValueEnum;
 use serde_json::Value;
 
-use crate::args::{Precision, Shared};
-use crate::examples::Examples;
-use crate::kinds::{Kind, Profile};
-use crate::resuming::{is_of_version_1, precision_in};
+use crate::args::{Args, Precision, Shared};
+use crate::profile::{Profile, Shape};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Trains {
@@ -47,8 +46,23 @@ pub struct Setup {
 }
 
 impl Setup {
+    pub fn for_training(args: &Args, group: &Group, resumed: Option<&Checkpoint>) -> Result<Self> {
+        // Before a download that may take long.
+        let files = args.shared.files(&args.data)?;
+        let held_out_files = (!args.held_out_file.is_empty())
+            .then(|| args.shared.files(&args.held_out_file))
+            .transpose()?;
+        let trains = if args.lora.is_some() { Trains::Adapters } else { Trains::Everything };
+        let shared = Self::new(&args.model, files, &args.shared, trains, group, resumed)?;
+        Ok(Self { held_out_files, seed: args.seed, ..shared })
+    }
+
+    pub fn for_eval(model: &str, data: &[PathBuf], flags: &Shared, group: &Group) -> Result<Self> {
+        Self::new(model, flags.files(data)?, flags, Trains::Nothing, group, None)
+    }
+
     /// A model that is an adapter trains as one, whatever `trains` says.
-    pub fn new(
+    fn new(
         model: &str,
         files: Files,
         flags: &Shared,
@@ -118,39 +132,14 @@ impl Setup {
         })
     }
 
-    /// The model's config and tokenizer for a task, unless its adapter or a flag is for another.
-    pub fn kind<K: Kind>(&self, flags: &Shared) -> Result<K> {
-        let Profile { name, has_reference, packed_pass, .. } = K::PROFILE;
-        ensure!(
-            flags.beta.is_none() || has_reference,
-            "--beta is for preferences, and the task is {name}"
-        );
-        let is_of_decoder = packed_pass.is_none();
-        ensure!(
-            flags.chat_template.is_none() || is_of_decoder,
-            "--chat-template is for language models, and the task is {name}"
-        );
-        if let Some(folder) = &self.source.adapter {
-            let task = read_json(folder.join("adapter_config.json"))?["task_type"].take();
-            ensure!(
-                task.is_null() || task == K::PROFILE.peft_task,
-                "{} is an adapter whose task_type is {:.50}, and the task is {}; merge it first with `candle-finetune export`",
-                folder.display(),
-                task.to_string(),
-                K::PROFILE.name
-            );
-        }
-        K::new(self)
-    }
-
-    pub fn batch_size<K: Kind>(&self) -> NonZeroUsize {
-        self.batch_size.or(NonZeroUsize::new(K::PROFILE.batch_size)).unwrap_or(NonZeroUsize::MIN)
+    pub fn batch_size(&self, profile: &Profile) -> NonZeroUsize {
+        self.batch_size.or(NonZeroUsize::new(profile.batch_size)).unwrap_or(NonZeroUsize::MIN)
     }
 
     /// By default the fastest. The matmuls of a narrow model are too small to repay their rounding.
-    pub fn precision(&self, kind: &impl Kind) -> Precision {
+    pub fn precision(&self, shape: &Shape) -> Precision {
         const NARROWEST: usize = 128;
-        let is_wide = kind.shape().footprint.hidden_size >= NARROWEST;
+        let is_wide = shape.footprint.hidden_size >= NARROWEST;
         let gains = is_wide && candle_fused::has_fast_bf16(&self.device);
         self.precision.unwrap_or(if gains { Precision::Mixed } else { Precision::F32 })
     }
@@ -174,19 +163,16 @@ impl Setup {
     pub fn resumed_setting(&self, key: &str) -> Option<Value> {
         self.resumed.as_ref().map(|resumed| resumed.settings[key].clone())
     }
+}
 
-    /// Reads some files for a task, and checks that the model knows their tokens.
-    pub fn read<K: Kind>(&self, kind: &mut K, files: &Files) -> Result<K::Data> {
-        let (data, rows) = (kind.read(files, self)?, kind.shape().footprint.vocab_size);
-        let tokens = data.items().flat_map(|item| item.texts).flat_map(|text| text.tokens());
-        if let Some(token) = { tokens }.find(|&token| token as usize >= rows) {
-            bail!(
-                "the data has the token {:?} with the id {token}, but the model has only {rows} embeddings; expected it resized for its tokenizer",
-                kind.decode(&[token])?
-            )
-        }
-        Ok(data)
-    }
+/// Its settings lack some keys, and its labels were made by rules that have since been corrected.
+pub fn is_of_version_1(checkpoint: &Checkpoint) -> bool {
+    checkpoint.settings["version"].is_null()
+}
+
+/// A resumed run keeps it, whatever the default is on this machine.
+fn precision_in(settings: &Value) -> Option<Precision> {
+    Precision::from_str(settings["precision"].as_str()?, true).ok()
 }
 
 fn template_in(path: &Path) -> Result<String> {

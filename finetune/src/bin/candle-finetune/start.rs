@@ -4,19 +4,27 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{DType, Device};
-use candle_finetune::source::Base;
+use candle_finetune::source::{Base, Source};
 use candle_fused::pretrained::Weights;
 use serde_json::{Value, json};
 
 use crate::setup::{Setup, Trains};
 
-/// What it has besides the weights that a LoRA leaves as they are.
+/// Where its weights are.
 pub struct Start {
-    /// `None` if it shares the weights of the model at hand.
-    pub base: Option<Base>,
+    base: Origin,
     pub adapter: Option<PathBuf>,
-    /// Of those two.
+    /// Of the base unless it is shared, and of the adapter.
     pub fingerprints: Value,
+}
+
+enum Origin {
+    /// The frozen weights under the LoRA at hand.
+    Shared,
+    /// A second copy from the files of `--model`, since the first one trains.
+    Source,
+    /// The model that a fully tuned run has begun from, when that run is evaluated.
+    Earlier(Box<Base>),
 }
 
 impl Start {
@@ -25,20 +33,34 @@ impl Start {
         Self::of(setup).context("the model that the run began with is its reference")
     }
 
+    /// `None` if it shares the weights of the model at hand.
+    pub fn own_base<'a>(&'a self, source: &'a Source) -> Option<&'a Base> {
+        match &self.base {
+            Origin::Shared => None,
+            Origin::Source => Some(&source.base),
+            Origin::Earlier(base) => Some(base),
+        }
+    }
+
     fn of(Setup { source, trains, .. }: &Setup) -> Result<Self> {
         let of_run = &source.settings;
         let (base, adapter) = match trains {
-            Trains::Everything => (Some(&*source.base_name), None),
-            Trains::Adapters => (None, source.adapter.clone()),
-            Trains::Nothing => (
-                of_run["model"].as_str().filter(|_| source.adapter.is_none()),
-                of_run["adapter"].as_str().map(PathBuf::from),
-            ),
+            Trains::Everything => (Origin::Source, None),
+            Trains::Adapters => (Origin::Shared, source.adapter.clone()),
+            Trains::Nothing => {
+                let base = match of_run["model"].as_str() {
+                    Some(name) if source.adapter.is_none() => {
+                        Origin::Earlier(Base::find(name)?.into())
+                    }
+                    _ => Origin::Shared,
+                };
+                (base, of_run["adapter"].as_str().map(PathBuf::from))
+            }
         };
-        let base = base.map(Base::find).transpose()?;
+        let start = Self { base, adapter, fingerprints: Value::Null };
         let of_base =
-            base.as_ref().map(|base| fingerprint(base.weights(DType::F32, &Device::Cpu)?));
-        let of_adapter = adapter.as_ref().map(|folder| {
+            start.own_base(source).map(|base| fingerprint(base.weights(DType::F32, &Device::Cpu)?));
+        let of_adapter = start.adapter.as_ref().map(|folder| {
             fingerprint(Weights::open(
                 folder.join("adapter_model.safetensors"),
                 DType::F32,
@@ -48,7 +70,7 @@ impl Start {
         let fingerprints = json!([of_base.transpose()?, of_adapter.transpose()?]);
         let recorded = of_run.get("reference").filter(|_| *trains == Trains::Nothing);
         ensure!(recorded.is_none_or(|own| *own == fingerprints), "its weights have changed since");
-        Ok(Self { base, adapter, fingerprints })
+        Ok(Self { fingerprints, ..start })
     }
 }
 

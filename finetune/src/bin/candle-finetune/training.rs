@@ -11,10 +11,8 @@ use crate::args::Args;
 use crate::examples::Examples;
 use crate::job::Job;
 use crate::kinds::{self, Action, Kind};
-use crate::model::Model;
-use crate::plan::Plan;
-use crate::setup::{Setup, Trains};
-use crate::{resuming, settings_file, showing};
+use crate::setup::Setup;
+use crate::{plan, resuming, settings_file, showing, text};
 
 pub fn run(args: &Args, group: &Group) -> Result<ExitCode> {
     if args.show_batches {
@@ -38,16 +36,7 @@ fn setup_of(args: &Args, group: &Group, resumed: Option<&Checkpoint>) -> Result<
         "{} has no checkpoint to resume",
         args.output.display()
     );
-    // Before a download that may take long.
-    let files = args.shared.files(&args.data)?;
-    let held_out = (!args.held_out_file.is_empty())
-        .then(|| args.shared.files(&args.held_out_file))
-        .transpose()?;
-    let trains = if args.lora.is_some() { Trains::Adapters } else { Trains::Everything };
-    let mut setup = Setup::new(&args.model, files, &args.shared, trains, group, resumed)?;
-    setup.held_out_files = held_out;
-    setup.seed = args.seed;
-    Ok(setup)
+    Setup::for_training(args, group, resumed)
 }
 
 struct Train<'a> {
@@ -66,19 +55,20 @@ impl Action for Train<'_> {
         run.say(&showing::introduction(&job, &lesson)?);
 
         let planned =
-            Plan::choose(&job).map_err(|error| candle_core::Error::msg(format!("{error:#}")));
-        let (plan, about_memory) = setup.group.agree(planned)?;
+            plan::choose(&job).map_err(|error| candle_core::Error::msg(format!("{error:#}")));
+        let (passes, about_memory) = setup.group.agree(planned)?;
         run.say(&about_memory);
 
         let new_adapters =
             job.adapters.as_ref().and_then(|own| own.config(job.shape.linear_layers));
-        let model = Model::load(&lesson, setup, new_adapters)?;
-        let mut task = K::task(&lesson, &model, setup, plan)?;
+        let model = kinds::load_model(&lesson, setup, new_adapters)?;
+        let mut task = K::task(&lesson, &model, setup, passes)?;
         // After the load, whose buffers go back to the system. A steady step then touches no fresh page.
         candle_fused::keep_freed_memory();
         let mut settings = job.settings.clone();
         settings["tokens"] = model.new_tokens.clone().into();
-        let trainer = Trainer::new(&run, job.recipe.clone(), model.trained(), settings)?;
+        let trainer =
+            Trainer::new(&run, job.recipe.clone(), model.trained(&job.profile), settings)?;
         run.say(&showing::about_model(
             &job,
             trainer.parameter_count(),
@@ -87,7 +77,7 @@ impl Action for Train<'_> {
         // The training is worth more than these files.
         let write_files = || {
             if let Some(Err(error)) = (setup.group.rank() == 0).then(|| leave_notes(&job)) {
-                run.say(&showing::as_text(&format!("{error:#}")));
+                run.say(&text::as_text(&format!("{error:#}")));
             }
         };
         let show_sample = |when: &str| -> Result<()> {
@@ -102,7 +92,7 @@ impl Action for Train<'_> {
             run.say("to go on, run the same command with --resume");
             return Ok(INTERRUPTED.into());
         }
-        let commands = if job.profile.packed_pass.is_none() { "chat, eval" } else { "eval" };
+        let commands = if job.profile.is_decoder { "chat, eval" } else { "eval" };
         run.say(&format!(
             "to use the result, give {} to candle-finetune {commands} or export",
             args.output.display()

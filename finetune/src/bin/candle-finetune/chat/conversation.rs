@@ -9,7 +9,7 @@ use candle_finetune::data::{Encoder, TextStream};
 
 use super::interrupt::Interrupt;
 use super::say;
-use crate::showing::as_text;
+use crate::text::as_text;
 
 /// What is the same for every conversation.
 pub struct Rules<'a> {

@@ -3,23 +3,19 @@
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::quantized::GgmlDType;
 use candle_core::{DType, Device};
-use candle_finetune::causal_lm::{CausalLm, Config, require_no_unused_layers};
+use candle_finetune::causal_lm::{CausalLm, Config};
 use candle_finetune::source::Source;
 use candle_finetune::text_encoder;
-use candle_fused::pretrained::{Lora, read_json};
+use candle_fused::pretrained::read_json;
+
+use crate::model::Model;
 
 pub struct Models {
-    tuned: Loaded,
+    tuned: Model<CausalLm>,
     /// What the run began from, unless that is the base of its adapter, and if that is to be compared.
-    origin: Option<Loaded>,
+    origin: Option<Model<CausalLm>>,
     /// The most tokens that they take.
     pub max_length: usize,
-}
-
-struct Loaded {
-    network: CausalLm,
-    lora: Option<Lora<'static>>,
-    max_length: usize,
 }
 
 impl Models {
@@ -34,15 +30,15 @@ impl Models {
             let name = earlier_adapter.or(source.settings["model"].as_str()).context(
                 "--compare needs a run or an adapter, and this model does not say what it was tuned from",
             )?;
-            let origin = Source::find(name).and_then(|own| Loaded::new(&own, quantize, device));
+            let origin = Source::find(name).and_then(|own| load(&own, quantize, device));
             origin.with_context(|| format!("--compare needs {name}, which the run began from"))
         };
         let origin = (compares && (source.adapter.is_none() || earlier_adapter.is_some()))
             .then(load_origin)
             .transpose()?;
-        let tuned = Loaded::new(source, quantize, device)?;
-        let max_length = origin.iter().map(|own| own.max_length).fold(tuned.max_length, usize::min);
-        Ok(Self { tuned, origin, max_length })
+        let (origin, origin_length) = origin.unzip();
+        let (tuned, length) = load(source, quantize, device)?;
+        Ok(Self { tuned, origin, max_length: length.min(origin_length.unwrap_or(length)) })
     }
 
     pub fn tuned(&self) -> &CausalLm {
@@ -59,25 +55,23 @@ impl Models {
     }
 }
 
-impl Loaded {
-    fn new(source: &Source, quantize: Option<GgmlDType>, device: &Device) -> Result<Self> {
-        let config = Config::read(source.base.folder())?;
-        let mut weights = source.base.weights(DType::F32, device)?.freeze(&["*"])?;
-        match quantize.or(source.quantized_as()) {
-            None | Some(GgmlDType::F32) => {}
-            Some(GgmlDType::F16 | GgmlDType::BF16) => {
-                bail!("--quantize is a type of 16 bits, expected f32 or one such as q8_0 or q4_k")
-            }
-            Some(kind) => weights = config.with_float_routers(weights.quantize(kind)?)?,
+/// The model, and the most tokens that it takes.
+fn load(
+    source: &Source,
+    quantize: Option<GgmlDType>,
+    device: &Device,
+) -> Result<(Model<CausalLm>, usize)> {
+    let config = Config::read(source.base.folder())?;
+    let mut weights = source.base.weights(DType::F32, device)?.freeze(&["*"])?;
+    match quantize.or(source.quantized_as()) {
+        None | Some(GgmlDType::F32) => {}
+        Some(GgmlDType::F16 | GgmlDType::BF16) => {
+            bail!("--quantize is a type of 16 bits, expected f32 or one such as q8_0 or q4_k")
         }
-        let adapter = source.adapter.as_ref();
-        let lora = adapter.map(|folder| Lora::load(weights.var_builder(), folder)).transpose()?;
-        let builder = lora.as_ref().map_or_else(|| weights.var_builder(), Lora::var_builder);
-        let network = CausalLm::new(&config, builder)?;
-        require_no_unused_layers(&weights.report().unused)?;
-        source.require_own_base(&weights)?;
-        Ok(Self { network, lora, max_length: config.max_length() })
+        Some(kind) => weights = config.with_float_routers(weights.quantize(kind)?)?,
     }
+    let model = Model::load(source, weights, |vb| Ok(CausalLm::new(&config, vb)?))?;
+    Ok((model, config.max_length()))
 }
 
 pub fn require_language_model(source: &Source) -> Result<()> {

@@ -10,15 +10,16 @@ use candle_fused::VarBuilder;
 use candle_fused::pretrained::Weights;
 use serde_json::{Value, json};
 
-use super::{Kind, Lesson, Profile, Shape};
+use super::{Kind, Lesson, Passes};
 use crate::examples::Item;
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::profile::{Profile, Shape};
 use crate::setup::{Setup, Trains};
-use crate::showing::{in_margin, listed};
+use crate::text::{in_margin, listed};
 
 pub struct Classification {
     config: Config,
+    shape: Shape,
     tokenizer: TextTokenizer,
     /// Empty until the data has been read.
     labels: Vec<String>,
@@ -28,14 +29,16 @@ impl Kind for Classification {
     const PROFILE: Profile = Profile {
         name: "classification",
         peft_task: "SEQ_CLS",
+        is_decoder: false,
+        saves_base: true,
+        has_reference: false,
         learning_rate: 5e-5,
         lora_learning_rate: 5e-4,
         batch_size: 16,
+        tokens_per_pass: 4096,
         least_steps: 200,
         held_out_share: 0.1,
         held_out_counts: 1..=1000,
-        packed_pass: Some(4096),
-        has_reference: false,
     };
     type Data = Table;
     type Network = Classifier;
@@ -54,12 +57,16 @@ impl Kind for Classification {
         let are_fixed = setup.trains == Trains::Nothing || setup.source.adapter.is_some();
         let of_source = Config::read(setup.source.folder_of_config())?;
         let labels = of_source.labels().filter(|_| are_fixed).unwrap_or_default().to_vec();
-        Ok(Self { config, tokenizer, labels })
+        let shape = Shape {
+            footprint: config.footprint(),
+            linear_layers: config.linear_layers(),
+            max_length: tokenizer.max_length(),
+        };
+        Ok(Self { config, shape, tokenizer, labels })
     }
 
-    fn shape(&self) -> Shape {
-        let (footprint, linear_layers) = (self.config.footprint(), self.config.linear_layers());
-        Shape { footprint, linear_layers, max_length: self.tokenizer.max_length() }
+    fn shape(&self) -> &Shape {
+        &self.shape
     }
 
     fn read(&mut self, files: &Files, setup: &Setup) -> Result<Table> {
@@ -124,17 +131,21 @@ impl Kind for Classification {
 
     fn task<'a>(
         lesson: &'a Lesson<Self>,
-        model: &'a Model<Self>,
+        model: &'a Model<Self::Network>,
         setup: &Setup,
-        plan: Plan,
+        passes: Passes,
     ) -> Result<impl Task + use<'a>> {
         Ok(tasks::Classification {
             model: &model.network,
             labels: &lesson.kind.labels,
-            batches: RowBatches::new(&lesson.training, setup.batch_size::<Self>(), setup.seed),
+            batches: RowBatches::new(
+                &lesson.training,
+                setup.batch_size(&Self::PROFILE),
+                setup.seed,
+            ),
             held_out: &lesson.held_out,
-            tokens_per_pass: plan.tokens_per_pass,
-            checkpoint_layers: plan.checkpoints_layers,
+            tokens_per_pass: passes.tokens_per_pass,
+            checkpoint_layers: passes.checkpoints_layers,
         })
     }
 }

@@ -8,15 +8,16 @@ use candle_finetune::trainer::Task;
 use candle_fused::VarBuilder;
 use serde_json::{Value, json};
 
-use super::{Kind, Lesson, Profile, Shape};
+use super::{Kind, Lesson, Passes};
 use crate::examples::Item;
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
-use crate::showing::in_margin;
+use crate::text::in_margin;
 
 pub struct Embeddings {
     config: Config,
+    shape: Shape,
     sentences: SentenceConfig,
     tokenizer: TextTokenizer,
 }
@@ -25,15 +26,17 @@ impl Kind for Embeddings {
     const PROFILE: Profile = Profile {
         name: "embeddings",
         peft_task: "FEATURE_EXTRACTION",
+        is_decoder: false,
+        saves_base: false,
+        has_reference: false,
         learning_rate: 2e-5,
         lora_learning_rate: 2e-4,
         batch_size: 32,
+        tokens_per_pass: 16384,
         least_steps: 0,
         held_out_share: 0.1,
         // One pair alone has a loss of 0.
         held_out_counts: 2..=1000,
-        packed_pass: Some(16384),
-        has_reference: false,
     };
     type Data = Table;
     type Network = Embedder;
@@ -46,17 +49,21 @@ impl Kind for Embeddings {
         let tokenizer = source
             .text_tokenizer(limit, sentences.max_length)?
             .preparing(&sentences.prompt, sentences.lowers_case);
-        Ok(Self { config, sentences, tokenizer })
+        let shape = Shape {
+            footprint: config.footprint(),
+            linear_layers: config.linear_layers(),
+            max_length: tokenizer.max_length(),
+        };
+        Ok(Self { config, shape, sentences, tokenizer })
     }
 
-    fn shape(&self) -> Shape {
-        let (footprint, linear_layers) = (self.config.footprint(), self.config.linear_layers());
-        Shape { footprint, linear_layers, max_length: self.tokenizer.max_length() }
+    fn shape(&self) -> &Shape {
+        &self.shape
     }
 
     fn read(&mut self, files: &Files, setup: &Setup) -> Result<Table> {
         let table = Table::read_pairs(files, &self.tokenizer, setup.skips_refused)?;
-        let has_others = setup.batch_size::<Self>().get().min(table.len()) > 1;
+        let has_others = setup.batch_size(&Self::PROFILE).get().min(table.len()) > 1;
         ensure!(
             has_others || table.rows().any(|row| row.texts().len() > 2),
             "{files} has no negatives, and a batch would have one pair, so an anchor has nothing to tell its positive from; expected two pairs or more, and such a --batch-size"
@@ -102,15 +109,16 @@ impl Kind for Embeddings {
 
     fn task<'a>(
         lesson: &'a Lesson<Self>,
-        model: &'a Model<Self>,
+        model: &'a Model<Self::Network>,
         setup: &Setup,
-        plan: Plan,
+        passes: Passes,
     ) -> Result<impl Task + use<'a>> {
-        let batches = RowBatches::new(&lesson.training, setup.batch_size::<Self>(), setup.seed);
+        let batches =
+            RowBatches::new(&lesson.training, setup.batch_size(&Self::PROFILE), setup.seed);
         let mut task =
             tasks::Embeddings::new(&model.network, batches, &lesson.held_out, &setup.group);
-        task.tokens_per_pass = plan.tokens_per_pass;
-        task.checkpoint_layers = plan.checkpoints_layers;
+        task.tokens_per_pass = passes.tokens_per_pass;
+        task.checkpoint_layers = passes.checkpoints_layers;
         Ok(task)
     }
 }

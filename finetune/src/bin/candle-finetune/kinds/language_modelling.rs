@@ -12,12 +12,12 @@ use candle_fused::pretrained::Weights;
 use candle_fused::{VarBuilder, no_grad};
 use serde_json::{Value, json};
 
-use super::{Kind, Lesson, NewTokens, Profile, Shape};
+use super::{Kind, Lesson, NewTokens, Passes};
 use crate::examples::{Examples, Item};
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
-use crate::showing::marked;
+use crate::text::marked;
 
 /// The most tokens of a sample reply.
 const SAMPLE_TOKENS: usize = 48;
@@ -26,23 +26,25 @@ const SAMPLE_TOKENS: usize = 48;
 const UNTRAINED_PROBABILITY: f64 = 1e-3;
 
 pub struct LanguageModelling {
-    pub config: Config,
+    config: Config,
+    shape: Shape,
     pub encoder: Encoder,
-    pub max_length: usize,
 }
 
 impl Kind for LanguageModelling {
     const PROFILE: Profile = Profile {
         name: "language modelling",
         peft_task: "CAUSAL_LM",
+        is_decoder: true,
+        saves_base: false,
+        has_reference: false,
         learning_rate: 1e-4,
         lora_learning_rate: 5e-4,
         batch_size: 8,
+        tokens_per_pass: 2048,
         least_steps: 0,
         held_out_share: 0.05,
         held_out_counts: 1..=200,
-        packed_pass: None,
-        has_reference: false,
     };
     type Data = Dataset;
     type Network = CausalLm;
@@ -50,16 +52,20 @@ impl Kind for LanguageModelling {
     fn new(setup: &Setup) -> Result<Self> {
         let config = Config::read(setup.source.base.folder())?;
         let encoder = setup.source.encoder(setup.chat_template.as_deref(), &setup.date)?;
-        Ok(Self { max_length: config.max_length().min(setup.max_length), config, encoder })
+        let shape = Shape {
+            footprint: config.footprint(),
+            linear_layers: config.linear_layers(),
+            max_length: config.max_length().min(setup.max_length),
+        };
+        Ok(Self { config, shape, encoder })
     }
 
-    fn shape(&self) -> Shape {
-        let (footprint, linear_layers) = (self.config.footprint(), self.config.linear_layers());
-        Shape { footprint, linear_layers, max_length: self.max_length }
+    fn shape(&self) -> &Shape {
+        &self.shape
     }
 
     fn read(&mut self, files: &Files, setup: &Setup) -> Result<Dataset> {
-        Dataset::read_files(files, &self.encoder, self.max_length, setup.skips_refused)
+        Dataset::read_files(files, &self.encoder, self.shape.max_length, setup.skips_refused)
     }
 
     fn decode(&self, tokens: &[u32]) -> Result<String> {
@@ -87,17 +93,17 @@ impl Kind for LanguageModelling {
 
     fn task<'a>(
         lesson: &'a Lesson<Self>,
-        model: &'a Model<Self>,
+        model: &'a Model<Self::Network>,
         setup: &Setup,
-        plan: Plan,
+        passes: Passes,
     ) -> Result<impl Task + use<'a>> {
         Ok(tasks::LanguageModelling {
             model: &model.network,
             encoder: &lesson.kind.encoder,
-            batches: Batches::new(&lesson.training, setup.batch_size::<Self>(), setup.seed),
+            batches: Batches::new(&lesson.training, setup.batch_size(&Self::PROFILE), setup.seed),
             held_out: &lesson.held_out,
-            tokens_per_pass: plan.tokens_per_pass,
-            checkpoint_layers: plan.checkpoints_layers,
+            tokens_per_pass: passes.tokens_per_pass,
+            checkpoint_layers: passes.checkpoints_layers,
         })
     }
 

@@ -3,23 +3,22 @@
 mod classification;
 mod embeddings;
 mod language_modelling;
+mod loading;
 mod preferences;
-
-use std::ops::RangeInclusive;
 
 use anyhow::{Result, bail};
 use candle_finetune::data::Files;
-use candle_finetune::footprint::Footprint;
 use candle_finetune::quoted;
 use candle_finetune::text_encoder;
 use candle_finetune::trainer::Task;
 use candle_fused::VarBuilder;
 use candle_fused::pretrained::{Weights, read_json};
+pub use loading::{load_model, open_kind, read_data};
 use serde_json::Value;
 
 use crate::examples::{Examples, Item};
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
 
 /// A task, with the config and the tokenizer of its model.
@@ -30,7 +29,7 @@ pub trait Kind: Sized {
 
     fn new(setup: &Setup) -> Result<Self>;
 
-    fn shape(&self) -> Shape;
+    fn shape(&self) -> &Shape;
 
     /// The data to train on comes first.
     fn read(&mut self, files: &Files, setup: &Setup) -> Result<Self::Data>;
@@ -47,9 +46,9 @@ pub trait Kind: Sized {
 
     fn task<'a>(
         lesson: &'a Lesson<Self>,
-        model: &'a Model<Self>,
+        model: &'a Model<Self::Network>,
         setup: &Setup,
-        plan: Plan,
+        passes: Passes,
     ) -> Result<impl Task + use<'a, Self>>;
 
     /// What else to tell the user before the training.
@@ -83,32 +82,11 @@ pub struct Lesson<K: Kind> {
     pub held_out: K::Data,
 }
 
-/// What a task is called, and its defaults.
-pub struct Profile {
-    pub name: &'static str,
-    /// PEFT's `task_type`.
-    pub peft_task: &'static str,
-    pub learning_rate: f64,
-    pub lora_learning_rate: f64,
-    pub batch_size: usize,
-    /// Little data gets more than three epochs, until the run has so many steps.
-    pub least_steps: usize,
-    pub held_out_share: f64,
-    /// How many examples that share may come to. If it comes to fewer, none is held out.
-    pub held_out_counts: RangeInclusive<usize>,
-    /// The tokens of a pass, unless they are padded. It is `None` for the decoder, whose passes are.
-    pub packed_pass: Option<usize>,
-    /// Whether the model as it was is needed beside the one that trains.
-    pub has_reference: bool,
-}
-
-/// What a model's config says of its size.
-pub struct Shape {
-    pub footprint: Footprint,
-    /// The default targets of a LoRA.
-    pub linear_layers: &'static [&'static str],
-    /// The most tokens of a text.
-    pub max_length: usize,
+/// How a batch is taken, so that it fits into memory.
+#[derive(Clone, Copy)]
+pub struct Passes {
+    pub tokens_per_pass: usize,
+    pub checkpoints_layers: bool,
 }
 
 #[derive(Default)]

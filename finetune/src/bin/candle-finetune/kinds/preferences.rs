@@ -6,17 +6,18 @@ use candle_finetune::data::{Example, Files, RowBatches, Table};
 use candle_finetune::tasks;
 use candle_finetune::trainer::Task;
 use candle_fused::VarBuilder;
-use candle_fused::pretrained::Weights;
+use candle_fused::pretrained::{Lora, Weights};
 use serde_json::{Value, json};
 
 use super::language_modelling::LanguageModelling;
-use super::{Kind, Lesson, Profile, Shape};
+use super::loading::open_weights;
+use super::{Kind, Lesson, Passes};
 use crate::examples::{Examples, Item};
 use crate::model::Model;
-use crate::plan::Plan;
+use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
-use crate::showing::marked;
 use crate::start::Start;
+use crate::text::marked;
 
 const SIDES: [&str; 2] = ["chosen", "rejected"];
 
@@ -45,13 +46,13 @@ impl Kind for Preferences {
         })
     }
 
-    fn shape(&self) -> Shape {
+    fn shape(&self) -> &Shape {
         self.decoder.shape()
     }
 
     fn read(&mut self, files: &Files, setup: &Setup) -> Result<Table> {
-        let LanguageModelling { encoder, max_length, .. } = &self.decoder;
-        Table::read_preferences(files, encoder, *max_length, setup.skips_refused)
+        let (encoder, max_length) = (&self.decoder.encoder, self.shape().max_length);
+        Table::read_preferences(files, encoder, max_length, setup.skips_refused)
     }
 
     fn decode(&self, tokens: &[u32]) -> Result<String> {
@@ -88,19 +89,23 @@ impl Kind for Preferences {
 
     fn task<'a>(
         lesson: &'a Lesson<Self>,
-        model: &'a Model<Self>,
+        model: &'a Model<Self::Network>,
         setup: &Setup,
-        plan: Plan,
+        passes: Passes,
     ) -> Result<impl Task + use<'a>> {
         Ok(tasks::Preferences {
             model: &model.network,
-            reference: model.as_it_began(&lesson.kind, &lesson.kind.start, setup)?,
+            reference: lesson.kind.reference(model, setup)?,
             beta: lesson.kind.beta,
             encoder: &lesson.kind.decoder.encoder,
-            batches: RowBatches::new(&lesson.training, setup.batch_size::<Self>(), setup.seed),
+            batches: RowBatches::new(
+                &lesson.training,
+                setup.batch_size(&Self::PROFILE),
+                setup.seed,
+            ),
             held_out: &lesson.held_out,
-            tokens_per_pass: plan.tokens_per_pass,
-            checkpoint_layers: plan.checkpoints_layers,
+            tokens_per_pass: passes.tokens_per_pass,
+            checkpoint_layers: passes.checkpoints_layers,
         })
     }
 
@@ -109,5 +114,19 @@ impl Kind for Preferences {
             .kind
             .decoder
             .reply_to(lesson.held_out.items().chain(lesson.training.items()), network)
+    }
+}
+
+impl Preferences {
+    /// The model before its training. Under a LoRA it shares the base's weights.
+    fn reference(&self, model: &Model<CausalLm>, setup: &Setup) -> Result<CausalLm> {
+        let weights = match self.start.own_base(&setup.source) {
+            Some(base) => open_weights(base, self, setup)?.freeze(&["*"])?,
+            None => model.weights.clone(),
+        };
+        self.build(match &self.start.adapter {
+            Some(folder) => Lora::load(weights.var_builder(), folder)?.var_builder(),
+            None => weights.var_builder(),
+        })
     }
 }
