@@ -1,18 +1,20 @@
 //! Records of a text and its label.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
 use super::fields::{is_printed_list, keys_of, required, required_text};
 use super::refusal::refused;
 use super::table::Parsed;
-use super::{Files, Table, TextTokenizer};
+use super::template::on_large_stack;
+use super::{Files, Findings, Table, TextTokenizer};
 use crate::quoted;
 
 const MOST_CLASSES: usize = 10_000;
+const MOST_LISTED: usize = 20;
 const MOST_LABEL_BYTES: usize = 1000;
 /// What R, pandas and spreadsheets write for a missing number.
 const GAPS: [&str; 7] = ["na", "n/a", "#n/a", "<na>", "nan", "null", "none"];
@@ -26,7 +28,7 @@ pub enum Classes<'a> {
         /// Those of the model, if it is a classifier already.
         of_model: Option<&'a [String]>,
     },
-    /// Any other label is an error. A label may also be the number of its class.
+    /// A record with any other label is refused. A label may also be the number of its class.
     Fixed(&'a [String]),
 }
 
@@ -44,51 +46,75 @@ impl Table {
         classes: Classes,
         skips_refused: bool,
     ) -> Result<(Self, Vec<String>)> {
-        let (mut found, mut numbers) = (Vec::new(), BTreeMap::new());
-        let mut table = Self::read(files, skips_refused, |place, object, findings| {
-            let text = required_text(object, "text", "text and label").map_err(refused)?;
-            let name = label_of(object).map_err(refused)?;
+        let names = match classes {
+            Classes::Fixed(names) => names.to_vec(),
+            Classes::Found { of_model } => find_classes(files, of_model, skips_refused)?,
+        };
+        let (numbering, mut renamed) = (Numbering::new(&names), Vec::new());
+        let mut table = Self::read(files, skips_refused, |object, findings| {
+            let (text, name) = text_and_label(object).map_err(refused)?;
+            let label = numbering.number_of(&name).map_err(refused)?;
+            let class = &names[label as usize];
+            if name != plain_name(class) && renamed.len() < MOST_LISTED {
+                let note = format!("{} as {}", quoted(&name), quoted(class));
+                renamed.extend((!renamed.contains(&note)).then_some(note));
+            }
             let (tokens, is_cut) = tokenizer.marked(&text)?;
             let others = keys_of(object).into_iter().filter(|key| key != "text" && key != "label");
             findings.ignored_keys.extend(others);
-            let label = *numbers.entry(name.clone()).or_insert_with(|| {
-                found.push(Label { name, place: place.to_string() });
-                found.len() as u32 - 1
-            });
-            ensure!(
-                found.len() <= MOST_CLASSES,
-                "there are more than {MOST_CLASSES} different labels"
-            );
             Ok(Parsed { texts: vec![tokens], label, is_cut, format: "texts with labels" })
         })?;
-        let names = match classes {
-            Classes::Fixed(names) => names.to_vec(),
-            Classes::Found { of_model: Some(names) } if fits(&found, names) => names.to_vec(),
-            Classes::Found { .. } => match files.declared_classes()? {
-                Some(names) if (2..=MOST_CLASSES).contains(&names.len()) => names,
-                _ => new_classes(&found, table.len())?,
-            },
-        };
-        let numbers = numbers_among(&names, &found)?;
-        let pairs = found
-            .iter()
-            .zip(&numbers)
-            .map(|(label, &number)| [&label.name, &names[number as usize]]);
-        let renamed = pairs.filter(|[label, class]| *label != plain_name(class));
-        let renamed = Vec::from_iter(
-            renamed
-                .take(20)
-                .map(|[label, class]| format!("{} as {}", quoted(label), quoted(class))),
-        );
         if !renamed.is_empty() {
-            table.findings.notes.push(format!(
-                "these labels are read as classes of other names: {}",
-                renamed.join(", ")
-            ));
+            let note =
+                format!("these labels are read as classes of other names: {}", renamed.join(", "));
+            table.findings.notes.push(note);
         }
-        table.renumber(&numbers);
         Ok((table, names))
     }
+}
+
+/// Reads the labels before any text is tokenized, so that a record whose label is no class can then be refused.
+fn find_classes(
+    files: &Files,
+    of_model: Option<&[String]>,
+    skips_refused: bool,
+) -> Result<Vec<String>> {
+    let (mut found, records) = on_large_stack(|| labels_in(files, skips_refused))?;
+    if found.iter().all(|label| is_number(&label.name) || is_gap(&label.name)) {
+        found.retain(|label| !is_gap(&label.name));
+    }
+    if let Some(names) = of_model.filter(|names| fits(&found, names)) {
+        return Ok(names.to_vec());
+    }
+    match files.declared_classes()? {
+        Some(names) if (2..=MOST_CLASSES).contains(&names.len()) => Ok(names),
+        _ => new_classes(&found, records),
+    }
+}
+
+/// The different labels, and how many records have one.
+fn labels_in(files: &Files, skips_refused: bool) -> Result<(Vec<Label>, usize)> {
+    let (mut found, mut seen, mut records) = (Vec::new(), BTreeSet::new(), 0);
+    files.each_record(|place, object| {
+        let name = match text_and_label(object) {
+            Ok((_, name)) => name,
+            // The second reading counts it.
+            Err(error) => {
+                return Findings::default().tolerate(skips_refused, place, Err(refused(error)));
+            }
+        };
+        records += 1;
+        if seen.insert(name.clone()) {
+            found.push(Label { name, place: place.to_string() });
+        }
+        ensure!(found.len() <= MOST_CLASSES, "there are more than {MOST_CLASSES} different labels");
+        Ok(())
+    })?;
+    Ok((found, records))
+}
+
+fn text_and_label(object: &Value) -> Result<(String, String)> {
+    Ok((required_text(object, "text", "text and label")?, label_of(object)?))
 }
 
 fn label_of(object: &Value) -> Result<String> {
@@ -116,39 +142,58 @@ fn plain_name(label: &str) -> &str {
 /// Whether the data has only classes of the model. Bare numbers could mean anything, so they fit only a model
 /// whose classes have no names either.
 fn fits(found: &[Label], names: &[String]) -> bool {
-    let by_name = numbers_by_name(names);
+    let numbering = Numbering::new(names);
     let are_nameless =
         names.iter().enumerate().all(|(number, name)| *name == format!("LABEL_{number}"));
-    found.iter().all(|label| number_in(&by_name, &label.name).is_some())
-        || are_nameless && found.len() == names.len() && numbers_among(names, found).is_ok()
+    found.iter().all(|label| numbering.by_name(&label.name).is_some())
+        || are_nameless
+            && found.len() == names.len()
+            && found.iter().all(|label| numbering.number_of(&label.name).is_ok())
 }
 
-/// Each class by its name, and also in lower case.
-fn numbers_by_name(names: &[String]) -> BTreeMap<String, u32> {
-    let plain = || names.iter().map(|name| plain_name(name).to_owned()).zip(0..);
-    plain().map(|(name, number)| (name.to_lowercase(), number)).chain(plain()).collect()
+/// Finds the class of a label.
+struct Numbering<'a> {
+    names: &'a [String],
+    /// Each class by its name, and also in lower case.
+    numbers: BTreeMap<String, u32>,
+    /// Among classes that are named by numbers, a number that is no name is a mistake.
+    takes_numbers: bool,
 }
 
-fn number_in(by_name: &BTreeMap<String, u32>, label: &str) -> Option<u32> {
-    by_name.get(label).or_else(|| by_name.get(&label.to_lowercase())).copied()
+impl<'a> Numbering<'a> {
+    fn new(names: &'a [String]) -> Self {
+        let plain = || names.iter().map(|name| plain_name(name).to_owned()).zip(0..);
+        let lower_case = plain().map(|(name, number)| (name.to_lowercase(), number));
+        let takes_numbers = plain().all(|(name, _)| name.parse::<i64>().is_err());
+        Self { names, numbers: lower_case.chain(plain()).collect(), takes_numbers }
+    }
+
+    fn by_name(&self, label: &str) -> Option<u32> {
+        self.numbers.get(label).or_else(|| self.numbers.get(&label.to_lowercase())).copied()
+    }
+
+    fn number_of(&self, label: &str) -> Result<u32> {
+        let is_class = |number: &u32| self.takes_numbers && (*number as usize) < self.names.len();
+        match self.by_name(label).or(label.parse().ok().filter(is_class)) {
+            Some(number) => Ok(number),
+            None if is_gap(label) => bail!(
+                "the label {label} is a missing value; remove such records, or give them a class"
+            ),
+            None => bail!(
+                "the label {} is not one of the classes {}; only training data can add a class, and an existing adapter takes no new ones",
+                quoted(label),
+                quoted(self.names)
+            ),
+        }
+    }
 }
 
-fn numbers_among(names: &[String], found: &[Label]) -> Result<Vec<u32>> {
-    let by_name = numbers_by_name(names);
-    // Among classes that are named by numbers, a number that is no name is a mistake.
-    let takes_numbers = by_name.keys().all(|name| name.parse::<i64>().is_err());
-    let number = |Label { name, place }: &Label| {
-        let as_number =
-            name.parse().ok().filter(|&number| takes_numbers && number < names.len() as u32);
-        number_in(&by_name, name).or(as_number).with_context(|| {
-            format!(
-                "{place}: the label {} is none of the classes {}; only the data to train on can bring new ones, and not to an adapter",
-                quoted(name),
-                quoted(names)
-            )
-        })
-    };
-    found.iter().map(number).collect()
+fn is_gap(label: &str) -> bool {
+    GAPS.contains(&&*label.to_lowercase())
+}
+
+fn is_number(label: &str) -> bool {
+    label.replace(',', ".").parse().is_ok_and(f64::is_finite)
 }
 
 fn new_classes(found: &[Label], records: usize) -> Result<Vec<String>> {
@@ -167,15 +212,7 @@ fn new_classes(found: &[Label], records: usize) -> Result<Vec<String>> {
             )
         }
     }
-    let number =
-        |name: &str| name.replace(',', ".").parse::<f64>().ok().filter(|number| number.is_finite());
-    let is_gap = |label: &&Label| GAPS.contains(&&*label.name.to_lowercase());
-    let are_numbers = found.iter().all(|label| number(&label.name).is_some() || is_gap(&label));
-    if let Some(Label { name, place }) = found.iter().find(is_gap).filter(|_| are_numbers) {
-        bail!(
-            "{place}: the label {name} marks a gap among numbers; remove such records, or give them a class"
-        )
-    }
+    let are_numbers = found.iter().all(|label| is_number(&label.name));
     let is_fraction = |label: &&Label| are_numbers && label.name.parse::<i64>().is_err();
     if let Some(Label { name, place }) = found.iter().find(is_fraction) {
         bail!("{place}: the label {name} is no whole number, expected classes and not scores")

@@ -17,7 +17,7 @@ impl Table {
         tokenizer: &TextTokenizer,
         skips_refused: bool,
     ) -> Result<Self> {
-        Self::read(files, skips_refused, |_, object, findings| {
+        Self::read(files, skips_refused, |object, findings| {
             let (mut texts, mut is_cut) = (Vec::new(), false);
             for text in texts_of(object, findings).map_err(refused)? {
                 let (tokens, has_lost_its_end) = tokenizer.marked(&text)?;

@@ -26,7 +26,7 @@ impl Table {
         max_length: usize,
         skips_refused: bool,
     ) -> Result<Self> {
-        Self::read(files, skips_refused, |_, object, findings| {
+        Self::read(files, skips_refused, |object, findings| {
             let (mut sides, mut format) = (Vec::new(), "preferences");
             for record in records_of(object, findings).map_err(refused)? {
                 sides.push(match record {

@@ -9,7 +9,6 @@ use minijinja::Value;
 
 use super::dataset::{hash, stored};
 use super::encoder::Marked;
-use super::files::Place;
 use super::order::{Order, split_off};
 use super::template::on_large_stack;
 use super::{Example, Files, Findings};
@@ -79,12 +78,12 @@ impl Table {
     pub(super) fn read(
         files: &Files,
         skips_refused: bool,
-        mut parse: impl FnMut(&Place, &Value, &mut Findings) -> Result<Parsed> + Send,
+        mut parse: impl FnMut(&Value, &mut Findings) -> Result<Parsed> + Send,
     ) -> Result<Self> {
         let (mut table, mut texts) = (Self::default(), Texts::default());
         on_large_stack(|| {
             files.each_record(|place, object| {
-                let parsed = parse(place, object, &mut table.findings);
+                let parsed = parse(object, &mut table.findings);
                 let outcome = parsed.map(|parsed| table.add(parsed, &mut texts));
                 table.findings.tolerate(skips_refused, place, outcome)
             })
@@ -114,11 +113,6 @@ impl Table {
             spans.push(tokens.len()..tokens.len() + text.len());
             tokens.extend(text.into_iter().map(stored));
         }
-    }
-
-    /// Gives each class the number at its place in `numbers`.
-    pub(super) fn renumber(&mut self, numbers: &[u32]) {
-        self.rows.iter_mut().for_each(|row| row.label = numbers[row.label as usize]);
     }
 
     /// How many records there are.

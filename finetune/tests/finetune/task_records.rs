@@ -69,12 +69,12 @@ fn labels_are_sorted_and_a_models_own_classes_keep_their_numbers() -> Result<()>
     assert_eq!(classes_of(&[json!(2), json!("bad")], Classes::Fixed(&own))?.0, [2, 1]);
     assert_error(
         classes_of(&[json!("bad"), json!("ugly")], Classes::Fixed(&own)),
-        "line 2: the label \"ugly\" is none",
+        "line 2: the label \"ugly\" is not one",
     );
     let truths = ["True", "False"].map(str::to_owned);
     assert_eq!(classes_of(&[json!("False"), json!(true)], Classes::Fixed(&truths))?.0, [1, 0]);
     let stars = ["1", "2"].map(str::to_owned);
-    assert_error(classes_of(&[json!(0)], Classes::Fixed(&stars)), "is none of the classes");
+    assert_error(classes_of(&[json!(0)], Classes::Fixed(&stars)), "is not one of the classes");
     Ok(())
 }
 
@@ -89,13 +89,34 @@ fn labels_that_are_no_classes_are_refused_with_their_line() {
         (vec![json!(1), json!(2.5)], "line 2: the label 2.5 is no whole number"),
         (vec![json!("a"), json!(["a", "b"])], "line 2: label is a sequence"),
         (vec![json!("a"), json!(null)], "line 2: label is empty"),
-        (vec![json!("1"), json!("2"), json!("NA")], "line 3: the label NA marks a gap"),
+        (vec![json!("1"), json!("2"), json!("NA")], "line 3: the label NA is a missing value"),
         (vec![json!("a"), json!("['a', 'b']")], "line 2: label is a list"),
         (vec![json!("[0 1]")], "line 1: label is a list"),
         ((0..30).map(Value::from).collect(), "too many to be classes"),
     ] {
         assert_error(classes_of(&labels, Classes::Found { of_model: None }), cause);
     }
+}
+
+#[test]
+fn records_with_an_unknown_or_a_missing_label_can_be_skipped() -> Result<()> {
+    let long = "owl ".repeat(9);
+    let (_folder, files) =
+        file_of("data.csv", &format!("text,label\na,2\n{long},NA\nb,1\nc,3\n,1\n"))?;
+    let known = ["2", "1"].map(str::to_owned);
+    for (classes, names, numbers, skipped) in [
+        (Classes::Found { of_model: None }, "1 2 3", &[1, 0, 2][..], 2),
+        (Classes::Fixed(&known), "2 1", &[0, 1], 3),
+    ] {
+        assert_error(Table::read_classes(&files, &tokenizer(), classes, false), "--skip-refused");
+        let (table, found) = Table::read_classes(&files, &tokenizer(), classes, true)?;
+        assert_eq!(found.join(" "), names);
+        assert_eq!(Vec::from_iter(table.rows().map(|row| row.label())), numbers);
+        assert_eq!((table.findings.skipped, table.too_long), (skipped, 0));
+        assert_eq!(table.findings.formats["texts with labels"], numbers.len());
+        assert!(table.findings.first_refusal.unwrap().contains("line 3: the label NA"));
+    }
+    Ok(())
 }
 
 #[test]
