@@ -28,7 +28,7 @@ impl Staging {
         };
         // The user's shell would be left in the folder that has been replaced.
         ensure!(
-            !std::env::current_dir().is_ok_and(|current| current == target),
+            !Path::new(".").canonicalize().is_ok_and(|current| current == target),
             "it is the current folder, expected the name of a new one"
         );
         let parent = target.parent().context("it has no folder around it")?;
@@ -45,9 +45,13 @@ impl Staging {
         self.draft.path()
     }
 
-    /// The rename fails if something has been put into the target meanwhile.
+    /// It fails if something has been put into the target meanwhile.
     pub fn finish(mut self) -> Result<()> {
         flush(self.draft.path())?;
+        // On Windows, not every file system lets a rename replace an empty folder.
+        if self.target.is_dir() {
+            fs::remove_dir(&self.target)?;
+        }
         fs::rename(self.draft.path(), &self.target)?;
         self.draft.disable_cleanup(true);
         Ok(())

@@ -74,6 +74,8 @@ fn free_signals() -> Vec<c_int> {
     [SIGINT, SIGTERM, libc::SIGHUP].into_iter().filter(is_free).collect()
 }
 
+/// Windows cannot tell whether the program has a console handler. It also resets ours after one signal, so that a
+/// second Ctrl-C ends the process there too.
 #[cfg(not(unix))]
 fn free_signals() -> Vec<c_int> {
     vec![SIGINT, SIGTERM]

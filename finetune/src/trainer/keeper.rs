@@ -155,7 +155,8 @@ impl<'a> Keeper<'a> {
 /// Whether a kill came between the last save and the removal of this checkpoint. A copy that the user has put
 /// back is younger than that save.
 fn is_left_over(run: &Run, step: usize) -> bool {
-    let Some(latest) = run.checkpoint() else { return false };
+    // Copies on macOS, and some on Windows, keep the original's time of birth, so there the checkpoint stays.
+    let Some(latest) = run.checkpoint().filter(|_| cfg!(target_os = "linux")) else { return false };
     let was_replaced =
         latest.settings["replaces"].as_array().is_some_and(|steps| steps.contains(&step.into()));
     let paths = [&Checkpoints::new(&run.folder).path_of(step), &latest.path];

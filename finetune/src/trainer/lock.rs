@@ -10,7 +10,8 @@ const LOCK_FILE: &str = ".candle-finetune.lock";
 
 /// The system releases it when the process ends, however that is.
 pub(super) struct Lock {
-    file: File,
+    /// `None` only while it is dropped.
+    file: Option<File>,
     folder: PathBuf,
     has_made_folder: bool,
 }
@@ -20,7 +21,8 @@ impl Lock {
         let has_made_folder = !folder.exists();
         let open = || {
             fs::create_dir_all(folder)?;
-            File::options().append(true).create(true).open(folder.join(LOCK_FILE))
+            // Windows cannot lock a file that is open only for appending.
+            File::options().read(true).append(true).create(true).open(folder.join(LOCK_FILE))
         };
         let file = open().with_context(|| format!("cannot write to {}", folder.display()))?;
         // Some network file systems have no locks, and a run must still be possible there.
@@ -29,14 +31,17 @@ impl Lock {
         if is_held || file.metadata()?.len() > 0 {
             bail!("another run is writing to {}", folder.display());
         }
-        Ok(Self { file, folder: folder.to_owned(), has_made_folder })
+        Ok(Self { file: Some(file), folder: folder.to_owned(), has_made_folder })
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        if fs::remove_file(self.folder.join(LOCK_FILE)).is_ok() {
-            drop(self.file.write_all(b"released"));
+        // It is closed before the folder is removed, since Windows may keep the name of an open file.
+        if let Some(mut file) = self.file.take()
+            && fs::remove_file(self.folder.join(LOCK_FILE)).is_ok()
+        {
+            drop(file.write_all(b"released"));
         }
         if self.has_made_folder {
             // This fails unless the run has left nothing.

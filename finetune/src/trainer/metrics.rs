@@ -86,19 +86,18 @@ impl Metrics {
 
     /// The file is opened each time, since an editor may have put another in its place.
     pub fn flush(&mut self) -> io::Result<()> {
-        let mut file = File::options()
-            .read(true)
-            .append(true)
-            .create(true)
-            .open(self.folder.join(METRICS_FILE))?;
+        let path = self.folder.join(METRICS_FILE);
+        let mut file = File::options().read(true).append(true).create(true).open(&path)?;
         let (len, mut last) = (file.metadata()?.len(), *b"\n");
         if len > 0 {
             file.seek(SeekFrom::End(-1))?;
             file.read_exact(&mut last)?;
         }
         let line_end = if last == *b"\n" { "" } else { "\n" };
+        // Windows cannot shorten a file that is open for appending.
+        let undo = || File::options().write(true).open(&path)?.set_len(len);
         file.write_all([line_end, &self.unwritten].concat().as_bytes())
-            .inspect_err(|_| drop(file.set_len(len)))?;
+            .inspect_err(|_| drop(undo()))?;
         self.unwritten.clear();
         Ok(())
     }

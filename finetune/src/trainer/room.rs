@@ -12,7 +12,7 @@ pub(super) struct Room {
     folder: PathBuf,
     /// The bytes of a checkpoint's model, and of its optimizer.
     sizes: [u64; 2],
-    /// They have no names, so they vanish with the process.
+    /// The system removes them when the process ends, however that is.
     files: Vec<[File; 2]>,
 }
 

@@ -51,7 +51,8 @@ fn a_conversation_is_kept_until_it_is_reset() -> Result<()> {
     let turns = [["user", "Go"], ["assistant", "é\u{1b}[J"], ["user", "Go"], ["assistant", "No"]];
     let messages = turns.map(|[role, content]| json!({ "role": role, "content": content }));
     let folder = taught(&[json!({ "messages": messages })])?;
-    let printed = replies(&folder.path().join("run"), "", "Go\r\n\nGo\n/reset\nGo\n/exit\nGo\n")?;
+    let printed =
+        replies(&folder.path().join("run"), "", "\u{feff}Go\r\n\nGo\n/reset\r\nGo\n/exit\nGo\n")?;
     assert_eq!(printed, "é\\u{1b}[J\nNo\né\\u{1b}[J\n");
     Ok(())
 }

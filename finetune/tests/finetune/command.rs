@@ -114,9 +114,10 @@ fn it_names_the_format_and_the_ignored_keys_and_shows_an_example_as_text() -> Re
     // bf16 has multiples of 1/32 here.
     assert!((metric(&output, "loss")[0] * 32.0).fract() != 0.0);
     let config = json_at(output.join("step-1/adapter_config.json"));
+    let base = config["base_model_name_or_path"].as_str().unwrap();
     assert_eq!(
-        Path::new(config["base_model_name_or_path"].as_str().unwrap()),
-        fixture("model").canonicalize()?
+        base,
+        fixture("model").canonicalize()?.to_str().unwrap().trim_start_matches(r"\\?\")
     );
     assert!(
         config["trainable_token_indices"].is_null()

@@ -239,6 +239,17 @@ fn a_folder_is_written_whole_or_not_at_all() -> Result<()> {
 }
 
 #[test]
+fn an_empty_folder_is_filled_unless_it_is_the_current_one() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let mut inside = std::process::Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+    inside.current_dir(folder.path()).arg("export").arg(fixture("model")).arg(".");
+    assert_error(crate::support::run(inside), "it is the current folder");
+    export_folder(&source(&fixture("model"))?, folder.path(), None)?;
+    assert!(folder.path().join(WEIGHTS).is_file());
+    Ok(())
+}
+
+#[test]
 fn an_export_names_a_better_checkpoint() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let at = |name: &str| folder.path().join(name);

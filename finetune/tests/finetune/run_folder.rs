@@ -1,11 +1,15 @@
 //! A run and its folder: nothing of the user's is lost, and no checkpoint.
 
 use std::fs;
+#[cfg(unix)]
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
+#[cfg(unix)]
 use std::process::{Child, Command, Stdio};
 
 use anyhow::Result;
+use candle_finetune::trainer::Run;
+use candle_fused::distributed::Group;
 use serde_json::json;
 
 use crate::support::*;
@@ -102,6 +106,17 @@ fn a_second_run_is_refused_while_the_first_still_reads_its_data() -> Result<()> 
     Ok(())
 }
 
+#[test]
+fn a_folder_is_locked_while_its_run_is_open_and_leaves_nothing_behind() -> Result<()> {
+    let (parent, group) = (tempfile::tempdir()?, Group::world()?);
+    let folder = parent.path().join("run");
+    let first = Run::open(&folder, &group)?;
+    assert_error(Run::open(&folder, &group), "another run is writing");
+    drop(first);
+    assert!(!folder.exists());
+    Run::open(&folder, &group).map(drop)
+}
+
 #[cfg(unix)]
 #[test]
 fn a_hang_up_saves_and_stops_unless_nohup_has_it_ignored() -> Result<()> {
@@ -182,8 +197,8 @@ fn a_resumed_run_removes_the_checkpoint_that_the_last_save_could_not() -> Result
     let output = tempfile::tempdir()?;
     let first = output.path().join("step-1");
     run(command(output.path(), "--held-out 0 --steps 1"))?;
-    // It can be told from a user's copy only where folders have a time of birth.
-    let has_birth = first.metadata()?.created().is_ok();
+    // It can be told from a user's copy only where a copy has a later time of birth.
+    let has_birth = cfg!(target_os = "linux") && first.metadata()?.created().is_ok();
     for (steps, mode, stays) in [(2, 0o555, true), (3, 0o755, !has_birth)] {
         fs::set_permissions(&first, fs::Permissions::from_mode(mode))?;
         run(command(output.path(), &format!("--held-out 0 --steps {steps} --resume")))?;

@@ -25,6 +25,9 @@ use crate::text::as_text;
 /// For a model that names no `max_new_tokens`.
 const MAX_TOKENS: usize = 1024;
 
+/// The keys that end a terminal's input.
+const END_OF_INPUT: &str = if cfg!(windows) { "Ctrl-Z" } else { "Ctrl-D" };
+
 /// Chats with a model: reads a message from each line, and prints the reply as it comes.
 ///
 /// /reset starts again, /exit or Ctrl-D ends, and Ctrl-C stops a reply. A line that ends in \ goes on in the next.
@@ -130,7 +133,9 @@ impl Chat {
     fn talk(&self, models: &Models, rules: &Rules) -> Result<()> {
         let is_typed = std::io::stdin().is_terminal();
         if is_typed {
-            say("/reset starts again, /exit or Ctrl-D ends, and Ctrl-C stops a reply");
+            say(&format!(
+                "/reset starts a new conversation, /exit or {END_OF_INPUT} quits, and Ctrl-C stops a reply"
+            ));
         }
         let start = || [(); 2].map(|()| Conversation::new(rules, models.max_length));
         let [mut tuned, mut base] = start();
@@ -188,6 +193,8 @@ fn next_message(is_typed: bool) -> Result<Option<String>> {
             }
             return Ok(message);
         };
+        // PowerShell begins a pipe with a byte order mark.
+        let line = line.trim_start_matches('\u{feff}');
         let text = message.get_or_insert_default();
         match line.strip_suffix('\\') {
             Some(start) => *text += &format!("{start}\n"),

@@ -65,7 +65,8 @@ pub fn load_model<K: Kind>(
     if let Some(config) = new_adapters {
         add_adapters(&mut model, config, lesson, setup)?;
     }
-    model.lora = model.lora.map(|lora| lora.for_model(&source.base_name, K::PROFILE.peft_task));
+    let base_name = without_verbatim_prefix(&source.base_name);
+    model.lora = model.lora.map(|lora| lora.for_model(base_name, K::PROFILE.peft_task));
     if let Some(lora) = &model.lora {
         lora.trainable().with_context(|| {
             let layers = kind.shape().linear_layers.join(", ");
@@ -103,4 +104,9 @@ pub(super) fn open_weights(base: &Base, kind: &impl Kind, setup: &Setup) -> Resu
         weights = weights.quantize(quantized)?;
     }
     kind.prepare(weights)
+}
+
+/// On Windows a canonical path begins as in `\\?\C:`, and Python then cannot join it to a name with a slash.
+fn without_verbatim_prefix(path: &str) -> &str {
+    path.strip_prefix(r"\\?\").filter(|rest| rest.get(1..2) == Some(":")).unwrap_or(path)
 }
