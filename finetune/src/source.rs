@@ -14,8 +14,7 @@ use crate::{causal_lm, text_encoder};
 
 const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// Without this check, an adapter would be put on weights that it does not fit, in silence.
-pub(crate) const CHANGED_BASE: &str =
-    "the base's weights have changed since the adapter was trained, expected those of the run";
+pub(crate) const CHANGED_BASE: &str = "the base's weights have changed since the adapter was trained; restore the original base model";
 
 /// A whole model.
 pub enum Base {
@@ -119,9 +118,12 @@ impl Source {
             });
         }
         let name = adapter_config["base_model_name_or_path"].as_str().with_context(|| {
-            format!("{} has no base_model_name_or_path, expected its base there", path.display())
+            format!(
+                "{} has no base_model_name_or_path; set it to the base model's name or folder",
+                path.display()
+            )
         })?;
-        let about_base = || format!("the base that {} names", path.display());
+        let about_base = || format!("the base model named in {}", path.display());
         let base = require_no_missing_step(Path::new(name))
             .and_then(|()| Base::find(name))
             .with_context(about_base)?;

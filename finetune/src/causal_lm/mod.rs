@@ -197,7 +197,9 @@ pub fn require_no_unused_layers<'a>(unused: impl IntoIterator<Item = &'a String>
     };
     match unused.into_iter().find(matters) {
         Some(key) => {
-            bail!("the files have {key}, which the model of their config.json does not use")
+            bail!(
+                "the weights include {key}, which the model in config.json does not use; check that the config belongs to these weights"
+            )
         }
         None => Ok(()),
     }

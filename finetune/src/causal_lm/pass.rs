@@ -88,9 +88,7 @@ impl Pass<'_> {
         };
         let values: Vec<i64> = given.flatten_all()?.to_dtype(DType::I64)?.to_vec1()?;
         if given.dtype().is_float() || values.iter().any(|at| !(0..limit as i64).contains(at)) {
-            bail!(
-                "CausalLm: the positions are not all integers from 0 to below {limit}, expected such"
-            )
+            bail!("CausalLm: a position is out of range, expected integers from 0 to below {limit}")
         }
         Ok((values.into_iter().map(|at| at as u32).collect(), dims))
     }

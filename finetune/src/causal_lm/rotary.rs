@@ -69,7 +69,7 @@ impl Rotary {
         let dim = (head_dim as f64 * share) as usize;
         if dim == 0 || !dim.is_multiple_of(2) {
             bail!(
-                "{dim} of a head's {head_dim} features rotate, expected pairs; see partial_rotary_factor, and head_dim or else hidden_size and num_attention_heads"
+                "the rotary embedding covers {dim} of a head's {head_dim} dimensions, expected an even number; check partial_rotary_factor, head_dim, hidden_size and num_attention_heads"
             )
         }
         // In f32, as transformers has them.
@@ -79,7 +79,7 @@ impl Rotary {
             let scaling = RopeScaling::deserialize(json).map_err(Error::msg)?;
             let (speeds, gain) = scaling.apply(periods.map(f32::recip).collect(), theta);
             if !gain.is_finite() || speeds.iter().any(|speed| !speed.is_finite()) {
-                bail!("its settings give angles that are no numbers")
+                bail!("its settings give angles that are not finite")
             }
             return Ok(Self { theta, scaling: Some(scaling), speeds, long: None, gain });
         }

@@ -86,7 +86,7 @@ impl Sampler {
         let mut logits: Vec<f64> =
             logits.to_dtype(DType::F32)?.to_vec1::<f32>()?.into_iter().map(f64::from).collect();
         if logits.is_empty() || !logits.iter().all(|logit| logit.is_finite()) {
-            bail!("the logits are not finite numbers, expected the weights of a model that works")
+            bail!("the logits are NaN or infinite; check the model's weights")
         }
         let penalty = self.sampling.repetition_penalty;
         for &token in BTreeSet::from_iter(text) {

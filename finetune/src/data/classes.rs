@@ -204,7 +204,7 @@ fn new_classes(found: &[Label], records: usize) -> Result<Vec<String>> {
     for label in found {
         if let Some(first) = by_letters.insert(label.name.to_lowercase(), label) {
             bail!(
-                "{}: the label {} differs only in its capitals from {} at {}; spell them alike",
+                "{}: the label {} differs only in letter case from {} at {}; spell them alike",
                 label.place,
                 quoted(&label.name),
                 quoted(&first.name),
@@ -215,7 +215,9 @@ fn new_classes(found: &[Label], records: usize) -> Result<Vec<String>> {
     let are_numbers = found.iter().all(|label| is_number(&label.name));
     let is_fraction = |label: &&Label| are_numbers && label.name.parse::<i64>().is_err();
     if let Some(Label { name, place }) = found.iter().find(is_fraction) {
-        bail!("{place}: the label {name} is no whole number, expected classes and not scores")
+        bail!(
+            "{place}: the label {name} is not an integer; labels must be classes, since regression is not supported"
+        )
     }
     ensure!(
         found.len() <= (records / 2).max(20),

@@ -74,7 +74,7 @@ impl Dataset {
         max_length: usize,
         skips_refused: bool,
     ) -> Result<Self> {
-        ensure!(max_length >= 2, "the length of an example is {max_length}, expected 2 or more");
+        ensure!(max_length >= 2, "the maximum length is {max_length}, expected 2 or more");
         let read = || {
             let (mut tokens, mut examples) = (Vec::new(), Vec::new());
             let take = |example: &[(u32, bool)], restarts: bool| {
@@ -108,9 +108,11 @@ impl Dataset {
         match &self.findings.first_refusal {
             _ if !self.is_empty() => Ok(self),
             _ if self.too_long > 0 => {
-                bail!("no record has anything to learn within its first {max_length} tokens")
+                bail!(
+                    "no record has anything to learn within its first {max_length} tokens; raise the maximum length"
+                )
             }
-            Some(refusal) => bail!("every record was refused, and the first at {refusal}"),
+            Some(refusal) => bail!("every record was refused, the first at {refusal}"),
             None if self.left_out > 0 => bail!("no record has anything to learn"),
             None => bail!("it is empty"),
         }

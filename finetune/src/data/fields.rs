@@ -29,7 +29,7 @@ pub(super) fn string(key: &str, value: &Value) -> Result<String> {
 pub(super) fn required(object: &Value, key: &str, expected: &str) -> Result<Value> {
     ensure!(
         !object.get_attr(key)?.is_undefined(),
-        "the record has the keys {}, expected {expected}; --column {key}=NAME reads it from one of yours",
+        "the record has the keys {}, expected {expected}; --column {key}=NAME reads {key} from a column with another name",
         quoted(keys_of(object))
     );
     field(object, key).with_context(|| format!("{key} is empty"))

@@ -40,7 +40,7 @@ impl Files {
     /// Checks that the paths exist, and that packed files are whole and within the limits.
     /// A folder stands for the files of data in it, in the order of their names.
     pub fn new(paths: &[PathBuf]) -> Result<Self> {
-        ensure!(!paths.is_empty(), "no file of data is given");
+        ensure!(!paths.is_empty(), "no data file was given");
         let mut files: Vec<DataFile> = Vec::new();
         for path in paths {
             files.extend(DataFile::all_at(path).with_context(|| cannot_read(path))?);

@@ -21,7 +21,7 @@ impl ModelFiles {
         let json = |name: &str| -> Result<Value> {
             let path = folder.join(name).with_extension("json");
             let json = if path.is_file() { read_json(&path)? } else { Value::Null };
-            ensure!(json.is_object() || json.is_null(), "{} is no JSON object", path.display());
+            ensure!(json.is_object() || json.is_null(), "{} is not a JSON object", path.display());
             Ok(json)
         };
         let mut tokenizer_config = json("tokenizer_config")?;

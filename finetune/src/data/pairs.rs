@@ -43,7 +43,7 @@ fn texts_of(object: &Value, findings: &mut Findings) -> Result<Vec<String>> {
         }
         ensure!(
             key != "label" && key != "score",
-            "it has the key {key:?}, but every pair is learnt as a match; if all are, pass --column ignore={key}"
+            "it has the key {key:?}, but every pair is trained on as a positive pair; if all your pairs are positive, pass --column ignore={key}"
         );
         findings.ignored_keys.insert(key);
     }
@@ -57,7 +57,7 @@ fn negatives_in(key: &str, value: Value) -> Result<Vec<String>> {
         }
         _ => match string(key, &value)? {
             cell if is_printed_list(cell.trim()) => serde_json::from_str(&cell).map_err(|_| {
-                anyhow!("{key} is a list that is not one of strings in JSON; write the cell with json.dumps")
+                anyhow!("{key} looks like a list, but is not a JSON list of strings; write the cell with json.dumps")
             })?,
             text => vec![text],
         },

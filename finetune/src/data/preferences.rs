@@ -44,7 +44,7 @@ impl Table {
             // Earlier examples that are the same on both sides add nothing to the loss.
             if sides[0] != sides[1] {
                 return Err(refused(anyhow::anyhow!(
-                    "its replies have several turns, which the template prints as several texts"
+                    "its replies have several turns, and the chat template rewrites earlier turns, so they cannot be scored as one sequence; keep one turn in each reply"
                 )));
             }
             let is_cut = texts.iter().any(|tokens| tokens.len() > max_length);
@@ -133,7 +133,10 @@ fn as_chats(prompt: Option<Value>, replies: &[Value; 2]) -> Result<(Value, [Valu
         chosen.iter().zip(&rejected).take(chosen.len().min(rejected.len()).saturating_sub(1));
     let shared = earlier.take_while(|(a, b)| a == b).count();
     context.extend_from_slice(&chosen[..shared]);
-    ensure!(!context.is_empty(), "it has no prompt, and chosen and rejected do not begin alike");
+    ensure!(
+        !context.is_empty(),
+        "it has no prompt, and chosen and rejected have no common prefix to use as one"
+    );
     Ok((context.into(), [chosen, rejected].map(|turns| turns[shared..].to_vec().into())))
 }
 
@@ -159,6 +162,9 @@ fn cut_at_prompt(object: &Value, texts: &[Value; 2]) -> Result<(Value, [Value; 2
     }
     let [chosen, rejected] = [string("chosen", &texts[0])?, string("rejected", &texts[1])?];
     let shared = chosen[..shared_start(&chosen, &rejected)].rfind(char::is_whitespace).unwrap_or(0);
-    ensure!(shared > 0, "it has no prompt, and chosen and rejected do not begin alike");
+    ensure!(
+        shared > 0,
+        "it has no prompt, and chosen and rejected have no common prefix to use as one"
+    );
     Ok((chosen[..shared].into(), [chosen[shared..].into(), rejected[shared..].into()]))
 }

@@ -142,7 +142,7 @@ impl<F: FnMut(&[(u32, bool)], bool)> Reader<'_, F> {
         let has_own_start = encoder.start.is_some() && tokens.first() == encoder.start.as_ref();
         let skipped = usize::from(has_own_start || encoder.start.is_none());
         let Some(learnt) = tokens.get(skipped..) else {
-            bail!("the tokenizer makes no tokens of it")
+            bail!("the tokenizer gives no tokens for it")
         };
         let mut before = tokens.first().map(|&first| (first, true));
         let pieces = learnt.chunks(self.max_length - 1);

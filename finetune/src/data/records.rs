@@ -98,7 +98,7 @@ impl Record {
         }
         if (is_of_chats || REFUSED_IN_RECORDS.contains(&key)) && !is_blank(value) {
             bail!(
-                "it has the key {key:?}, which changes what it means, and cannot be followed for this kind of record; remove the key to learn the record without it"
+                "it has the key {key:?}, which would change how it is trained on, but is not supported for this kind of record; remove the key, or pass --column ignore={key}"
             );
         }
         ignored.insert(key.to_owned());
@@ -122,7 +122,7 @@ fn lack_in(object: &Value) -> String {
     match half.or(main_keys.into_iter().find(|key| is_null(key))) {
         Some(key) => format!("{key} is null or empty"),
         None => format!(
-            "the record has the keys {}, expected text, or prompt and completion, or messages, or conversations, or instruction and output. --column KEY=COLUMN reads a key from one of yours, and a table's first row must name its columns",
+            "the record has the keys {}, expected text, or prompt and completion, or messages, or conversations, or instruction and output. --column KEY=COLUMN reads a key from a column with another name, and a table's first row must name its columns",
             quoted(keys_of(object))
         ),
     }
@@ -185,7 +185,7 @@ fn chat(object: &Value, mut messages: Vec<Message>) -> Result<Record> {
     }
     ensure!(
         messages.iter().any(|message| message.role == "assistant"),
-        "the chat has no turn of the assistant to learn"
+        "the chat has no assistant message to train on"
     );
     let mut variables = Vec::new();
     for key in ["tools", "documents"] {

@@ -91,10 +91,10 @@ impl Table {
         match &table.findings.first_refusal {
             _ if !table.is_empty() => Ok(Self { texts: Arc::new(texts), ..table }),
             Some(refusal) => {
-                bail!("every record of {files} was refused, and the first at {refusal}")
+                bail!("every record of {files} was refused, the first at {refusal}")
             }
             None if table.left_out > 0 => {
-                bail!("no record of {files} has anything to learn within the longest length")
+                bail!("no record of {files} has anything to learn within the maximum length")
             }
             None => bail!("{files} has no records"),
         }

@@ -46,7 +46,7 @@ impl TextTokenizer {
         let added = tokenizer.get_post_processor().map_or(0, |last| last.added_tokens(false));
         ensure!(
             max_length > added,
-            "a text may have {max_length} tokens, expected more than the {added} that the tokenizer adds"
+            "the maximum length is {max_length}, expected more than the {added} special tokens that the tokenizer adds"
         );
         let room = max_length - added;
         Ok(Self { tokenizer, max_length, room, prompt: String::new(), lowers_case: false })
@@ -87,7 +87,7 @@ impl TextTokenizer {
         };
         let (encoding, is_cut) =
             encode().map_err(|error| anyhow!("cannot tokenize it: {error}"))?;
-        ensure!(!encoding.is_empty(), "the tokenizer makes no tokens of it");
+        ensure!(!encoding.is_empty(), "the tokenizer gives no tokens for it");
         Ok((encoding.get_ids().iter().map(|&id| (id, false)).collect(), is_cut))
     }
 }

@@ -25,7 +25,7 @@ const OF_TOKENIZER: [&str; 6] = [
 pub(super) fn config_of(source: &Source) -> Result<Value> {
     let path = source.folder_of_config().join("config.json");
     let config = read_json(&path)?;
-    ensure!(config.is_object(), "{} is no JSON object", path.display());
+    ensure!(config.is_object(), "{} is not a JSON object", path.display());
     Ok(config)
 }
 

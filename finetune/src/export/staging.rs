@@ -17,7 +17,10 @@ impl Staging {
     pub fn new(target: &Path) -> Result<Self> {
         let target = match target.symlink_metadata() {
             Ok(_) => {
-                ensure!(target.is_dir(), "it is no folder, expected a new name or an empty folder");
+                ensure!(
+                    target.is_dir(),
+                    "it is not a folder, expected a new name or an empty folder"
+                );
                 ensure!(
                     target.read_dir()?.next().is_none(),
                     "it is not empty, expected a new name or an empty folder"
@@ -31,7 +34,7 @@ impl Staging {
             !Path::new(".").canonicalize().is_ok_and(|current| current == target),
             "it is the current folder, expected the name of a new one"
         );
-        let parent = target.parent().context("it has no folder around it")?;
+        let parent = target.parent().context("it has no parent folder")?;
         ensure!(parent.is_dir(), "there is no folder {}", parent.display());
         let mut builder = tempfile::Builder::new();
         #[cfg(unix)]

@@ -54,7 +54,8 @@ impl GgufModel {
         let has = |name: &str| container.tensors.contains_key(name);
         let mut json =
             settings::config_json(metadata, &has, &factors, vocabulary::size(metadata)?)?;
-        let config = Config::from_json(&json).context("its settings, under transformers' names")?;
+        let config =
+            Config::from_json(&json).context("its metadata, converted to a config.json")?;
         let head = (!config.is_tied).then_some("lm_head.weight");
         let slots = layout::slots(architecture, &config, "model", head);
         require_same_tensors(&container, &slots, &factors)?;
@@ -126,10 +127,7 @@ fn require_whole_model(Container { metadata, .. }: &Container) -> Result<()> {
         bail!("general.type is {}, expected a whole model", quoted(kind))
     }
     let parts = metadata.optional::<usize>("split.count")?.unwrap_or(1);
-    ensure!(
-        parts <= 1,
-        "it is one of {parts} parts, expected them joined by `llama-gguf-split --merge`"
-    );
+    ensure!(parts <= 1, "it is one of {parts} parts; join them with `llama-gguf-split --merge`");
     Ok(())
 }
 

@@ -66,7 +66,10 @@ impl Confusion {
             rows.push([title].into_iter().chain(counts).chain([format!("{f1:.3}")]).collect());
         }
         rows[0].push("F1".to_owned());
-        format!("the true class by row, and the predicted one by column:\n{}", aligned(&rows, 1))
+        format!(
+            "confusion matrix (rows are true classes, columns are predictions):\n{}",
+            aligned(&rows, 1)
+        )
     }
 
     fn count(&self, actual: usize, predicted: usize) -> usize {

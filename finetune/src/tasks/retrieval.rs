@@ -67,7 +67,7 @@ pub(super) fn scores(table: &Table, embeddings: &[f32]) -> Result<Scores> {
     let names = ["accuracy@1", "recall@10", "mrr@10", "ndcg@10"];
     let figures = names.into_iter().zip(totals.map(|total| total / queries.len() as f64)).collect();
     let details = format!(
-        "each of {} anchors was searched for among {} texts",
+        "for the retrieval metrics, the number of queries is {} and the corpus size is {}",
         queries.len(),
         corpus.dim(0)?
     );

@@ -69,7 +69,7 @@ impl TextEncoder {
         };
         let first_linear = config.linear_layers()[0];
         if stack.pp(config.layers).contains_tensor(&format!("{first_linear}.weight")) {
-            bail!("the files have more than the {} layers of their config.json", config.layers)
+            bail!("the weights have more layers than the {} in config.json", config.layers)
         }
         Ok(encoder)
     }

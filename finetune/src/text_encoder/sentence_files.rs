@@ -45,7 +45,7 @@ impl SentenceConfig {
             steps: Vec::new(),
         };
         if Self::is_in(folder) {
-            let cause = || format!("cannot follow {}", folder.join(MODULES_FILE).display());
+            let cause = || format!("cannot use {}", folder.join(MODULES_FILE).display());
             config.follow_files(folder).with_context(cause)?;
         }
         Ok(config)
@@ -75,7 +75,7 @@ impl SentenceConfig {
         self.prompt = prompt.and_then(Value::as_str).unwrap_or_default().to_owned();
 
         let modules = read_json(folder.join(MODULES_FILE))?;
-        let modules = modules.as_array().context("it is no list of modules")?;
+        let modules = modules.as_array().context("it is not a list of modules")?;
         ensure!(modules.len() >= 2, "it lacks a module, expected a Transformer and a Pooling");
         for (at, module) in modules.iter().enumerate() {
             let [class, path] =

@@ -10,7 +10,7 @@ const BOTTOM: f64 = 360.0;
 /// A longer curve is drawn as the means of runs of points.
 const MOST_POINTS: usize = 600;
 const MOST_DOTS: usize = 30;
-const CURVES: [(&str, &str); 2] = [("training loss", "#0072b2"), ("held-out loss", "#d55e00")];
+const CURVES: [(&str, &str); 2] = [("training loss", "#0072b2"), ("validation loss", "#d55e00")];
 
 /// Each curve is a list of steps with their losses.
 pub fn svg(curves: &[Vec<[f64; 2]>; 2], steps: usize) -> String {

@@ -48,7 +48,8 @@ impl Drop for Listener {
 }
 
 extern "C" fn on_signal(signal: c_int) {
-    const NOTE: &[u8] = b"saving after this step; press Ctrl-C again to stop at once\n";
+    const NOTE: &[u8] =
+        b"stopping after this step, to save a checkpoint; press Ctrl-C again to stop at once\n";
     // SAFETY: both calls are allowed in a signal's handler, and the note is static.
     unsafe {
         if !IS_INTERRUPTED.swap(true, Ordering::Relaxed) {

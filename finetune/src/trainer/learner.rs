@@ -93,7 +93,7 @@ impl<'a> Learner<'a> {
         self.optimizer.step_accumulated()?;
         let (loss, tokens) = totals.over(&self.group)?;
         let loss =
-            loss.with_context(|| format!("the batches of step {step} have nothing to learn"))?;
+            loss.with_context(|| format!("the batches of step {step} have no training targets"))?;
         let gradient_norm = self.optimizer.gradient_norm().unwrap_or_default();
         require_finite(loss + gradient_norm, step - 1)?;
         Ok(Step {
@@ -141,7 +141,7 @@ impl fmt::Display for Diverged {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.steps_done {
             0 => formatter.write_str(
-                "the loss or its gradient is not finite before any training; the cause is in the weights, the data or the precision",
+                "the loss or its gradient is NaN or infinite before any training; check the model's weights and the data, or try f32 precision",
             ),
             step => write!(formatter, "the run has diverged after step {step}; try a lower learning rate"),
         }

@@ -29,7 +29,10 @@ impl Lock {
         let is_held = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
         // A file with something in it was removed by its last holder after this process had opened it.
         if is_held || file.metadata()?.len() > 0 {
-            bail!("another run is writing to {}", folder.display());
+            bail!(
+                "another run is writing to {}; wait for it, or pick another folder",
+                folder.display()
+            );
         }
         Ok(Self { file: Some(file), folder: folder.to_owned(), has_made_folder })
     }

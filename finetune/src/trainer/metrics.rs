@@ -34,7 +34,7 @@ pub(super) fn require_no_others_files(folder: &Path) -> Result<()> {
         let path = folder.join(name);
         ensure!(
             is_own,
-            "{} is not from a run, and would be replaced; move it, or pick another folder",
+            "{} was not written by a run, and would be overwritten; move it, or pick another folder",
             path.display()
         );
     }
@@ -109,7 +109,9 @@ impl Metrics {
 
     pub fn draw(&self) -> io::Result<()> {
         if !is_own_chart(&self.folder) {
-            return Err(io::Error::other(format!("{CHART_FILE} is not from a run, so it stays")));
+            return Err(io::Error::other(format!(
+                "{CHART_FILE} was not written by a run, so it is left as it is"
+            )));
         }
         replace(&self.folder.join(CHART_FILE), &chart::svg(&self.losses, self.steps))
     }

@@ -75,7 +75,7 @@ impl<'a> Trainer<'a> {
         let done = run.steps_done();
         ensure!(
             done < recipe.steps,
-            "the checkpoint is at step {done} already, expected more steps than that"
+            "the checkpoint is at step {done} already, expected more steps than that in the recipe"
         );
         ensure!(settings.is_object(), "the settings are {settings}, expected a JSON object");
         let mut own = recipe.settings();
@@ -94,7 +94,7 @@ impl<'a> Trainer<'a> {
         run.group.require_same("the recipe", (recipe.steps, recipe.settings().to_string()))?;
         ensure!(
             !run.is_taken.replace(true),
-            "the run has had a trainer already, expected it dropped and opened again"
+            "this Run has had a Trainer already; drop it and call Run::open again"
         );
         Ok(Self { run, learner: Learner::new(run, recipe, trained)?, settings })
     }
@@ -117,7 +117,7 @@ impl<'a> Trainer<'a> {
         let evaluates = task.held_out()?.iter().any(|batch| !batch.is_empty());
         ensure!(
             evaluates || learner.recipe.patience.is_none(),
-            "stopping early goes by the held-out loss, but nothing is held out"
+            "early stopping needs a validation set, but nothing is held out; hold out some examples, or set no patience"
         );
         let mut keeper = Keeper::new(run, settings, &learner, task, evaluates)?;
         let done = run.steps_done();
@@ -126,7 +126,7 @@ impl<'a> Trainer<'a> {
                 .best
                 .as_ref()
                 .is_some_and(|best| learner.recipe.has_lost_patience(done, best.step)),
-            "the run has stopped early at step {done}; to go on, give it more patience or none"
+            "the run has stopped early at step {done}; to continue, raise the patience or leave it out"
         );
         let mut progress = Progress::new(run, learner.recipe.steps)?;
         start();
@@ -161,7 +161,7 @@ impl<'a> Trainer<'a> {
                 && !keeper.would_be_best(loss)
                 && keeper.best.as_ref().is_some_and(is_stale);
             if gives_up {
-                progress.say("stopping early, since the held-out loss no longer falls");
+                progress.say("stopping early, since the validation loss has stopped improving");
             }
             let is_last = step == learner.recipe.steps || gives_up;
             let is_interrupted =
@@ -178,8 +178,9 @@ impl<'a> Trainer<'a> {
             let path = match saved {
                 // The next save may work, and stopping now would lose the steps since the last.
                 Err(error) if !stops => {
-                    progress
-                        .say(&format!("step {step} was not saved, and the run goes on: {error:#}"));
+                    progress.say(&format!(
+                        "step {step} was not saved, but training continues: {error:#}"
+                    ));
                     continue;
                 }
                 saved => saved?,

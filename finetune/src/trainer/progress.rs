@@ -79,7 +79,7 @@ impl<'a> Progress<'a> {
             entry[format!("{HELD_OUT}{name}")] = json!(figure);
         }
         self.write(|metrics| metrics.record(&entry));
-        self.say(&format!("held-out loss at step {step}: {evaluation}"));
+        self.say(&format!("validation loss at step {step}: {evaluation}"));
         self.details = evaluation.scores.details.clone().map(|details| (step, details));
     }
 
@@ -90,7 +90,7 @@ impl<'a> Progress<'a> {
         }
         let Some(Best { step, loss, path }) = best else { return };
         self.say(&format!(
-            "the best held-out loss, {loss:.4}, was at step {step}: {}",
+            "the best validation loss, {loss:.4}, was at step {step}: {}",
             path.display()
         ));
         let first = self.metrics.as_ref().and_then(Metrics::first_held_out_loss);

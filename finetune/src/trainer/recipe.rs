@@ -77,7 +77,7 @@ impl Recipe {
         );
         ensure!(
             self.warm_up.is_none_or(|warm_up| warm_up < steps),
-            "the warm-up is not shorter than the {steps} steps"
+            "the warm-up must be shorter than the run, which ends at step {steps}"
         );
         ensure!(
             (1..=1 << 16).contains(&self.accumulate),

@@ -26,7 +26,7 @@ impl Room {
         let (each, held) = (self.sizes.iter().sum::<u64>(), self.files.len());
         let free = fs4::available_space(&self.folder)?;
         let is_enough = free >= each * checkpoints.saturating_sub(held) as u64;
-        let mut problem = (!is_enough).then(|| format!("only {} are free", DecimalBytes(free)));
+        let mut problem = (!is_enough).then(|| format!("only {} is free", DecimalBytes(free)));
         for _ in held..checkpoints {
             let files =
                 [tempfile::tempfile_in(&self.folder)?, tempfile::tempfile_in(&self.folder)?];
@@ -43,7 +43,7 @@ impl Room {
         }
         let Some(problem) = problem else { return Ok(()) };
         bail!(
-            "{} needs disk space for {checkpoints} × {}, since a checkpoint is written before the last or the best is removed, but {problem}",
+            "{} needs disk space for {checkpoints} × {}, since a new checkpoint is written before an older one is removed: {problem}; free some space, or pick another folder",
             self.folder.display(),
             DecimalBytes(each)
         )

@@ -48,7 +48,7 @@ impl fmt::Display for OtherSetting {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         write!(
             formatter,
-            "the checkpoint has {} {}, and this run {}",
+            "the checkpoint has {} {}, but this run has {}",
             self.key, self.saved, self.given
         )
     }
@@ -69,7 +69,7 @@ impl Run {
                 if settings["version"].as_u64() > Some(VERSION) =>
             {
                 bail!(
-                    "{} was saved by a later release; expected settings up to version {VERSION}",
+                    "{} was saved by a later release, and this one reads settings up to version {VERSION}; upgrade candle-finetune",
                     path.display()
                 )
             }

@@ -165,7 +165,7 @@ fn what_cannot_be_chatted_with_is_named() -> Result<()> {
         ("--temperature nan", "the temperature is NaN"),
         ("--top-p 2", "top-p is 2"),
         ("--repetition-penalty 0", "penalty is 0"),
-        ("--quantize f16", "expected f32 or one such as q8_0"),
+        ("--quantize f16", "expected f32 or a quantized type such as q8_0"),
     ] {
         assert_error(chat(&model, flags, "Hi"), cause);
     }

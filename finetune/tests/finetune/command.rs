@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
+/// How the sample after the training ends.
+const LEARNT_REPLY: &str = "  reply:\n  │ Four.\nthe result is in ";
+
 /// A copy of the tiny model, with what `edit` makes of its weights.
 fn write_model(
     folder: &Path,
@@ -53,10 +56,7 @@ fn it_teaches_a_reply_and_leaves_a_model_that_stops_after_it() -> Result<()> {
     let (data, output) = (folder.path().join("data.jsonl"), folder.path().join("tuned"));
     write_sums(&data)?;
     let printed = run(command_on(&data, &output, "--steps 80 --lr 0.02"))?;
-    assert!(
-        printed.ends_with("-> \"Four.\"\n") && printed.contains("step 80/80  loss"),
-        "{printed}"
-    );
+    assert!(printed.contains(LEARNT_REPLY) && printed.contains("step 80/80  loss"), "{printed}");
     let held_out = metric(&output, "held_out_loss");
     assert!(held_out.len() == 6 && held_out[5] < 0.1 * held_out[0], "{held_out:?}");
     assert_eq!(fs::read_to_string(output.join("loss.svg"))?.matches("<polyline").count(), 2);
@@ -84,8 +84,8 @@ fn a_lora_trains_the_rows_of_an_end_token_that_its_base_has_not_learnt() -> Resu
     run(command_on(&data, &output, &format!("{flags} --steps 40")))?;
     let printed = run(command_on(&data, &output, &format!("{flags} --steps 80 --resume")))?;
     assert!(
-        printed.contains("of \"<|im_start|><|im_end|>\" train too")
-            && printed.ends_with("-> \"Four.\"\n"),
+        printed.contains("of \"<|im_start|><|im_end|>\" are trained too")
+            && printed.contains(LEARNT_REPLY),
         "{printed}"
     );
     let config = json_at(output.join("step-80/adapter_config.json"));
@@ -105,7 +105,9 @@ fn it_names_the_format_and_the_ignored_keys_and_shows_an_example_as_text() -> Re
     fs::write(&data, format!("{record}\n{record}"))?;
     let printed = run(command_on(&data, &output, "--steps 1 --lora 1 --precision bf16"))?;
     for part in [
-        "has prompts and completions: 2\n",
+        "has 2 records (prompts and completions)\n",
+        "2 training examples, 0 validation examples, 1 step\n",
+        "sample before training:\n  prompt:\n  │ <s>\\u{27e6}\\u{1b}[2J\n  │ step 9/\n  reply:\n  │ ",
         "ignored: \"id\\u{1b}\"\n",
         "  │ <s>\\u{27e6}\\u{1b}[2J\n  │ step 9/⟦ A</s>⟧\n",
     ] {
@@ -149,7 +151,7 @@ fn a_mistake_or_a_divergence_is_an_error_that_names_its_cause() -> Result<()> {
         ("--max-length 3", "no record has anything to learn"),
         ("--model nowhere", "neither a folder nor a name"),
         ("--device gpu", "not cpu, cuda or cuda:N"),
-        ("--steps 2 --warm-up 2", "not shorter"),
+        ("--steps 2 --warm-up 2", "must be shorter"),
         ("--epochs 1e300", "at most a billion"),
         (&format!("--model {}", broken.display()), "model.norm.weight has NaN"),
         (&format!("--model {}", small.display()), "the model has only 300 embeddings"),
@@ -164,7 +166,19 @@ fn a_mistake_or_a_divergence_is_an_error_that_names_its_cause() -> Result<()> {
         run(command_on(&fixture("chats.jsonl"), &output, "")),
         "line 9: the chat template does not print",
     );
+    let mut with_word = command_on(Path::new("train"), &output, "--steps 1");
+    with_word.arg(fixture("chats.jsonl")).current_dir(folder.path());
+    assert_error(run(with_word), "there is no subcommand `train`");
     Ok(())
+}
+
+#[test]
+fn data_may_have_the_name_train() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    write_sums(&folder.path().join("train"))?;
+    let mut command = command_on(Path::new("train"), Path::new("run"), "--show-batches");
+    command.current_dir(folder.path());
+    run(command).map(drop)
 }
 
 #[cfg(feature = "mpi")]
@@ -197,7 +211,10 @@ fn a_job_that_loses_one_of_its_ranks_ends_and_resumes_on_another_number_of_ranks
     assert!(!matches!(first.wait()?.code(), Some(0 | 124)));
 
     let flags = flags.replace("40", &(metric(parallel.path(), "loss").len() + 10).to_string());
-    assert_eq!(run(job(3, &format!("{flags} --resume"))).unwrap().matches("after: ").count(), 1);
+    assert_eq!(
+        run(job(3, &format!("{flags} --resume"))).unwrap().matches("sample after training").count(),
+        1
+    );
     run(command(alone.path(), &flags)).unwrap();
     let [actual, expected] = [&parallel, &alone].map(|output| metric(output.path(), "loss"));
     assert!(

@@ -100,7 +100,7 @@ fn a_bad_record_is_named_by_its_line() {
         (br#"{"prompt": "a"}"#, "expected text, or prompt and completion"),
         (br#"{"prompt": "a", "completion": null}"#, "completion is null"),
         (br#"{"messages": "a"}"#, "expected a list"),
-        (br#"{"messages": []}"#, "no turn of the assistant"),
+        (br#"{"messages": []}"#, "no assistant message"),
         (br#"{"messages": [{"role": "gpt", "content": "a"}]}"#, r#"message 1: role is "gpt""#),
         (br#"{"messages": [{"role": "assistant"}]}"#, "no content"),
         (b"plain", "expected a JSON object"),
@@ -114,7 +114,7 @@ fn a_bad_record_is_named_by_its_line() {
         ("a.jsonl", b"\xff\xfe{\0", "save it as UTF-8"),
         ("a.txt", b" \r\n", "it is empty"),
         ("a.json", b"[]", "it is empty"),
-        ("a.json", br#"[{"text": "a"},"#, "ends within its array"),
+        ("a.json", br#"[{"text": "a"},"#, "ends before the closing ]"),
         (
             "a.txt",
             b"{'text': 'a'}\n{'text': 'b'}",

@@ -219,7 +219,7 @@ fn a_folder_is_written_whole_or_not_at_all() -> Result<()> {
     for (path, cause) in [
         (base.path(), "it is not empty"),
         (folder.path(), "it is not empty"),
-        (&at("file"), "it is no folder"),
+        (&at("file"), "it is not a folder"),
         (&at("no/such"), "there is no folder"),
     ] {
         assert_error(export_folder(&model, path, None), cause);
@@ -259,8 +259,8 @@ fn an_export_names_a_better_checkpoint() -> Result<()> {
         let best = json!({ "step": step, "loss": 1.0 });
         edit_json(at("run/step-2/training.json"), |json| json["settings"]["best"] = best)?;
         let printed = export(&at("run"), &at(&step.to_string()), "")?;
-        assert_eq!(printed.contains("step-1 did best"), is_named, "{printed}");
-        assert_eq!(printed.contains("did best"), is_named);
+        assert_eq!(printed.contains("step-1 had the lowest"), is_named, "{printed}");
+        assert_eq!(printed.contains("had the lowest"), is_named);
     }
     Ok(())
 }

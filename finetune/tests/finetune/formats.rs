@@ -167,14 +167,18 @@ fn a_folder_gives_its_data_in_order_unless_it_mixes_splits_or_kinds() -> Result<
     for name in ["README.md", "LICENSE", "dataset_info.json", ".cache/a.csv", "._b.csv"] {
         write(root, name, "text\naside");
     }
-    assert_error(Files::new(&paths), "no files of data");
+    assert_error(Files::new(&paths), "no data files");
     let last = write(root, "train-2.csv", "text\nc");
     write(root, "train-1.jsonl", r#"{"text": "b"}"#);
     let first = write(root, "latest/a.tsv", "text\na");
     assert_eq!(texts(read_mapped(&paths, &[], false)), ["a", "b", "c"]);
     assert_eq!(texts(read_mapped(&[last, first], &[], false)), ["c", "a"]);
     for (name, text, cause) in [
-        ("test-00000-of-00001.csv", "text\nd", "held-out data, such as test-00000-of-00001.csv"),
+        (
+            "test-00000-of-00001.csv",
+            "text\nd",
+            "validation or test data, such as test-00000-of-00001.csv",
+        ),
         ("notes.txt", "Mine.", "the folder has notes.txt"),
         ("train-3.csv", "text,id\nd,1\n,2", "train-3.csv, line 3: "),
     ] {

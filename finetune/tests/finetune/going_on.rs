@@ -49,7 +49,7 @@ fn preferences_on_an_adapter_keep_its_template_and_have_it_as_their_reference() 
     );
     assert_eq!(fs::read_to_string(preferred.join("step-4/chat_template.jinja"))?, source);
 
-    assert_error(train("preferences", &tuned, &other, "--lora 8"), "has another --lora;");
+    assert_error(train("preferences", &tuned, &other, "--lora 8"), "with a different --lora;");
     assert_error(
         train("preferences", &tuned.join("step-9"), &other, ""),
         "that run has the steps [10]",
@@ -143,7 +143,7 @@ fn the_settings_of_a_run_repeat_it_and_give_way_to_flags() -> Result<()> {
         format!("{} --model {}", fixture("chats.jsonl").display(), fixture("model").display());
     assert_eq!(with_settings(&fixture("runs/settings-1.json"), "sample", &paths)?, losses);
     for (text, cause) in [
-        (r#"{"learning-rate": 1}"#, "\"learning-rate\", which is no flag"),
+        (r#"{"learning-rate": 1}"#, "\"learning-rate\", which is not the name of a flag"),
         (r#"{"lr": -1}"#, "expected a number above 0"),
         (r#"{"candle-finetune-settings": 2}"#, "has version 2"),
     ] {
@@ -152,7 +152,7 @@ fn the_settings_of_a_run_repeat_it_and_give_way_to_flags() -> Result<()> {
     }
     // A file of the user's stays.
     fs::write(folder.path().join("settings.json"), "{}")?;
-    assert!(run(command(folder.path(), "--steps 1"))?.contains("is not from a run, so it stays"));
+    assert!(run(command(folder.path(), "--steps 1"))?.contains("was not written by a run"));
     assert_eq!(fs::read_to_string(folder.path().join("settings.json"))?, "{}");
     Ok(())
 }

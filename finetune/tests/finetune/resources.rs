@@ -79,7 +79,7 @@ fn every_precision_and_a_quantized_base_follow_f32_and_resume_with_the_same_bits
     assert_eq!(settings(&folder.path().join("f32"), 7)["precision"], "F32");
     assert_error(
         losses("parts", &["--steps 7 --resume"]),
-        "has --quantize \"Q8_0\", and this run unset",
+        "has --quantize \"Q8_0\", but this run has none",
     );
     assert_error(losses("mixed", &["--steps 7 --resume --precision f32"]), "another --precision");
 
@@ -136,9 +136,10 @@ fn a_run_that_would_not_fit_takes_smaller_passes_or_says_what_to_change() -> Res
     let (free, expected) = line_and_loss("free", "")?;
     let megabytes = megabytes_in(&free);
     // The activations of a whole pass take 190 MB.
-    for (less, change) in
-        [(50.0, "passes of 512 tokens, to stay"), (160.0, "tokens, and checkpointing")]
-    {
+    for (less, change) in [
+        (50.0, "micro-batches of 512 tokens, to stay"),
+        (160.0, "tokens and gradient checkpointing"),
+    ] {
         let (line, norm) =
             line_and_loss(&less.to_string(), &format!("--memory {}", (megabytes - less) / 1e3))?;
         assert!(line.contains(change) && (norm / expected - 1.0).abs() < 1e-4, "{line}");

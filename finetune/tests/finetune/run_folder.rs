@@ -108,7 +108,7 @@ fn a_second_run_is_refused_while_the_first_still_reads_its_data() -> Result<()> 
 
 #[test]
 fn a_folder_is_locked_while_its_run_is_open_and_leaves_nothing_behind() -> Result<()> {
-    let (parent, group) = (tempfile::tempdir()?, Group::world()?);
+    let (parent, group) = (tempfile::tempdir()?, Group::default());
     let folder = parent.path().join("run");
     let first = Run::open(&folder, &group)?;
     assert_error(Run::open(&folder, &group), "another run is writing");
@@ -151,7 +151,7 @@ fn the_files_of_the_user_are_kept() -> Result<()> {
         fs::write(output.path().join(name), r#"{"step": 1, "loss": 2}"#)?;
         assert_error(
             run(command(output.path(), "--steps 1")),
-            &format!("{name} is not from a run"),
+            &format!("{name} was not written by a run"),
         );
         assert_eq!(
             (names_in(output.path()), fs::read(output.path().join(name))?.len()),
@@ -275,12 +275,15 @@ fn resuming_refuses_another_run() -> Result<()> {
     for (flags, cause) in [
         ("--steps 3 --lora 2 --warm-up 1", "has a checkpoint already"),
         ("--resume --steps 2 --lora 2 --warm-up 1", "at step 2 already"),
-        ("--resume --steps 3 --lora 4 --warm-up 1", "the checkpoint has --lora 2, and this run 4"),
+        (
+            "--resume --steps 3 --lora 4 --warm-up 1",
+            "the checkpoint has --lora 2, but this run has 4",
+        ),
         (
             "--resume --steps 3 --lora 2 --warm-up 2",
-            "the checkpoint has --warm-up 1, and this run 2",
+            "the checkpoint has --warm-up 1, but this run has 2",
         ),
-        ("--resume --steps 3 --lora 2", "the checkpoint has --warm-up 1, and this run unset"),
+        ("--resume --steps 3 --lora 2", "the checkpoint has --warm-up 1, but this run has none"),
         ("--resume --steps 3 --lora 2 --warm-up 1 --max-length 70", "other examples"),
     ] {
         assert_error(tuned(flags), cause);
@@ -350,7 +353,7 @@ fn a_released_run_on_chats_that_are_now_refused_resumes_with_the_same_flags() ->
     for steps in [2, 3] {
         let flags = format!("--steps {steps} --lora 1 --lr 0.1 --schedule constant --resume");
         let printed = run(command_on(&fixture("chats.jsonl"), output.path(), &flags))?;
-        assert!(printed.contains("skipped: 1\nthe first refusal is at "), "{printed}");
+        assert!(printed.contains("skipped: 1\nthe first skipped record is at "), "{printed}");
         assert!(printed.contains("chats.jsonl, line 9: "), "{printed}");
         assert_eq!(printed.contains("the examples differ"), steps == 2);
         assert!(output.path().join("step-1/adapter_model.safetensors").is_file());

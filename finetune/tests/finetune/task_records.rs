@@ -84,9 +84,9 @@ fn labels_that_are_no_classes_are_refused_with_their_line() {
         (vec![json!("a"), json!("a")], "expected two or more classes"),
         (
             vec![json!("Spam"), json!("ham"), json!("spam")],
-            "line 3: the label \"spam\" differs only in its capitals",
+            "line 3: the label \"spam\" differs only in letter case",
         ),
-        (vec![json!(1), json!(2.5)], "line 2: the label 2.5 is no whole number"),
+        (vec![json!(1), json!(2.5)], "line 2: the label 2.5 is not an integer"),
         (vec![json!("a"), json!(["a", "b"])], "line 2: label is a sequence"),
         (vec![json!("a"), json!(null)], "line 2: label is empty"),
         (vec![json!("1"), json!("2"), json!("NA")], "line 3: the label NA is a missing value"),
@@ -136,7 +136,7 @@ fn a_pair_takes_any_number_of_negatives_and_a_long_text_keeps_its_end_token() ->
     );
 
     for (line, cause) in [
-        (json!({ "anchor": "a", "positive": "b", "label": 0 }), "every pair is learnt as a match"),
+        (json!({ "anchor": "a", "positive": "b", "label": 0 }), "as a positive pair"),
         (json!({ "anchor": "a", "positive": " " }), "positive is empty"),
         (json!({ "anchor": "a", "positive": "b", "negative": "['c', 'd']" }), "json.dumps"),
         (json!({ "anchor": "a", "answer": "b" }), "--column positive=NAME"),
@@ -209,16 +209,11 @@ fn every_form_of_a_preference_gives_the_same_replies() -> Result<()> {
 fn records_that_do_not_suit_the_model_are_refused() -> Result<()> {
     let output = tempfile::tempdir()?;
     for (task, model, flags, cause) in [
-        ("classes", "model", "", "takes an encoder"),
-        ("pairs", "model", "", "takes an encoder"),
+        ("classes", "model", "", "needs an encoder"),
+        ("pairs", "model", "", "needs an encoder"),
         ("preferences", "tasks/bert", "", "is an encoder"),
         ("classes", "tasks/bert", "--beta 0.2", "--beta is for preferences"),
-        (
-            "pairs",
-            "tasks/bert",
-            "--batch-size 1 --column ignore=negative",
-            "nothing to tell its positive from",
-        ),
+        ("pairs", "tasks/bert", "--batch-size 1 --column ignore=negative", "no in-batch negatives"),
         ("preferences", "model", "--lora 2 --lora-dropout 0.1", "DPO runs without dropout"),
     ] {
         assert_error(train(task, &fixture(model), output.path(), flags), cause);
@@ -242,7 +237,7 @@ fn a_new_head_gets_the_labels_and_a_table_shows_them_as_text() -> Result<()> {
         );
         let printed = run(command_on(&data, &output, &flags))?;
         assert!(
-            printed.contains("its head starts anew") && !printed.contains('\u{1b}'),
+            printed.contains("head is reinitialized") && !printed.contains('\u{1b}'),
             "{printed}"
         );
         let config = json_at(output.join("step-60/config.json"));
@@ -291,7 +286,7 @@ fn an_embedder_reads_as_far_as_its_own_limit_and_never_holds_out_a_lone_pair() -
     fs::write(model.join("sentence_bert_config.json"), r#"{"max_seq_length": 12}"#)?;
     let printed = train("pairs", &model, &output, "--steps 1 --held-out 0.03")?;
     assert!(
-        printed.contains("longer than 12 tokens") && printed.contains("and 0 held out"),
+        printed.contains("longer than 12 tokens") && printed.contains(", 0 validation examples"),
         "{printed}"
     );
     Ok(())

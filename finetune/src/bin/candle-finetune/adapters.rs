@@ -43,12 +43,9 @@ impl Adapters {
 
         let config = &source.adapter_config;
         let shown = folder.display();
-        let way_out = format!(
-            "to start a new one on top of it, merge it first with `candle-finetune export {} FOLDER`",
-            args.model
-        );
-        let rank =
-            config["r"].as_u64().with_context(|| format!("the adapter in {shown} has no rank"))?;
+        let rank = config["r"].as_u64().with_context(|| {
+            format!("the adapter in {shown} has no rank (r) in its adapter_config.json")
+        })?;
         let has_target = |name: &String| {
             config["target_modules"].as_array().is_some_and(|all| all.contains(&json!(name)))
         };
@@ -64,7 +61,7 @@ impl Adapters {
         ];
         if let Some((flag, _)) = differs.iter().find(|(_, differs)| *differs) {
             bail!(
-                "the adapter in {shown} trains on as it is, and has another --{flag}; leave that flag out, or {way_out}"
+                "the adapter in {shown} was created with a different --{flag}; leave that flag out to keep training it, or merge it with `candle-finetune export` and train a new adapter on the result"
             )
         }
         Ok(Some(Self::Saved { rank: rank as usize, folder: folder.canonicalize()? }))

@@ -12,15 +12,16 @@ use clap::{Parser, ValueEnum};
 use serde::{Serialize, Serializer};
 
 const AFTER_HELP: &str = "\
-The keys of the records decide the task:
-  text; prompt, completion; messages; conversations; instruction, output   language modelling
-  prompt, chosen, rejected                                                 preferences (DPO)
-  text, label                                                              classification
-  anchor, positive, and optionally negative                                embeddings
+The keys (or columns) of the first record decide the task:
+  language modelling   text, or prompt and completion, or messages, or conversations (ShareGPT),
+                       or instruction and output (Alpaca)
+  preferences (DPO)    prompt, chosen and rejected
+  classification       text and label
+  embeddings           anchor and positive, and optionally negative
 
-To use the result, see the --help of these commands:
+These commands use the result. RUN is the --output folder, and each has its own --help:
   candle-finetune chat RUN
-  candle-finetune eval RUN DATA..
+  candle-finetune eval RUN DATA...
   candle-finetune export RUN OUT";
 
 /// Fine-tunes a language model, a classifier or an embedder, and saves it for transformers, PEFT or
@@ -29,91 +30,102 @@ To use the result, see the --help of these commands:
 #[command(name = "candle-finetune", version, after_help = AFTER_HELP)]
 #[serde(rename_all = "kebab-case")]
 pub struct Args {
-    /// Files or folders of plain text, JSON Lines, CSV, TSV or Parquet. Text files may be gzipped.
+    /// The training data: files or folders of plain text, JSON Lines, CSV, TSV or Parquet. All but Parquet may be
+    /// gzipped.
     #[arg(required = true)]
     #[serde(skip)]
     pub data: Vec<PathBuf>,
-    /// A name on the Hugging Face Hub, a model's or an adapter's folder, an earlier run, or a GGUF file.
+    /// The model to start from: a name on the Hugging Face Hub, a model's or an adapter's folder, an earlier run's
+    /// folder, or a GGUF file.
     #[arg(long, value_name = "MODEL")]
     pub model: String,
-    /// Where the tuned model goes, as a folder step-N. The last is kept, and the best.
+    /// The folder for the run's checkpoints (step-N) and metrics. The last checkpoint and the best one are kept.
     #[arg(long, value_name = "FOLDER", default_value = "finetuned")]
     #[serde(skip)]
     pub output: PathBuf,
-    /// An earlier run's settings.json, for the flags that are not given here.
+    /// Read flags from an earlier run's settings.json. Flags on the command line take precedence.
     #[arg(long, value_name = "FILE")]
     #[serde(skip)]
     pub settings: Option<PathBuf>,
-    /// The step to stop after, in place of --epochs.
-    #[arg(long, conflicts_with = "epochs")]
+    /// The number of optimizer steps, instead of --epochs.
+    #[arg(help_heading = "Optimization", long, conflicts_with = "epochs")]
     pub steps: Option<NonZeroUsize>,
-    /// How many times to go through the data [default: 3, or up to 20 for a classifier with little data].
-    #[arg(long, value_parser = positive)]
+    /// The number of passes over the training data [default: 3, or up to 20 for a classifier with little data].
+    #[arg(help_heading = "Optimization", long, value_parser = positive)]
     pub epochs: Option<f64>,
-    /// Stop early, once so many held-out losses in a row have not been the lowest.
-    #[arg(long, value_name = "EVALUATIONS")]
+    /// Early stopping: stop when the validation loss has not improved for this many evaluations.
+    #[arg(help_heading = "Validation and checkpoints", long, value_name = "EVALUATIONS")]
     pub patience: Option<NonZeroUsize>,
-    /// Train only LoRA adapters of this rank.
-    #[arg(long, value_name = "RANK", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    /// Freeze the model, and train LoRA adapters of this rank [default: train all weights].
+    #[arg(help_heading = "LoRA", long, value_name = "RANK", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub lora: Option<u16>,
-    /// An adapter's update is multiplied by alpha / rank [default: twice the rank].
-    #[arg(long, value_name = "ALPHA", value_parser = positive)]
+    /// LoRA's alpha. An adapter's output is scaled by alpha / rank [default: twice the rank].
+    #[arg(help_heading = "LoRA", long, value_name = "ALPHA", value_parser = positive)]
     pub lora_alpha: Option<f64>,
-    /// The share of an adapter's input that is dropped [default: 0].
-    #[arg(long, value_name = "SHARE", value_parser = share)]
+    /// The dropout probability on an adapter's input [default: 0].
+    #[arg(help_heading = "LoRA", long, value_name = "FRACTION", value_parser = share)]
     pub lora_dropout: Option<f64>,
-    /// The layers that get adapters, such as q_proj,v_proj [default: each block's Linear layers].
-    #[arg(long, value_name = "LAYERS", value_delimiter = ',')]
+    /// The layers that get adapters (PEFT's target_modules), such as q_proj,v_proj [default: all Linear layers in the
+    /// transformer blocks].
+    #[arg(help_heading = "LoRA", long, value_name = "LAYERS", value_delimiter = ',')]
     pub lora_targets: Vec<String>,
-    /// The peak learning rate [default: 1e-4 for language modelling, or 5e-4 with --lora; other tasks have their own].
-    #[arg(long, value_parser = positive)]
+    /// The peak learning rate [default: 1e-4 for language modelling, 5e-6 for preferences, 5e-5 for classification
+    /// and 2e-5 for embeddings; with --lora, 5e-4, 5e-5, 5e-4 and 2e-4].
+    #[arg(help_heading = "Optimization", long, value_parser = positive)]
     pub lr: Option<f64>,
-    /// How the rate falls after the warm-up.
-    #[arg(long, value_enum, default_value_t = Decay::Cosine)]
+    /// How the learning rate decays after the warm-up.
+    #[arg(help_heading = "Optimization", long, value_enum, default_value_t = Decay::Cosine)]
     pub schedule: Decay,
-    /// Steps in which the rate rises from 0 [default: a twentieth of all].
-    #[arg(long, value_name = "STEPS")]
+    /// The number of steps over which the learning rate rises from 0 [default: 5% of the steps].
+    #[arg(help_heading = "Optimization", long, value_name = "STEPS")]
     pub warm_up: Option<usize>,
-    /// AdamW's weight decay, for all but norms and biases.
-    #[arg(long, default_value_t = 0.0)]
+    /// AdamW's weight decay. It does not apply to norms and biases.
+    #[arg(help_heading = "Optimization", long, default_value_t = 0.0)]
     pub weight_decay: f64,
-    /// Batches in a step.
-    #[arg(long, value_name = "BATCHES", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    /// Gradient accumulation: the number of batches in an optimizer step.
+    #[arg(help_heading = "Optimization", long, value_name = "BATCHES", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     pub accumulate: u16,
     #[command(flatten)]
     #[serde(flatten)]
     pub shared: Shared,
-    /// The memory that each process may take, in GB [default: what is free].
-    #[arg(long, value_name = "GB", value_parser = positive)]
+    /// The memory limit of each process, in GB [default: the free memory].
+    #[arg(help_heading = "Memory and speed", long, value_name = "GB", value_parser = positive)]
     pub memory: Option<f64>,
-    /// Keep AdamW's moments in a byte each, to save memory.
-    #[arg(long)]
+    /// Store AdamW's optimizer state in 8 bits, to save memory.
+    #[arg(help_heading = "Memory and speed", long)]
     pub eight_bit_moments: bool,
-    /// Recompute each layer in backward, to save memory.
-    #[arg(long)]
+    /// Gradient checkpointing: recompute each layer's activations in the backward pass, to save memory.
+    #[arg(help_heading = "Memory and speed", long)]
     pub checkpointing: bool,
-    /// The share of the examples to hold out [default: 0.05 and at most 200, or for an encoder 0.1 and at most 1000].
-    #[arg(long, value_name = "SHARE", value_parser = share, conflicts_with = "held_out_file")]
+    /// The fraction of the examples to hold out as the validation set [default: 0.05, up to 200 examples; for
+    /// classification and embeddings 0.1, up to 1000].
+    #[arg(help_heading = "Validation and checkpoints", long, value_name = "FRACTION", value_parser = share, conflicts_with = "held_out_file")]
     pub held_out: Option<f64>,
-    /// Held-out data of its own. Repeat the flag for several files.
-    #[arg(long, value_name = "FILE")]
+    /// Use this file as the validation set. Repeat the flag for several files.
+    #[arg(help_heading = "Validation and checkpoints", long, value_name = "FILE")]
     #[serde(skip)]
     pub held_out_file: Vec<PathBuf>,
-    /// Steps between held-out losses [default: a fifth of all, and at most 500].
-    #[arg(long, value_name = "STEPS")]
+    /// The number of steps between evaluations on the validation set [default: a fifth of the steps, at most 500].
+    #[arg(help_heading = "Validation and checkpoints", long, value_name = "STEPS")]
     pub evaluate_every: Option<NonZeroUsize>,
-    /// Steps between checkpoints.
-    #[arg(long, value_name = "STEPS", default_value = "500")]
+    /// The number of steps between checkpoints.
+    #[arg(
+        help_heading = "Validation and checkpoints",
+        long,
+        value_name = "STEPS",
+        default_value = "500"
+    )]
     pub save_every: NonZeroUsize,
-    /// Go on from the checkpoint in the output folder, with the same flags.
-    #[arg(long)]
+    /// Resume from the last checkpoint in the --output folder. Pass the same data and flags as before.
+    #[arg(help_heading = "Validation and checkpoints", long)]
     #[serde(skip)]
     pub resume: bool,
-    /// Decides the held-out examples, the order of the rest, new weights and dropout.
+    /// The random seed for the validation split, the shuffling, the initial values of new weights, and dropout.
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
-    /// Print each step's examples, and do not train: as marked text on a terminal, and otherwise as JSON.
-    #[arg(long)]
+    /// Print each step's examples instead of training: as text on a terminal, and as JSON Lines of token ids
+    /// otherwise.
+    #[arg(help_heading = "Data", long)]
     #[serde(skip)]
     pub show_batches: bool,
 }
@@ -122,37 +134,40 @@ pub struct Args {
 #[derive(clap::Args, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub struct Shared {
-    /// Read one of our keys from a column of yours, as in text=review. ignore=NAME drops a column.
-    #[arg(long, value_name = "KEY=COLUMN", value_parser = mapping)]
+    /// Read a key from a column with another name: text=review reads the text from the column review, and ignore=NAME
+    /// drops a column. Repeat the flag for several columns.
+    #[arg(help_heading = "Data", long, value_name = "KEY=COLUMN", value_parser = mapping)]
     pub column: Vec<String>,
-    /// Leave out and count the records that would be refused, such as a reply that the template cannot print.
-    #[arg(long)]
+    /// Skip and count invalid records instead of stopping at the first, such as one with an unknown label, or a chat
+    /// that the template cannot render.
+    #[arg(help_heading = "Data", long)]
     pub skip_refused: bool,
-    /// A Jinja file, in place of the model's own chat template.
-    #[arg(long, value_name = "FILE")]
+    /// A Jinja file to use instead of the model's own chat template.
+    #[arg(help_heading = "Data", long, value_name = "FILE")]
     #[serde(skip)]
     pub chat_template: Option<PathBuf>,
-    /// The most tokens in a text, if the model takes as many.
-    #[arg(long, value_name = "TOKENS", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(2..))]
+    /// The maximum sequence length in tokens. The model's own limit applies if it is lower.
+    #[arg(help_heading = "Data", long, value_name = "TOKENS", default_value_t = 1024, value_parser = clap::value_parser!(u32).range(2..))]
     pub max_length: u32,
-    /// Examples in a batch. Under mpiexec, the processes share them [default: 8, or 16 to classify and 32 to embed].
-    #[arg(long)]
+    /// The number of examples in a batch. Under mpiexec, the processes split each batch [default: 8; 16 for
+    /// classification, 32 for embeddings].
+    #[arg(help_heading = "Data", long)]
     pub batch_size: Option<NonZeroUsize>,
-    /// The most tokens in one pass. A larger batch is taken in parts, with the same gradient [default: by the task,
-    /// and fewer if memory is short].
-    #[arg(long, value_name = "TOKENS")]
+    /// The maximum number of tokens in one forward pass. A larger batch is split into micro-batches, with the same
+    /// result [default: depends on the task and the free memory].
+    #[arg(help_heading = "Memory and speed", long, value_name = "TOKENS")]
     pub tokens_per_pass: Option<NonZeroUsize>,
-    /// For preferences: how strongly DPO holds the model to its reference [default: 0.1].
-    #[arg(long, value_parser = positive)]
+    /// DPO's beta, for preferences. A higher value keeps the model closer to its reference model [default: 0.1].
+    #[arg(help_heading = "Optimization", long, value_parser = positive)]
     pub beta: Option<f64>,
-    /// [default: mixed where that is faster, and otherwise f32].
-    #[arg(long, value_enum)]
+    /// The numeric precision [default: mixed on hardware with fast bf16, and otherwise f32].
+    #[arg(help_heading = "Memory and speed", long, value_enum)]
     pub precision: Option<Precision>,
-    /// Hold a LoRA's base in one of llama.cpp's types, such as q8_0 or q4_k, to save memory (QLoRA).
-    #[arg(long, value_name = "TYPE", value_parser = quantized_type)]
+    /// QLoRA: quantize the frozen base model to one of llama.cpp's types, such as q8_0 or q4_k, to save memory.
+    #[arg(help_heading = "Memory and speed", long, value_name = "TYPE", value_parser = quantized_type)]
     #[serde(serialize_with = "type_name")]
     pub quantize: Option<GgmlDType>,
-    /// cpu, cuda or cuda:N [default: a GPU if there is one].
+    /// The device: cpu, cuda or cuda:N [default: a GPU if there is one].
     #[arg(long)]
     pub device: Option<String>,
 }
@@ -170,11 +185,11 @@ pub enum Decay {
 pub enum Precision {
     /// Everything in f32.
     F32,
-    /// bf16 matmuls and activations, as under autocast. The weights that train are f32.
+    /// Mixed precision, like PyTorch's autocast: bf16 matmuls and activations, with the trainable weights in f32.
     Mixed,
-    /// bf16 weights too: as fast, in less memory.
+    /// Like mixed, with the weights in bf16 too. It is as fast, and uses less memory.
     Bf16,
-    /// As mixed, with the matmuls of a LoRA's frozen weights in 8-bit integers: the fastest on a CPU.
+    /// Like mixed, with 8-bit integer matmuls for the frozen weights. It needs --lora, and is the fastest on a CPU.
     Int8,
 }
 
@@ -225,7 +240,7 @@ fn quantized_type(name: &str) -> Result<GgmlDType> {
     let kind = gguf::type_named(name)?;
     anyhow::ensure!(
         kind.block_size() > 1,
-        "expected a quantized type such as q8_0 or q4_k; --precision picks a float type"
+        "expected a quantized type such as q8_0 or q4_k; for a float type, use --precision"
     );
     Ok(kind)
 }

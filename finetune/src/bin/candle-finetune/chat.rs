@@ -28,47 +28,50 @@ const MAX_TOKENS: usize = 1024;
 /// The keys that end a terminal's input.
 const END_OF_INPUT: &str = if cfg!(windows) { "Ctrl-Z" } else { "Ctrl-D" };
 
-/// Chats with a model: reads a message from each line, and prints the reply as it comes.
+/// Chats with a language model. Each line of input is a message, and the reply is printed as it is generated.
 ///
-/// /reset starts again, /exit or Ctrl-D ends, and Ctrl-C stops a reply. A line that ends in \ goes on in the next.
-/// The defaults for sampling are those of the model's generation_config.json.
+/// /reset starts a new conversation, /exit quits, and Ctrl-C stops a reply. End a line with \ to continue the
+/// message on the next line. The sampling defaults come from the model's generation_config.json.
 #[derive(Parser)]
 #[command(bin_name = "candle-finetune chat")]
 pub struct Chat {
-    /// A run's folder, a model's or an adapter's folder, a GGUF file, or a name on the Hugging Face Hub.
+    /// The model: a training run's --output folder, a model's or an adapter's folder, a GGUF file, or a name on the
+    /// Hugging Face Hub.
     #[arg(value_name = "RUN")]
     model: String,
-    /// Also print the reply of the model that was tuned.
+    /// Also print the reply of the model from before the fine-tuning.
     #[arg(long)]
     compare: bool,
-    /// The system's message, which comes before the first of yours.
+    /// The system prompt.
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
-    /// Continue each message as plain text, with no chat template [default for a run that has learnt no chats].
+    /// Continue each message as plain text, without the chat template [default for a run that was not trained on
+    /// chats].
     #[arg(long)]
     raw: bool,
-    /// The most tokens in a reply [default: the model's, or 1024].
+    /// The maximum number of tokens in a reply [default: the model's max_new_tokens, or 1024].
     #[arg(long, value_name = "TOKENS")]
     max_tokens: Option<NonZeroUsize>,
-    /// Higher is more varied, and 0 always takes the likeliest token.
+    /// The sampling temperature. Higher values give more varied replies, and 0 is greedy decoding.
     #[arg(long)]
     temperature: Option<f64>,
-    /// Draw only from so many of the likeliest tokens, or with 0 from all.
+    /// Top-k sampling: sample only from this many of the likeliest tokens. 0 turns it off.
     #[arg(long, value_name = "TOKENS")]
     top_k: Option<usize>,
-    /// Draw only from the likeliest tokens that have this share of the probability.
-    #[arg(long, value_name = "SHARE")]
+    /// Top-p (nucleus) sampling: sample only from the likeliest tokens whose probabilities add up to this.
+    #[arg(long, value_name = "PROBABILITY")]
     top_p: Option<f64>,
-    /// Above 1, tokens that the conversation has already become less likely.
+    /// Above 1, this makes tokens that are already in the conversation less likely.
     #[arg(long, value_name = "FACTOR")]
     repetition_penalty: Option<f64>,
-    /// The same seed gives the same replies [default: 0].
+    /// The random seed for sampling [default: 0].
     #[arg(long)]
     seed: Option<u64>,
-    /// Hold the weights in one of llama.cpp's types, such as q8_0 or q4_k, or in f32 [default: as in the run].
+    /// Quantize the weights to one of llama.cpp's types, such as q8_0 or q4_k. f32 turns that off [default: as in
+    /// training].
     #[arg(long, value_name = "TYPE", value_parser = gguf::type_named)]
     quantize: Option<GgmlDType>,
-    /// cpu, cuda or cuda:N [default: a GPU if there is one].
+    /// The device: cpu, cuda or cuda:N [default: a GPU if there is one].
     #[arg(long)]
     device: Option<String>,
 }
@@ -93,7 +96,7 @@ impl Chat {
     fn rules<'a>(&'a self, source: &Source, encoder: &'a Encoder) -> Result<Rules<'a>> {
         let why_raw = match source.settings["chats"].as_bool() {
             _ if self.raw => Some("--raw is given"),
-            Some(false) => Some("the run has learnt no chats"),
+            Some(false) => Some("the run was not trained on chats"),
             _ => (!encoder.has_chat_template()).then_some("the model has no chat template"),
         };
         let (config, seed) = (encoder.generation_config(), self.seed.unwrap_or(0));
@@ -101,7 +104,9 @@ impl Chat {
         let sampler = Sampler::new(sampling, seed)?;
         if let Some(why) = why_raw {
             ensure!(self.system.is_none(), "--system is for chats, and {why}");
-            say(&format!("{why}, so each message is continued by itself, as plain text"));
+            say(&format!(
+                "{why}, so the model continues each message as plain text, without the earlier ones"
+            ));
         }
         say(&description(sampling, seed));
         let of_model = config["max_new_tokens"].as_u64().filter(|&count| count > 0);
@@ -145,7 +150,7 @@ impl Chat {
                 "/exit" => break,
                 "/reset" => {
                     [tuned, base] = start();
-                    say("the conversation starts again");
+                    say("starting a new conversation");
                     continue;
                 }
                 _ => {}
@@ -169,13 +174,13 @@ fn description(
     seed: u64,
 ) -> String {
     let mut text = match temperature == 0.0 {
-        true => "taking the likeliest token each time".to_owned(),
+        true => "greedy decoding".to_owned(),
         false => format!(
             "sampling with temperature {temperature}, top-k {top_k}, top-p {top_p} and seed {seed}"
         ),
     };
     if repetition_penalty != 1.0 {
-        text += &format!(", after a repetition penalty of {repetition_penalty}");
+        text += &format!(", with a repetition penalty of {repetition_penalty}");
     }
     text
 }

@@ -16,6 +16,6 @@ pub fn device(name: Option<&str>, group: &Group) -> Result<Device> {
     };
     ensure!(cfg!(feature = "cuda"), "this build has no CUDA; install it with `--features cuda`");
     let device = ordinal.map_or_else(|| group.device(), Device::new_cuda)?;
-    ensure!(device.is_cuda(), "there is no GPU");
+    ensure!(device.is_cuda(), "no CUDA GPU was found; pass --device cpu");
     Ok(device)
 }

@@ -18,17 +18,18 @@ use crate::setup::Setup;
 use crate::showing;
 use crate::text::as_text;
 
-/// Measures a model on some data: the loss, and the metrics of the task that the records ask for.
+/// Evaluates a model on some data, and prints the loss and the task's metrics. The records' keys decide the task.
 #[derive(Parser)]
 #[command(bin_name = "candle-finetune eval")]
 pub struct Eval {
-    /// A run's folder, a model's or an adapter's folder, a GGUF file, or a name on the Hugging Face Hub.
+    /// The model: a training run's --output folder, a model's or an adapter's folder, a GGUF file, or a name on the
+    /// Hugging Face Hub.
     #[arg(value_name = "RUN")]
     model: String,
-    /// Files or folders, as for training.
+    /// The files or folders to evaluate on, in the same formats as for training.
     #[arg(required = true)]
     data: Vec<PathBuf>,
-    /// Print the figures as one line of JSON.
+    /// Print the metrics as one line of JSON.
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -86,7 +87,7 @@ impl Action for Evaluate<'_> {
             Vec::from_iter(lines.chain(evaluation.scores.details)).join("\n")
         };
         if speaks {
-            writeln!(std::io::stdout(), "{text}").context("cannot print the figures")?;
+            writeln!(std::io::stdout(), "{text}").context("cannot print the metrics")?;
         }
         Ok(ExitCode::SUCCESS)
     }

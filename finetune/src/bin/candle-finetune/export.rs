@@ -11,6 +11,7 @@ use candle_finetune::export::{Exported, export_folder, export_gguf, export_gguf_
 use candle_finetune::gguf;
 use candle_finetune::source::Source;
 use clap::Parser;
+use indicatif::DecimalBytes;
 
 use crate::showing::about_checkpoint;
 use crate::text::as_text;
@@ -19,17 +20,18 @@ use crate::text::as_text;
 #[derive(Parser)]
 #[command(bin_name = "candle-finetune export")]
 pub struct Export {
-    /// A run's folder, a model's or an adapter's folder, a GGUF file, or a name on the Hugging Face Hub.
+    /// The model: a training run's --output folder, a model's or an adapter's folder, a GGUF file, or a name on the
+    /// Hugging Face Hub.
     #[arg(value_name = "RUN")]
     model: String,
-    /// A new or empty folder, or a file whose name ends in .gguf.
+    /// Where to write: a new or empty folder, or a file whose name ends in .gguf.
     #[arg(value_name = "OUT")]
     output: PathBuf,
-    /// The type of the weights: f32, f16 or bf16, and for GGUF also q8_0, q6_k, q5_k, q4_k, q4_0 and so on
-    /// [default: for a folder that of the model which was tuned, and for GGUF f16].
+    /// The dtype of the weights: f32, f16 or bf16. GGUF also takes q8_0, q6_k, q5_k, q4_k, q4_0 and so on [default:
+    /// the original model's dtype for a folder, and f16 for GGUF].
     #[arg(long, visible_alias = "dtype", value_name = "TYPE", value_parser = gguf::type_named)]
     quantize: Option<GgmlDType>,
-    /// Write the adapter alone as GGUF, for llama.cpp's --lora.
+    /// Write only the LoRA adapter, unmerged, as a GGUF file for llama.cpp's --lora.
     #[arg(long, conflicts_with = "quantize")]
     adapter: bool,
 }
@@ -39,10 +41,10 @@ impl Export {
         let (source, exported) =
             if gguf::has_extension(&self.output) { self.as_gguf() } else { self.as_folder() }?;
         let mut lines = vec![format!(
-            "wrote the {} to {}, in {:.1} MB",
+            "wrote the {} to {} ({})",
             if self.adapter { "adapter" } else { "model" },
             self.output.display(),
-            exported.bytes as f64 / 1e6
+            DecimalBytes(exported.bytes)
         )];
         lines.extend(about_checkpoint(&source));
         lines.extend(exported.notes.iter().map(|note| format!("note: {note}")));

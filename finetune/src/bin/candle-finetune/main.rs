@@ -23,9 +23,10 @@ mod training;
 
 use std::ffi::OsString;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use candle_fused::distributed::Group;
 use clap::Parser;
 
@@ -45,6 +46,9 @@ fn main() -> ExitCode {
             let eval = eval::Eval::parse_from(&words[1..]);
             in_group(|group| eval.run(group))
         }
+        Some("train") if !Path::new("train").exists() => explain(anyhow!(
+            "there is no subcommand `train`; to train, leave that word out, as in `candle-finetune FILE --model MODEL`"
+        )),
         _ => match settings_file::parse(words) {
             Ok(args) => in_group(|group| training::run(&args, group)),
             Err(error) => explain(error),
@@ -58,7 +62,7 @@ fn subcommand(words: &[OsString]) -> Option<&str> {
         |word: &OsString| word == "--model" || word.as_encoded_bytes().starts_with(b"--model=");
     let first = words.get(1)?;
     let has_model = words.iter().any(is_model_flag);
-    first.to_str().filter(|_| !has_model || !std::path::Path::new(first).exists())
+    first.to_str().filter(|_| !has_model || !Path::new(first).exists())
 }
 
 /// The error is told while the group lives, since its end waits for the other ranks.

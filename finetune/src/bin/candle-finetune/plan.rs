@@ -28,7 +28,7 @@ pub fn choose(job: &Job) -> Result<(Passes, String)> {
     let peaks = Vec::from_iter(candidates.iter().map(|&passes| estimate.peak(passes)));
     let Some(place) = peaks.iter().position(|&peak| peak <= free) else {
         bail!(
-            "the run needs about {} of memory, even with small passes and checkpointing, and may use {}; {}",
+            "the run needs about {} of memory, even with small micro-batches and gradient checkpointing, but only {} is available; {}",
             size(peaks.into_iter().fold(f64::INFINITY, f64::min)),
             size(free),
             estimate.advice(free)
@@ -36,9 +36,10 @@ pub fn choose(job: &Job) -> Result<(Passes, String)> {
     };
     let (passes, mut line) = (candidates[place], format!("memory: about {}", size(peaks[place])));
     if place > 0 {
-        let checkpointing = if passes.checkpoints_layers { ", and checkpointing" } else { "" };
+        let checkpointing =
+            if passes.checkpoints_layers { " and gradient checkpointing" } else { "" };
         line += &format!(
-            ", with passes of {} tokens{checkpointing}, to stay within {}",
+            ", with micro-batches of {} tokens{checkpointing}, to stay within {}",
             passes.tokens_per_pass,
             size(free)
         );
@@ -165,7 +166,7 @@ impl<'a> Estimate<'a> {
     fn advice(&self, free: f64) -> String {
         let (args, mut steps) = (self.job.args, Vec::new());
         if args.resume {
-            return "free some, or say with --memory how much there is".to_owned();
+            return "free some memory, or pass --memory GB if more is available".to_owned();
         }
         let is_coarse = self
             .job
@@ -191,6 +192,6 @@ impl<'a> Estimate<'a> {
             steps.extend((self.longest > SMALLEST_PASS).then_some("a lower --max-length"));
         }
         steps.push("a smaller model");
-        format!("try {}, or say with --memory how much there is", steps.join(", or "))
+        format!("try {}, or pass --memory GB if more is available", steps.join(", or "))
     }
 }

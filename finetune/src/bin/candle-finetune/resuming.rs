@@ -18,7 +18,7 @@ pub fn require_same(run: &mut Run, job: &Job, findings: &Findings) -> Result<()>
     let settings = &job.settings;
     ensure!(
         saved["command"] == settings["command"],
-        "the checkpoint is not one of candle-finetune"
+        "the checkpoint was not saved by candle-finetune; pass another --output"
     );
     run.require_same(&job.recipe.settings())?;
     run.require_same(settings)?;
@@ -27,7 +27,7 @@ pub fn require_same(run: &mut Run, job: &Job, findings: &Findings) -> Result<()>
         ensure!(findings.is_corrected, OTHER_EXAMPLES);
         run.keep_checkpoint();
         run.say(
-            "the examples differ from those that the checkpoint was trained on, which may be since this release corrects the tokens or labels of such data; the run goes on with the new ones, and keeps that checkpoint in case the data is another",
+            "the examples differ from those that the checkpoint was trained on. This release tokenizes or labels such data differently, which may be the reason. Training continues, and the old checkpoint is kept in case the data has changed",
         );
     }
     ensure!(
@@ -39,8 +39,7 @@ pub fn require_same(run: &mut Run, job: &Job, findings: &Findings) -> Result<()>
 
 pub fn in_terms_of_flags(error: anyhow::Error) -> anyhow::Error {
     let Some(OtherSetting { key, saved, given, .. }) = error.downcast_ref() else { return error };
-    let shown =
-        |value: &Value| if value.is_null() { "unset".to_owned() } else { value.to_string() };
+    let shown = |value: &Value| if value.is_null() { "none".to_owned() } else { value.to_string() };
     match key.as_str() {
         "examples" | "skips" | "labels" => anyhow!(OTHER_EXAMPLES),
         "base" | "reference" => anyhow!(
@@ -50,16 +49,16 @@ pub fn in_terms_of_flags(error: anyhow::Error) -> anyhow::Error {
             "the checkpoint was trained on a model with another config.json; resume with the same model"
         ),
         "model" => anyhow!(
-            "the checkpoint has --model {saved}, and this run {given}; resume with the model in the same place"
+            "the checkpoint has --model {saved}, but this run has {given}; resume with the model in the same place"
         ),
         "adapter" => anyhow!(
-            "the checkpoint began with the adapter {}, and this run with {}; resume with the same --model",
+            "the checkpoint started from the adapter {}, but this run starts from {}; resume with the same --model",
             shown(saved),
             shown(given)
         ),
         "matmuls" => anyhow!("the checkpoint has another --precision; resume with the same flags"),
         _ => anyhow!(
-            "the checkpoint has --{key} {}, and this run {}; resume with the same flags",
+            "the checkpoint has --{key} {}, but this run has {}; resume with the same flags",
             shown(saved),
             shown(given)
         ),

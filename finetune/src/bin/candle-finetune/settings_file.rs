@@ -38,7 +38,7 @@ pub fn parse(words: Vec<OsString>) -> Result<Args> {
             .filter(is_named)
             .find(|_| !["help", "version", "settings"].contains(&&*key));
         let arg = arg.with_context(|| {
-            format!("{} has {}, which is no flag", path.display(), quoted(&key))
+            format!("{} has {}, which is not the name of a flag", path.display(), quoted(&key))
         })?;
         let overrides = |other: &Arg| other == arg || conflict(arg, other) || conflict(other, arg);
         if command.get_arguments().filter(|other| overrides(other)).any(is_given) {
@@ -64,7 +64,7 @@ pub fn parse(words: Vec<OsString>) -> Result<Args> {
 fn entries_of(path: &Path) -> Result<serde_json::Map<String, Value>> {
     let path = &if path.is_dir() { path.join(FILE) } else { path.to_owned() };
     let Value::Object(mut entries) = read_json(path)? else {
-        bail!("{} is no JSON object, expected a run's {FILE}", path.display())
+        bail!("{} is not a JSON object, expected a run's {FILE}", path.display())
     };
     let version = entries.remove(VERSION_KEY).unwrap_or(VERSION.into());
     ensure!(version == VERSION, "{} has version {version}, expected {VERSION}", path.display());
@@ -77,7 +77,7 @@ pub fn write(job: &Job) -> Result<()> {
     let (args, path) = (job.args, job.args.output.join(FILE));
     ensure!(
         !path.exists() || read_json(&path).is_ok_and(|earlier| earlier[VERSION_KEY] == VERSION),
-        "{} is not from a run, so it stays, and this run's settings are not written",
+        "{} was not written by a run, so it is left as it is, and this run's settings are not saved",
         path.display()
     );
     let in_full =

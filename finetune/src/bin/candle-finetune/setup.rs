@@ -86,11 +86,11 @@ impl Setup {
         if trains == Trains::Everything {
             ensure!(
                 flags.precision != Some(Precision::Int8),
-                "--precision int8 is for frozen weights, and without --lora all train; pass --lora, or another --precision"
+                "--precision int8 applies only to frozen weights, and none are frozen without LoRA; pass --lora RANK, or another --precision"
             );
             ensure!(
                 flags.quantize.is_none(),
-                "--quantize is for frozen weights, and without --lora all train; pass --lora"
+                "--quantize applies only to frozen weights, and none are frozen without LoRA; pass --lora RANK, or leave --quantize out"
             );
         }
 

@@ -13,9 +13,9 @@ use candle_fused::pretrained::Checkpoints;
 use crate::examples::{Examples, Item};
 use crate::job::Job;
 use crate::kinds::{Kind, Lesson};
-use crate::text::{as_text, listed};
+use crate::text::{as_text, counted, listed};
 
-const LEGEND: &str = ", with what is learnt between ⟦ and ⟧";
+const LEGEND: &str = ", with the training targets between ⟦ and ⟧";
 
 /// What the files hold, and one example.
 pub fn introduction<K: Kind>(job: &Job, lesson: &Lesson<K>) -> Result<String> {
@@ -57,19 +57,20 @@ pub fn about_model(job: &Job, parameter_count: usize, new_tokens: &str) -> Strin
         ..100_000 => parameter_count.to_string(),
         _ => format!("{:.1} million", parameter_count as f64 / 1e6),
     };
-    let mut text = format!("training {count} weights on {place}");
+    let mut text = format!("training {count} parameters on {place}");
     if setup.group.size() > 1 {
         text += &format!(", in {} processes", setup.group.size());
     }
     if let Some(checkpoint) = about_checkpoint(&setup.source) {
-        text += &format!("\nit goes on from an earlier run: {}", as_text(&checkpoint));
+        text += &format!("\nstarting from an earlier run: {}", as_text(&checkpoint));
     }
     if setup.quantize.is_some() && setup.source.base.is_quantized() {
-        text += "\nthe file's quantized matrices keep their types, whatever --quantize says";
+        text +=
+            "\n--quantize does not change the matrices that are already quantized in the GGUF file";
     }
     if !new_tokens.is_empty() {
         text += &format!(
-            "\nthe model has not learnt to end a turn, so the embeddings of {new_tokens:?} train too"
+            "\nthe model has not learnt to end a turn, so the embeddings of {new_tokens:?} are trained too"
         );
     }
     text
@@ -82,7 +83,7 @@ pub fn about_checkpoint(source: &Source) -> Option<String> {
     let best = source.settings["best"]["step"].as_u64().zip(own.parent());
     let best = best.map(|(step, run)| Checkpoints::new(run).path_of(step as usize));
     if let Some(best) = best.filter(|best| best != own && best.is_dir()) {
-        text += &format!("; {} did best on the held-out data, so try that too", best.display());
+        text += &format!("; {} had the lowest validation loss, so try that too", best.display());
     }
     Some(text)
 }
@@ -100,19 +101,23 @@ fn summary<K: Kind>(job: &Job, lesson: &Lesson<K>) -> String {
     let (training, held_out, steps) =
         (lesson.training.count(), lesson.held_out.count(), job.recipe.steps);
     lines.push(format!(
-        "the task is {}, at a learning rate of {:e}",
+        "the task is {}, with a learning rate of {:e}",
         job.profile.name, job.recipe.learning_rate
     ));
-    lines
-        .push(format!("{training} examples to train on in {steps} steps, and {held_out} held out"));
+    lines.push(format!(
+        "{}, {}, {}",
+        counted(training, "training example"),
+        counted(held_out, "validation example"),
+        counted(steps, "step")
+    ));
     let leaked = leaked(&lesson.training, &lesson.held_out);
     lines.extend((leaked > 0).then(|| {
-        format!("held-out examples that are also trained on, and so flatter the result: {leaked}")
+        format!("validation examples that are also in the training set, which makes the metrics look too good: {leaked}")
     }));
     lines.extend(K::remarks(lesson, setup));
     if setup.group.size() > job.batch_size().get() {
         lines.push(
-            "there are more ranks than examples in a batch, so some are idle; see --batch-size"
+            "there are more processes than examples in a batch, so some are idle; raise --batch-size"
                 .to_owned(),
         );
     }
@@ -134,21 +139,21 @@ pub fn findings(file: &Files, data: &impl Examples, max_length: usize) -> Vec<St
     let (findings, [too_long, left_out]) = data.findings();
     let format = |(&name, count): (&&str, &usize)| match name {
         "plain text" => name.to_owned(),
-        _ => format!("{name}: {count}"),
+        _ => format!("{} ({name})", counted(*count, "record")),
     };
     let formats: Vec<_> = findings.formats.iter().map(format).collect();
-    let mut lines = vec![format!("{file} has {}", formats.join("; "))];
+    let mut lines = vec![format!("{file} has {}", formats.join(", "))];
     if !findings.ignored_keys.is_empty() {
         let keys = findings.ignored_keys.iter().map(quoted);
         lines.push(format!("these keys are ignored: {}", listed(keys)));
     }
     for (count, what) in [
-        (findings.skipped, "records that were refused and skipped".to_owned()),
+        (findings.skipped, "invalid records that were skipped".to_owned()),
         (too_long, format!("records that were longer than {max_length} tokens, and were cut")),
         (
             left_out,
             format!(
-                "records that were left out, with nothing to learn in their first {max_length} tokens"
+                "records that were left out, since they have no training target in their first {max_length} tokens"
             ),
         ),
         (
@@ -166,7 +171,10 @@ pub fn findings(file: &Files, data: &impl Examples, max_length: usize) -> Vec<St
     }
     lines.extend(findings.notes.iter().cloned());
     lines.extend(
-        findings.first_refusal.iter().map(|refusal| format!("the first refusal is at {refusal}")),
+        findings
+            .first_refusal
+            .iter()
+            .map(|refusal| format!("the first skipped record is at {refusal}")),
     );
     lines
 }

@@ -30,7 +30,8 @@ enum Origin {
 impl Start {
     /// That of this run, or of the run that is evaluated.
     pub fn find(setup: &Setup) -> Result<Self> {
-        Self::of(setup).context("the model that the run began with is its reference")
+        Self::of(setup)
+            .context("cannot load DPO's reference, which is the model that the run started from")
     }
 
     /// `None` if it shares the weights of the model at hand.
@@ -69,7 +70,10 @@ impl Start {
         });
         let fingerprints = json!([of_base.transpose()?, of_adapter.transpose()?]);
         let recorded = of_run.get("reference").filter(|_| *trains == Trains::Nothing);
-        ensure!(recorded.is_none_or(|own| *own == fingerprints), "its weights have changed since");
+        ensure!(
+            recorded.is_none_or(|own| *own == fingerprints),
+            "its weights have changed since the run was trained"
+        );
         Ok(Self { fingerprints, ..start })
     }
 }

@@ -8,6 +8,11 @@ const MOST_STRETCHES: usize = 10;
 const MOST_CHARACTERS: usize = 300;
 const MOST_LISTED: usize = 20;
 
+/// As in "1 step" and "2 steps".
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 /// The first few, with commas.
 pub fn listed(mut items: impl Iterator<Item = String>) -> String {
     let first = Vec::from_iter(items.by_ref().take(MOST_LISTED)).join(", ");

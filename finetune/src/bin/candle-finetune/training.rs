@@ -33,7 +33,7 @@ pub fn run(args: &Args, group: &Group) -> Result<ExitCode> {
 fn setup_of(args: &Args, group: &Group, resumed: Option<&Checkpoint>) -> Result<Setup> {
     ensure!(
         !args.resume || resumed.is_some(),
-        "{} has no checkpoint to resume",
+        "{} has no checkpoint to resume; check --output, or leave --resume out",
         args.output.display()
     );
     Setup::for_training(args, group, resumed)
@@ -83,21 +83,21 @@ impl Action for Train<'_> {
         let show_sample = |when: &str| -> Result<()> {
             K::sample(&lesson, &model.network)?
                 .iter()
-                .for_each(|sample| run.say(&format!("{when}: {sample}")));
+                .for_each(|sample| run.say(&format!("sample {when} training:\n{sample}")));
             Ok(())
         };
 
         show_sample("before")?;
         if trainer.fit_after(write_files, &mut task)?.is_interrupted {
-            run.say("to go on, run the same command with --resume");
+            run.say("to continue, run the same command with --resume");
             return Ok(INTERRUPTED.into());
         }
+        show_sample("after")?;
         let commands = if job.profile.is_decoder { "chat, eval" } else { "eval" };
         run.say(&format!(
-            "to use the result, give {} to candle-finetune {commands} or export",
+            "the result is in {}; use that folder with candle-finetune {commands} or export",
             args.output.display()
         ));
-        show_sample("after")?;
         Ok(ExitCode::SUCCESS)
     }
 }

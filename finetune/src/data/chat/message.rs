@@ -89,7 +89,7 @@ impl Message {
             .find(|key| field(&raw, key).is_some_and(|value| value.is_true()))
         {
             bail!(
-                "it has the key {key:?}, which cannot be followed; a reply has content, reasoning_content, tool_calls and a weight of 0 or 1, and a tool's result is a turn of its own"
+                "it has the key {key:?}, which is not supported; a reply has content, reasoning_content, tool_calls and a weight of 0 or 1, and a tool's result is a turn of its own"
             );
         }
         let mut message = Self {
@@ -260,7 +260,7 @@ fn reasoning_in(raw: &Value) -> Result<Option<String>> {
     texts.sort_by_key(|text| text.is_empty());
     ensure!(
         texts.iter().all(|text| text.is_empty() || *text == texts[0]),
-        "it has two reasonings, expected one of {}",
+        "it has its reasoning under two keys, expected only one of {}",
         REASONING_KEYS.join(", ")
     );
     Ok(texts.into_iter().next())

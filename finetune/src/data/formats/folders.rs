@@ -32,7 +32,7 @@ const HELD_OUT_WORDS: [&str; 8] =
 pub fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut files = Vec::new();
     collect(folder, &mut files)?;
-    ensure!(!files.is_empty(), "the folder has no files of data");
+    ensure!(!files.is_empty(), "the folder has no data files");
     let names: Vec<_> =
         files.iter().map(|file| file.strip_prefix(folder).unwrap_or(file)).collect();
     require_one_kind(&names)?;
@@ -96,7 +96,7 @@ fn require_one_split(names: &[&Path]) -> Result<()> {
     let training = others.iter().find(|name| has_word(&TRAINING_WORDS, name) || !is_text(name));
     if let (Some(training), Some(held_out)) = (training, held_out.first()) {
         bail!(
-            "the folder has both data for training, such as {}, and held-out data, such as {}; name the files of one split instead of the folder",
+            "the folder has both training data, such as {}, and validation or test data, such as {}; name the files of one split instead of the folder",
             training.display(),
             held_out.display()
         );

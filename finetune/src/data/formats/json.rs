@@ -37,7 +37,7 @@ impl<R: BufRead> Records for Json<R> {
         loop {
             self.record_line = self.line;
             let Some(&byte) = self.reader.fill_buf()?.first() else {
-                ensure!(!self.is_in_array, "the file ends within its array");
+                ensure!(!self.is_in_array, "the file ends before the closing ] of its array");
                 return Ok(None);
             };
             match byte {

@@ -15,7 +15,7 @@ pub fn require_record_fits(bytes: usize) -> Result<()> {
 pub fn require_in_proportion(unpacked: u64, packed: u64, most_times: u64) -> Result<()> {
     ensure!(
         unpacked <= FREE_BYTES.saturating_add(packed.saturating_mul(most_times)),
-        "it unpacks to more than 64 MiB plus {most_times} times its size, which is the limit; if that is as it should be, give the data in a file that is not packed"
+        "it unpacks to more than 64 MiB plus {most_times} times its size, which is the limit; if the file is sound, decompress it first"
     );
     Ok(())
 }

@@ -91,11 +91,11 @@ pub(super) fn open(path: &Path, name: &Path) -> Result<Contents> {
     let is_named = |names: &[&str]| names.contains(&extension.as_str());
     ensure!(
         !is_named(&PARQUET_EXTENSIONS),
-        "it does not start as a Parquet file does; it may be packed, or a pointer of Git LFS, or a failed download"
+        "it does not start as a Parquet file does; it may be compressed, a Git LFS pointer, or a failed download"
     );
     ensure!(
         !is_named(&["xlsx", "xls", "ods", "numbers"]),
-        "it is a spreadsheet's own file; save it as CSV in UTF-8"
+        "it is a spreadsheet; save it as CSV in UTF-8"
     );
     ensure!(
         !is_named(&["arrow", "feather"]),
@@ -103,7 +103,7 @@ pub(super) fn open(path: &Path, name: &Path) -> Result<Contents> {
     );
     ensure!(
         !is_named(&["zip", "tar", "tgz", "zst", "bz2", "xz", "7z"]),
-        "it is an archive, and only gzip around a single file is read; unpack it first"
+        "it is an archive, and only single gzipped files are supported; unpack it first"
     );
     let (start, text) = unpacked(path)?;
     ensure!(
@@ -112,7 +112,7 @@ pub(super) fn open(path: &Path, name: &Path) -> Result<Contents> {
     );
     ensure!(
         !start.starts_with(b"version https://git-lfs.github.com/"),
-        "it is a pointer of Git LFS; `git lfs pull` fetches the data"
+        "it is a Git LFS pointer; `git lfs pull` fetches the data"
     );
     let is_json = is_named(&JSON_EXTENSIONS) || json::is_start_of_records(&start);
     Ok(if is_named(&CSV_EXTENSIONS) || !is_json && csv::is_start_of_table(&start) {

@@ -24,5 +24,5 @@ pub fn caught<T, E: Into<anyhow::Error>>(work: impl FnOnce() -> Result<T, E>) ->
     let was_catching = IS_CATCHING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(work));
     IS_CATCHING.set(was_catching);
-    outcome.map_err(|_| anyhow!("its parts do not agree"))?.map_err(Into::into)
+    outcome.map_err(|_| anyhow!("its contents are inconsistent"))?.map_err(Into::into)
 }

@@ -28,7 +28,7 @@ pub(super) fn rewritten(source: &str, syntax: SyntaxConfig) -> Result<String> {
         }
         ensure!(
             statement.len() <= MAX_TOKENS,
-            "the chat template has an expression of more than 1,000 names, values and signs in line {}, expected shorter ones",
+            "the chat template has an expression of more than 1,000 names, values and operators in line {}, expected shorter ones",
             span.start_line
         );
     }

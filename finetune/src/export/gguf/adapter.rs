@@ -74,7 +74,7 @@ fn updates(model: &Model) -> Result<Vec<(String, [Tensor; 2])>> {
             let tensor = model.stream.take(key, &slot.shape)?;
             ensure!(
                 !tensor.is_replaced,
-                "the adapter has all of {key}, and llama.cpp's have only low-rank updates; {MERGED_INSTEAD}"
+                "the adapter replaces all of {key}, and llama.cpp's adapters hold only low-rank updates; {MERGED_INSTEAD}"
             );
             let Some([a, b]) = tensor.update else { continue };
             ensure!(
@@ -83,7 +83,7 @@ fn updates(model: &Model) -> Result<Vec<(String, [Tensor; 2])>> {
             );
             ensure!(
                 !(shares_table && [TABLE, HEAD].contains(&slot.name.as_str())),
-                "the adapter changes {key}, as by training some tokens' rows, and llama.cpp cannot adapt a table that is also the head; {MERGED_INSTEAD}"
+                "the adapter changes {key}, as training new tokens does, and llama.cpp cannot adapt token embeddings that are tied to the LM head; {MERGED_INSTEAD}"
             );
             updates.push((slot.name.clone(), [a, in_order_of_file(b, slot)?]));
         }

@@ -38,7 +38,7 @@ fn write(source: &Source, path: &Path, kind: GgmlDType) -> Result<Exported> {
     let Model { architecture, config, stream, slots, is_tied } = Model::open(source, path)?;
     ensure!(
         is_tied[1] || architecture.may_have_own_head(),
-        "the head differs from the table of embeddings, and llama.cpp always ties those of {}",
+        "the LM head differs from the token embeddings, and llama.cpp always ties the two for {}",
         architecture.name()
     );
     let mut notes = Vec::new();
@@ -90,7 +90,7 @@ fn plan(slots: &[Slot], kind: GgmlDType, notes: &mut Vec<String>) -> Result<Vec<
     }
     if misfits > 0 {
         notes.push(format!(
-            "{misfits} matrices have rows that are not whole blocks of {}, so they are in a larger type",
+            "matrices that are stored in a larger type, since their rows do not divide into blocks of {}: {misfits}",
             name_of(kind)?
         ));
     }

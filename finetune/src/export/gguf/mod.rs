@@ -48,14 +48,14 @@ impl Model {
 fn require_free(source: &Source, path: &Path) -> Result<()> {
     ensure!(!path.is_dir(), "it is a folder");
     // A rename would put the file in the place of a device or a pipe.
-    ensure!(!path.exists() || path.is_file(), "it is no plain file");
+    ensure!(!path.exists() || path.is_file(), "it is not a regular file");
     let Ok(path) = path.canonicalize() else { return Ok(()) };
     if let Base::Gguf(base) = &source.base {
         let is_source = path == base.path().canonicalize()?;
         ensure!(!is_source, "it is the file that the model is read from, expected another name");
     }
     let is_origin = source.settings["model"].as_str().is_some_and(|model| path == Path::new(model));
-    ensure!(!is_origin, "it is the file that the run began from, expected another name");
+    ensure!(!is_origin, "it is the file that the run started from, expected another name");
     Ok(())
 }
 

@@ -86,7 +86,7 @@ impl Header {
             end = stored.start.saturating_add(stored.bytes as u64);
             ensure!(
                 end <= file_bytes,
-                "the tensor {} ends after the file's {file_bytes} bytes, so that is damaged or not fully downloaded",
+                "the tensor {} ends after the file's {file_bytes} bytes, so the file is damaged or not fully downloaded",
                 quoted(name)
             );
         }
@@ -111,7 +111,7 @@ impl<R: Read> Parser<R> {
         self.at = self.at.saturating_add(bytes);
         ensure!(
             self.at <= self.file_bytes,
-            "the header goes on after the file's end, so that is damaged or not fully downloaded"
+            "the file ends inside its header, so it is damaged or not fully downloaded"
         );
         ensure!(self.at <= MAX_BYTES, "the header has more than 64 MiB, expected less");
         Ok(())

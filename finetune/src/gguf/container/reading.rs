@@ -23,7 +23,7 @@ pub struct Container {
 impl Container {
     pub fn open(path: &Path) -> Result<Self> {
         // Opening a pipe would wait for its other end.
-        ensure!(path.metadata()?.is_file(), "it is no plain file, expected a GGUF file");
+        ensure!(path.metadata()?.is_file(), "it is not a regular file, expected a GGUF file");
         let file = File::open(path)?;
         let Header { metadata, tensors } =
             Header::read(BufReader::new(&file), file.metadata()?.len())?;

@@ -15,7 +15,7 @@ pub(super) fn require_same(here: &Config, there: &Config) -> Result<()> {
     let theirs = BTreeMap::from_iter(traits(there, context));
     for (name, own) in traits(here, context) {
         if let Some(other) = theirs.get(&name).filter(|&other| *other != own) {
-            bail!("{name} is {own}, and would be {other} there")
+            bail!("{name} is {own}, and would be {other} in llama.cpp")
         }
     }
     let is_close = |a: f64, b: f64| (a - b).abs() <= TOLERANCE * a.abs();
@@ -27,7 +27,7 @@ pub(super) fn require_same(here: &Config, there: &Config) -> Result<()> {
         };
         ensure!(
             is_close(own.gain, other.gain) && has_same_speeds(0) && has_same_speeds(context),
-            "it lacks some setting of this rotary embedding (rope_parameters, rope_scaling)"
+            "GGUF cannot store all the settings of this rotary embedding (rope_parameters, rope_scaling)"
         );
     }
     Ok(())

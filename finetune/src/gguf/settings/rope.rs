@@ -52,7 +52,7 @@ pub(super) fn read(
     let rotated = keys.optional(ROTATED)?.unwrap_or(head_dim);
     ensure!(
         rotated == head_dim || keys.architecture == Phi3 && rotated < head_dim,
-        "{rotated} of a head's {head_dim} features rotate, expected all"
+        "the rotary embedding covers {rotated} of a head's {head_dim} dimensions, expected all"
     );
     let theta = keys.optional(THETA)?.unwrap_or(1e4);
     let context: usize =

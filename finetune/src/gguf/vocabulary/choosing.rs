@@ -36,8 +36,7 @@ pub(super) fn choose(
 ) -> Result<Vocabulary> {
     let tokenizer = &text.tokenizer;
     let bpe = Bpe::deserialize(serde_json::to_value(tokenizer.get_model())?).ok();
-    let bpe =
-        bpe.context("it is not of the kind BPE, expected that on bytes or as in SentencePiece")?;
+    let bpe = bpe.context("it is not a BPE tokenizer, expected byte-level or SentencePiece BPE")?;
     let (tokens, kinds) = tokens_and_kinds(tokenizer, &bpe, rows)?;
     let strips = tokenizer.get_added_tokens_decoder().values().any(|token| token.rstrip);
     let has = |token: &&str| tokens.iter().any(|own| own == token);
@@ -69,7 +68,7 @@ pub(super) fn choose(
             (text.sample_chat.iter().all(agree), texts.iter().all(agree));
         if fits_chats && fits_texts {
             notes.extend(otherwise_found(tokenizer, &there).map(|token| {
-                format!("llama.cpp treats the white space beside {token:?} otherwise than transformers, should a message have some there")
+                format!("llama.cpp treats the white space beside {token:?} differently from transformers, which matters only if a message has white space there")
             }));
             let end = text.end.and_then(|id| tokenizer.id_to_token(id)).unwrap_or_default();
             if ![" a".to_owned(), format!("a{end}a")].iter().all(agree) {
@@ -86,10 +85,10 @@ pub(super) fn choose(
     // What is left is the white space beside added tokens, where the chat that a model is tuned on matters most.
     let best =
         tried.into_iter().max_by_key(|(fits_chats, fits_texts, _)| (*fits_chats, *fits_texts));
-    let (fits_chats, _, vocabulary) = best.context("there is no way to write it")?;
+    let (fits_chats, _, vocabulary) = best.context("GGUF cannot store it")?;
     notes.push(String::from(match fits_chats {
         true => "llama.cpp makes the same tokens of a chat, but puts no space before a plain prompt, as transformers does; start such a prompt with one",
-        false => "llama.cpp treats the white space beside this model's special tokens otherwise than transformers, so a few tokens of each chat differ",
+        false => "llama.cpp treats the white space beside this model's special tokens differently from transformers, so a few tokens of each chat differ",
     }));
     Ok(vocabulary)
 }
@@ -162,7 +161,7 @@ fn splitting_of(tokenizer: &Tokenizer, bpe: &Bpe) -> Result<&'static Splitting> 
     };
     let alike = Vec::from_iter(splitting::ALL.iter().filter(splits_alike));
     let first = alike.first().with_context(|| {
-        format!("it splits a text into words in another way than {}", splitting::names())
+        format!("it splits a text into words differently from {}", splitting::names())
     })?;
     if let Some(same) = alike.iter().find(|splitting| splitting.ignores_merges == bpe.ignore_merges)
     {

@@ -92,9 +92,13 @@ fn an_adapter_that_llama_cpp_cannot_apply_is_refused() -> Result<()> {
     let mixtral = model_with(&config("mixtral", json!({ "num_local_experts": 2 })))?;
     let tied = llama(true)?;
     for (base, lora, cause) in [
-        (&tied, usual().trainable_tokens("embed_tokens", &[3]), "a table that is also the head"),
-        (&tied, LoraConfig::new(&["lm_head"]), "a table that is also the head"),
-        (&tied, usual().modules_to_save(&["norm"]), "has all of model.norm.weight"),
+        (
+            &tied,
+            usual().trainable_tokens("embed_tokens", &[3]),
+            "embeddings that are tied to the LM head",
+        ),
+        (&tied, LoraConfig::new(&["lm_head"]), "embeddings that are tied to the LM head"),
+        (&tied, usual().modules_to_save(&["norm"]), "replaces all of model.norm.weight"),
         (&mixtral, LoraConfig::new(&["w1"]), "changes the expert"),
     ] {
         assert_error(alone(adapter_for(base.path(), lora)?.path()), cause);

@@ -61,7 +61,8 @@ fn an_export_has_the_template_of_its_run() -> Result<()> {
         &output,
         &format!("--lora 2 --steps 1 --chat-template {}", template.display()),
     )?;
-    assert!(export(&output, &file, "")?.starts_with("wrote the model to"));
+    let printed = export(&output, &file, "")?;
+    assert!(printed.starts_with("wrote the model to") && printed.contains(" kB)\n"), "{printed}");
     let parsed = Parsed::read(&file)?;
     assert_eq!(parsed.keys["tokenizer.chat_template"].to_string()?, source);
     assert_eq!(parsed.keys["tokenizer.ggml.eot_token_id"].to_u32()?, 5);
@@ -109,7 +110,7 @@ fn an_export_leaves_the_file_of_a_run_alone_and_refuses_one_that_has_changed() -
     fs::copy(sample(), &base)?;
     train(&base, &full, "--steps 1")?;
     train(&base, &lora, "--steps 1 --lora 2")?;
-    assert_error(export(&full, &base, ""), "the file that the run began from");
+    assert_error(export(&full, &base, ""), "the file that the run started from");
     assert!(export(&lora, &out, "")?.contains("lora/step-1"));
     export(&full, &out, "")?;
     fs::rename(&out, &base)?;

@@ -102,10 +102,10 @@ fn each_way_of_splitting_gets_its_name() -> Result<()> {
 fn a_tokenizer_that_llama_cpp_lacks_is_refused() -> Result<()> {
     let words = json!({ "type": "WordLevel", "vocab": { "a": 0 }, "unk_token": "a" });
     for (key, value, cause) in [
-        ("pre_tokenizer", split_by(r"\S+|\s+"), "splits a text into words in another way"),
+        ("pre_tokenizer", split_by(r"\S+|\s+"), "splits a text into words differently"),
         ("normalizer", json!({ "type": "Lowercase" }), "changes or splits a text"),
         ("normalizer", json!({ "type": "NFKC" }), "changes or splits a text"),
-        ("model", words, "not of the kind BPE"),
+        ("model", words, "not a BPE tokenizer"),
     ] {
         assert_error(exported(llama_with(|json| json[key] = value)?.path()), cause);
     }

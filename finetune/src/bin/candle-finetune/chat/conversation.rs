@@ -44,7 +44,7 @@ impl fmt::Display for TooLong {
         let Self { tokens, max_length } = self;
         write!(
             formatter,
-            "the message makes a prompt of {tokens} tokens, expected fewer than the model's context of {max_length}"
+            "the prompt has {tokens} tokens, expected fewer than the model's context of {max_length}; send a shorter message"
         )
     }
 }
@@ -122,7 +122,9 @@ impl<'a> Conversation<'a> {
                 1 => "message and its reply are".to_owned(),
                 _ => format!("{dropped} messages and their replies are"),
             };
-            say(&format!("to fit the model's {max_length} tokens, the oldest {what} dropped"));
+            say(&format!(
+                "to fit the model's context of {max_length} tokens, the oldest {what} dropped"
+            ));
         }
         Ok(tokens)
     }

@@ -31,7 +31,7 @@ impl Models {
                 "--compare needs a run or an adapter, and this model does not say what it was tuned from",
             )?;
             let origin = Source::find(name).and_then(|own| load(&own, quantize, device));
-            origin.with_context(|| format!("--compare needs {name}, which the run began from"))
+            origin.with_context(|| format!("--compare needs {name}, which the run started from"))
         };
         let origin = (compares && (source.adapter.is_none() || earlier_adapter.is_some()))
             .then(load_origin)
@@ -66,7 +66,9 @@ fn load(
     match quantize.or(source.quantized_as()) {
         None | Some(GgmlDType::F32) => {}
         Some(GgmlDType::F16 | GgmlDType::BF16) => {
-            bail!("--quantize is a type of 16 bits, expected f32 or one such as q8_0 or q4_k")
+            bail!(
+                "chat does not support --quantize f16 or bf16, expected f32 or a quantized type such as q8_0 or q4_k"
+            )
         }
         Some(kind) => weights = config.with_float_routers(weights.quantize(kind)?)?,
     }

@@ -50,7 +50,7 @@ impl Kind for Classification {
         let has_head = config.labels().is_some() || setup.source.adapter.is_some();
         ensure!(
             has_head || setup.trains != Trains::Nothing,
-            "{} has no head that picks one class for a text, so there is nothing to evaluate; train it first",
+            "{} has no single-label classification head, so there is nothing to evaluate; train it first",
             setup.source.base_name
         );
         // An adapter has learnt its classes, so it cannot take others.
@@ -102,17 +102,20 @@ impl Kind for Classification {
     fn remarks(Lesson { kind, training, .. }: &Lesson<Self>, setup: &Setup) -> Vec<String> {
         let mut counts = vec![0; kind.labels.len()];
         training.rows().for_each(|row| counts[row.label() as usize] += 1);
-        let classes =
-            kind.labels.iter().zip(counts).map(|(name, count)| format!("{} {count}", quoted(name)));
+        let classes = kind
+            .labels
+            .iter()
+            .zip(counts)
+            .map(|(name, count)| format!("{}: {count}", quoted(name)));
         let mut remarks = vec![format!(
-            "{} classes, with their examples to train on: {}",
+            "training examples in each of the {} classes: {}",
             kind.labels.len(),
             listed(classes)
         )];
         if setup.source.adapter.is_none()
             && kind.config.labels().is_some_and(|own| own != kind.labels)
         {
-            remarks.push("the model has other classes, so its head starts anew".to_owned());
+            remarks.push("the model was trained on other classes, so its classification head is reinitialized".to_owned());
         }
         remarks
     }

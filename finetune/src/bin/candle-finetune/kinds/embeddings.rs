@@ -66,7 +66,7 @@ impl Kind for Embeddings {
         let has_others = setup.batch_size(&Self::PROFILE).get().min(table.len()) > 1;
         ensure!(
             has_others || table.rows().any(|row| row.texts().len() > 2),
-            "{files} has no negatives, and a batch would have one pair, so an anchor has nothing to tell its positive from; expected two pairs or more, and such a --batch-size"
+            "{files} has no negatives, and a batch of one pair has no in-batch negatives either; give at least two pairs and a --batch-size of 2 or more, or add negatives"
         );
         Ok(table)
     }

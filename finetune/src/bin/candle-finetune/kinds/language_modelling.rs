@@ -17,7 +17,7 @@ use crate::examples::{Examples, Item};
 use crate::model::Model;
 use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
-use crate::text::marked;
+use crate::text::{in_margin, marked};
 
 /// The most tokens of a sample reply.
 const SAMPLE_TOKENS: usize = 48;
@@ -135,8 +135,7 @@ impl Kind for LanguageModelling {
 }
 
 impl LanguageModelling {
-    /// The end of the first example's prompt, and how the model goes on. Quotes keep control characters off the
-    /// terminal.
+    /// The first example's prompt, and the model's reply to it.
     pub fn reply_to<'a>(
         &self,
         mut items: impl Iterator<Item = Item<'a>>,
@@ -149,8 +148,13 @@ impl LanguageModelling {
         let prompt =
             &tokens[..if unlabelled > 1 { unlabelled } else { tokens.len().div_ceil(2).min(24) }];
         let reply = network.generate(prompt, SAMPLE_TOKENS, self.encoder.stops())?;
-        let shown = &prompt[prompt.len().saturating_sub(24)..];
-        Ok(Some(format!("{:?} -> {:?}", self.decode(shown)?, self.decode(&reply)?)))
+        let shown = match reply.len() {
+            0 => "(empty)".to_owned(),
+            SAMPLE_TOKENS => self.decode(&reply)? + " …",
+            _ => self.decode(&reply)?,
+        };
+        let [prompt, reply] = [self.decode(prompt)?, shown].map(|text| in_margin(&text, true));
+        Ok(Some(format!("  prompt:\n{prompt}\n  reply:\n{reply}")))
     }
 
     /// Also true if the template has no token to tell by.

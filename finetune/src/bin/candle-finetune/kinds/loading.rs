@@ -41,7 +41,7 @@ pub fn read_data<K: Kind>(kind: &mut K, files: &Files, setup: &Setup) -> Result<
     let tokens = data.items().flat_map(|item| item.texts).flat_map(|text| text.tokens());
     if let Some(token) = { tokens }.find(|&token| token as usize >= rows) {
         bail!(
-            "the data has the token {:?} with the id {token}, but the model has only {rows} embeddings; expected it resized for its tokenizer",
+            "the data has the token {:?} with the id {token}, but the model has only {rows} embeddings; resize them to fit its tokenizer, as resize_token_embeddings does in transformers",
             kind.decode(&[token])?
         )
     }
@@ -70,7 +70,7 @@ pub fn load_model<K: Kind>(
     if let Some(lora) = &model.lora {
         lora.trainable().with_context(|| {
             let layers = kind.shape().linear_layers.join(", ");
-            format!("cannot adapt the model, whose blocks have the Linear layers {layers}")
+            format!("cannot add LoRA adapters to the model, whose Linear layers are {layers}")
         })?;
     }
     Ok(model)

@@ -120,12 +120,12 @@ pub fn dispatch<A: Action>(setup: &Setup, action: A) -> Result<A::Output> {
             "{model} is an encoder, which learns from records with text and label, or with anchor and positive, but {files} is empty or plain text"
         ),
         true => bail!(
-            "{model} is an encoder, which learns from text and label, or from anchor and positive, but {files} begins with the keys {}; name your own columns as in --column text=review",
+            "{model} is an encoder, which learns from text and label, or from anchor and positive, but {files} begins with the keys {}; map your columns to those keys, as in --column text=review",
             quoted(&keys)
         ),
         false if has("chosen") && has("rejected") => action.run::<preferences::Preferences>(),
         false if (is_of_pairs || is_labelled) && !is_of_chats => bail!(
-            "{files} has {}, which takes an encoder such as sentence-transformers/all-MiniLM-L6-v2, but the model_type of {model} is {:.50}{}",
+            "{files} has {}, which needs an encoder such as sentence-transformers/all-MiniLM-L6-v2, but the model_type of {model} is {:.50}{}",
             if is_of_pairs { "pairs to embed" } else { "labelled texts to classify" },
             config["model_type"].to_string(),
             if is_of_pairs {
