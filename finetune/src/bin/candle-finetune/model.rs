@@ -18,23 +18,30 @@ pub struct Model<N> {
 }
 
 impl<N> Model<N> {
-    /// Builds the network from the base's `weights`, with the source's adapter if it has one.
-    pub fn load(
-        source: &Source,
-        weights: Weights,
-        build: impl Fn(VarBuilder) -> Result<N>,
-    ) -> Result<Self> {
-        let mut network = build(weights.var_builder())?;
+    /// The base, without adapters.
+    pub fn new(weights: Weights, build: impl Fn(VarBuilder) -> Result<N>) -> Result<Self> {
+        let network = build(weights.var_builder())?;
         require_no_unused_layers(&weights.report().unused)?;
         weights.require_finite()?;
-        let mut lora = None;
-        if let Some(folder) = &source.adapter {
-            source.require_own_base(&weights)?;
-            let saved = Lora::load(weights.var_builder(), folder)?;
-            network = build(saved.var_builder())?;
-            lora = Some(saved);
-        }
-        Ok(Self { network, weights, lora, new_tokens: Vec::new() })
+        Ok(Self { network, weights, lora: None, new_tokens: Vec::new() })
+    }
+
+    /// The source's adapter, if it has one. It must have been trained on this base.
+    pub fn saved_adapter(&self, source: &Source) -> Result<Option<Lora<'static>>> {
+        let Some(folder) = &source.adapter else { return Ok(None) };
+        source.require_own_base(&self.weights)?;
+        Ok(Some(Lora::load(self.weights.var_builder(), folder)?))
+    }
+
+    /// Builds the network again, with these adapters.
+    pub fn adapt(
+        &mut self,
+        lora: Lora<'static>,
+        build: impl Fn(VarBuilder) -> Result<N>,
+    ) -> Result<()> {
+        self.network = build(lora.var_builder())?;
+        self.lora = Some(lora);
+        Ok(())
     }
 
     pub fn trained(&self, profile: &Profile) -> Trained<'_> {

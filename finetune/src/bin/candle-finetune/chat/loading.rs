@@ -6,6 +6,7 @@ use candle_core::{DType, Device};
 use candle_finetune::causal_lm::{CausalLm, Config};
 use candle_finetune::source::Source;
 use candle_finetune::text_encoder;
+use candle_fused::VarBuilder;
 use candle_fused::pretrained::read_json;
 
 use crate::model::Model;
@@ -72,7 +73,11 @@ fn load(
         }
         Some(kind) => weights = config.with_float_routers(weights.quantize(kind)?)?,
     }
-    let model = Model::load(source, weights, |vb| Ok(CausalLm::new(&config, vb)?))?;
+    let build = |vb: VarBuilder| Ok(CausalLm::new(&config, vb)?);
+    let mut model = Model::new(weights, build)?;
+    if let Some(lora) = model.saved_adapter(source)? {
+        model.adapt(lora, build)?;
+    }
     Ok((model, config.max_length()))
 }
 

@@ -61,12 +61,15 @@ pub fn load_model<K: Kind>(
     }
     // For a new head.
     candle_fused::manual_seed(setup.seed);
-    let mut model = Model::load(source, weights, |vb| kind.build(vb))?;
-    if let Some(config) = new_adapters {
-        add_adapters(&mut model, config, lesson, setup)?;
-    }
-    let base_name = without_verbatim_prefix(&source.base_name);
-    model.lora = model.lora.map(|lora| lora.for_model(base_name, K::PROFILE.peft_task));
+    let mut model = Model::new(weights, |vb| kind.build(vb))?;
+    let lora = match (model.saved_adapter(source)?, new_adapters) {
+        (Some(saved), _) => saved,
+        (None, Some(config)) => new_lora(&mut model, config, lesson, setup)?,
+        (None, None) => return Ok(model),
+    };
+    // Before the network is built, since the task decides whether its head trains.
+    let lora = lora.for_model(without_verbatim_prefix(&source.base_name), K::PROFILE.peft_task);
+    model.adapt(lora, |vb| kind.build(vb))?;
     if let Some(lora) = &model.lora {
         lora.trainable().with_context(|| {
             let layers = kind.shape().linear_layers.join(", ");
@@ -76,22 +79,20 @@ pub fn load_model<K: Kind>(
     Ok(model)
 }
 
-fn add_adapters<K: Kind>(
+/// Also notes in `model` the tokens whose embeddings train.
+fn new_lora<K: Kind>(
     model: &mut Model<K::Network>,
     mut config: LoraConfig,
     lesson: &Lesson<K>,
     setup: &Setup,
-) -> Result<()> {
+) -> Result<Lora<'static>> {
     let tokens = K::new_tokens(lesson, &model.network, setup)?;
     for layer in tokens.layers.iter().filter(|_| !tokens.ids.is_empty()) {
         config = config.trainable_tokens(layer, &tokens.ids);
     }
-    candle_fused::manual_seed(setup.seed);
-    let lora = Lora::new(model.weights.var_builder(), config)?;
-    model.network = lesson.kind.build(lora.var_builder())?;
-    model.lora = Some(lora);
     model.new_tokens = tokens.ids;
-    Ok(())
+    candle_fused::manual_seed(setup.seed);
+    Ok(Lora::new(model.weights.var_builder(), config)?)
 }
 
 pub(super) fn open_weights(base: &Base, kind: &impl Kind, setup: &Setup) -> Result<Weights> {
