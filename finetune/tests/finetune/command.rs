@@ -57,6 +57,8 @@ fn it_teaches_a_reply_and_leaves_a_model_that_stops_after_it() -> Result<()> {
     write_sums(&data)?;
     let printed = run(command_on(&data, &output, "--steps 80 --lr 0.02"))?;
     assert!(printed.contains(LEARNT_REPLY) && printed.contains("step 80/80  loss"), "{printed}");
+    // The untrained model replies with nothing but line ends.
+    assert!(printed.contains(&format!("  reply:\n{}  │  …\n", "  │ \n".repeat(5))), "{printed}");
     let held_out = metric(&output, "held_out_loss");
     assert!(held_out.len() == 6 && held_out[5] < 0.1 * held_out[0], "{held_out:?}");
     assert_eq!(fs::read_to_string(output.join("loss.svg"))?.matches("<polyline").count(), 2);

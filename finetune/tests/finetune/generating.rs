@@ -67,7 +67,7 @@ fn tokens_are_drawn_with_transformers_probabilities() -> Result<()> {
         }
     }
     let broken = Tensor::new(&[0.0, f32::NAN], &Device::Cpu)?;
-    assert_error(Sampler::new(plain, 0)?.pick(&broken, &[]), "not finite");
+    assert_error(Sampler::new(plain, 0)?.pick(&broken, &[]), "NaN or infinite");
     Ok(())
 }
 

@@ -125,7 +125,7 @@ fn an_encoder_refuses_what_it_cannot_follow() -> Result<()> {
         assert_error(with(key, value), key);
     }
     let shallow = with("num_hidden_layers", json!(1))?;
-    assert_error(TextEncoder::new(&shallow, builder(&folder)?), "more than the 1 layers");
+    assert_error(TextEncoder::new(&shallow, builder(&folder)?), "more layers than the 1 in");
     let model = TextEncoder::new(&Config::read(&folder)?, builder(&folder)?)?;
     for texts in [vec![], vec![vec![5], vec![]], vec![vec![5; 71]]] {
         assert_error(

@@ -100,7 +100,7 @@ fn it_keeps_the_best_checkpoint_beside_the_last_across_a_resume() -> Result<()> 
     other.max_norm = 2.0;
     assert_error(
         fit(broken.path(), other, |_| {}),
-        "the checkpoint has max-norm \"1\", and this run \"2\"",
+        "the checkpoint has max-norm \"1\", but this run has \"2\"",
     );
     fit(broken.path(), recipe(), |_| {})?;
     assert_eq!(names_in(broken.path()), names_in(whole.path()));

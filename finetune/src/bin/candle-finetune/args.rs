@@ -153,8 +153,8 @@ pub struct Shared {
     /// classification, 32 for embeddings].
     #[arg(help_heading = "Data", long)]
     pub batch_size: Option<NonZeroUsize>,
-    /// The maximum number of tokens in one forward pass. A larger batch is split into micro-batches, with the same
-    /// result [default: depends on the task and the free memory].
+    /// The maximum number of tokens in one forward pass. A larger batch is split into micro-batches, whose gradients are
+    /// summed [default: depends on the task and the free memory].
     #[arg(help_heading = "Memory and speed", long, value_name = "TOKENS")]
     pub tokens_per_pass: Option<NonZeroUsize>,
     /// DPO's beta, for preferences. A higher value keeps the model closer to its reference model [default: 0.1].

@@ -159,7 +159,7 @@ fn what_llama_cpp_would_run_otherwise_is_refused() -> Result<()> {
     }
     let folder = model_with(&config("llama", json!({})))?;
     edit_json(folder.path().join("config.json"), |json| json["num_hidden_layers"] = 1.into())?;
-    assert_error(exported(folder.path()), "the files have model.layers.1.");
+    assert_error(exported(folder.path()), "the weights include model.layers.1.");
     Ok(())
 }
 

@@ -19,8 +19,9 @@ use crate::profile::{Profile, Shape};
 use crate::setup::Setup;
 use crate::text::{in_margin, marked};
 
-/// The most tokens of a sample reply.
+/// The most tokens and lines of a sample reply.
 const SAMPLE_TOKENS: usize = 48;
+const SAMPLE_LINES: usize = 6;
 /// A model has not learnt its end token if it gives that less than this probability after a simple reply. SmolLM2
 /// gives it 1e-10 before its instruction tuning.
 const UNTRAINED_PROBABILITY: f64 = 1e-3;
@@ -148,11 +149,13 @@ impl LanguageModelling {
         let prompt =
             &tokens[..if unlabelled > 1 { unlabelled } else { tokens.len().div_ceil(2).min(24) }];
         let reply = network.generate(prompt, SAMPLE_TOKENS, self.encoder.stops())?;
-        let shown = match reply.len() {
-            0 => "(empty)".to_owned(),
-            SAMPLE_TOKENS => self.decode(&reply)? + " …",
-            _ => self.decode(&reply)?,
-        };
+        let text = self.decode(&reply)?;
+        let mut shown = Vec::from_iter(text.lines().take(SAMPLE_LINES)).join("\n");
+        if reply.len() == SAMPLE_TOKENS || text.lines().count() > SAMPLE_LINES {
+            shown += " …";
+        } else if shown.is_empty() {
+            shown += "(empty)";
+        }
         let [prompt, reply] = [self.decode(prompt)?, shown].map(|text| in_margin(&text, true));
         Ok(Some(format!("  prompt:\n{prompt}\n  reply:\n{reply}")))
     }
