@@ -156,7 +156,8 @@ fn candles_own_pass_has_its_own_rules_above_the_last_op_of_the_crate() -> Result
 fn bf16_sums_and_products_round_towards_zero_on_arm_but_not_in_backward() -> Result<()> {
     let filled = |value: f64| Tensor::full(value, 64, &Device::Cpu)?.to_dtype(BF16);
     // bf16 has steps of 1/128 here. The exact results are 1 + 0.75 steps and 1 + 20.75 steps.
-    let (sum, product) = ([filled(1.0)?, filled(0.75 / 128.0)?], [filled(1.0625)?, filled(1.09375)?]);
+    let (sum, product) =
+        ([filled(1.0)?, filled(0.75 / 128.0)?], [filled(1.0625)?, filled(1.09375)?]);
     let steps = |tensor: &Tensor| (values(tensor)[0] - 1.0) * 128.0;
     let lost = if cfg!(target_arch = "aarch64") { 1.0 } else { 0.0 };
     assert_eq!(steps(&(&product[0] * &product[1])?), 21.0 - lost);

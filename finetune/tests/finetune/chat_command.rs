@@ -3,7 +3,6 @@
 use std::fs;
 use std::io::{Seek, Write};
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
@@ -12,14 +11,14 @@ use tempfile::TempDir;
 use crate::gguf::adapters::llama;
 use crate::gguf::command::train;
 use crate::gguf::{edit_json, sample};
-use crate::support::{assert_error, command_on, copy_folder, fixture, run};
+use crate::support::{assert_error, command_on, copy_folder, fixture, program, run};
 
 /// The replies, and what the command says besides.
 fn chat(model: &Path, flags: &str, typed: impl AsRef<[u8]>) -> Result<[String; 2]> {
     let mut input = tempfile::tempfile()?;
     input.write_all(typed.as_ref())?;
     input.rewind()?;
-    let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+    let mut command = program();
     command.arg("chat").arg(model).args(["--device", "cpu"]).args(flags.split_whitespace());
     if !flags.contains("--max-tokens") {
         command.args(["--max-tokens", "12"]);

@@ -16,7 +16,7 @@ use tempfile::TempDir;
 use crate::gguf::adapters::{adapter_for, llama, usual};
 use crate::gguf::command::{export, train};
 use crate::gguf::{edit_json, gap, logit_gap, sample, source};
-use crate::support::{assert_error, copy_folder, fixture, json_at, names_in};
+use crate::support::{assert_error, copy_folder, fixture, json_at, names_in, program};
 
 const WEIGHTS: &str = "model.safetensors";
 const MATRIX: &str = "model.layers.1.mlp.down_proj.weight";
@@ -241,7 +241,7 @@ fn a_folder_is_written_whole_or_not_at_all() -> Result<()> {
 #[test]
 fn an_empty_folder_is_filled_unless_it_is_the_current_one() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let mut inside = std::process::Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+    let mut inside = program();
     inside.current_dir(folder.path()).arg("export").arg(fixture("model")).arg(".");
     assert_error(crate::support::run(inside), "it is the current folder");
     export_folder(&source(&fixture("model"))?, folder.path(), None)?;

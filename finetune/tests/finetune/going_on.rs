@@ -1,7 +1,6 @@
 //! Runs that start from other runs or from their settings, LoRA's flags, and stopping early.
 
 use std::fs;
-use std::process::Command;
 
 use anyhow::Result;
 use serde_json::json;
@@ -121,7 +120,7 @@ fn a_run_stops_once_its_patience_is_used_up_and_keeps_its_best() -> Result<()> {
 fn the_settings_of_a_run_repeat_it_and_give_way_to_flags() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let with_settings = |file: &std::path::Path, output: &str, flags: &str| {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+        let mut command = program();
         command
             .arg("--settings")
             .arg(file)

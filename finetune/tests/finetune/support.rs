@@ -86,9 +86,14 @@ pub fn learnt_in(lessons: &[String]) -> Vec<&str> {
     lessons.iter().flat_map(|text| text.split(['⟦', '⟧']).skip(1).step_by(2)).collect()
 }
 
+/// The command, with no arguments yet.
+pub fn program() -> Command {
+    test_support::process::command(env!("CARGO_BIN_EXE_candle-finetune"))
+}
+
 /// The command on the tiny model, unless `flags` name another.
 pub fn command_on(data: &Path, output: &Path, flags: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+    let mut command = program();
     command.arg(data).arg("--output").arg(output).args(flags.split_whitespace());
     if !flags.contains("--model") {
         command.arg("--model").arg(fixture("model"));

@@ -3,7 +3,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
 use anyhow::{Context, Result};
 use candle_core::{DType, Tensor};
@@ -37,7 +36,7 @@ pub fn train(task: &str, model: &Path, output: &Path, flags: &str) -> Result<Str
 }
 
 pub fn subcommand(name: &str, paths: [&Path; 2], flags: &str) -> Result<String> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+    let mut command = program();
     command.arg(name).args(paths).args(flags.split_whitespace()).env("CANDLE_NUM_THREADS", "1");
     run(command)
 }

@@ -2,13 +2,12 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use anyhow::Result;
 use candle_core::quantized::GgmlDType;
 
 use super::{Parsed, logit_gap, sample};
-use crate::support::{assert_error, command_on, fixture, metric, names_in, run};
+use crate::support::{assert_error, command_on, fixture, metric, names_in, program, run};
 
 const RECIPE: &str = "--lr 0.01 --schedule constant --warm-up 0 --batch-size 2";
 
@@ -18,7 +17,7 @@ pub fn train(model: &Path, output: &Path, flags: &str) -> Result<String> {
 }
 
 pub fn export(model: &Path, output: &Path, flags: &str) -> Result<String> {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_candle-finetune"));
+    let mut command = program();
     command
         .arg("export")
         .args([model, output])
