@@ -31,7 +31,7 @@ pub(crate) use simd::{
     Abreast, Mask, Real, Simd, Stored, Vector, converts_in_registers, vectorized, with_stored,
 };
 pub(crate) use walk::sweep::{self, finish, map, stage, sum, update};
-pub(crate) use walk::{Strip, Walk, add_partials};
+pub(crate) use walk::{ColumnSums, Strip, Walk};
 
 /// Elements that a kernel handles at once, so that its later passes find them in the L1 cache.
 pub(crate) const BLOCK: usize = 2048;

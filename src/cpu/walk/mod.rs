@@ -1,5 +1,6 @@
 //! Runs a kernel over every fiber of a tensor, in parallel, a cache-sized block at a time.
 
+mod column_sums;
 #[allow(unsafe_code)]
 mod slices;
 #[allow(unsafe_code)]
@@ -13,6 +14,7 @@ use std::sync::Mutex;
 use candle_core::DType;
 use candle_core::backend::BackendStorage;
 
+pub(crate) use column_sums::ColumnSums;
 pub(crate) use strip::Strip;
 use strip::{Block, Neighbours, transpose};
 
@@ -34,13 +36,6 @@ impl Walk {
 
     pub fn elements(count: usize) -> Self {
         Self::new(Fibers::rows(count, 1))
-    }
-
-    /// For kernels that keep a sum per column: jobs have enough rows for those partial sums to be
-    /// cheap, and few enough for them to stay accurate.
-    pub fn summing_columns(mut self) -> Self {
-        self.outers_per_job = self.outers_per_job.max((self.fibers.outer / 16).clamp(8, 256));
-        self
     }
 
     /// The [`step`](Strip::step) of this walk.
@@ -263,18 +258,4 @@ struct Job<'a, T: Stored> {
     outers: Range<usize>,
     columns: Range<usize>,
     writers: Vec<Writer<'a, T>>,
-}
-
-/// Adds the jobs' column sums in job order.
-pub(crate) fn add_partials<'a, A: Real>(
-    columns: usize,
-    partials: impl Iterator<Item = &'a Vec<A>>,
-) -> Vec<f64> {
-    let mut totals = vec![0.0; columns];
-    for partial in partials {
-        for (total, value) in totals.iter_mut().zip(partial) {
-            *total += value.to_f64();
-        }
-    }
-    totals
 }

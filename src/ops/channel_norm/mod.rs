@@ -21,8 +21,8 @@ pub(crate) use shared::batch_norm_across;
 use super::activation::Function;
 use crate::autograd::{self, Operator};
 use crate::base::{Check, Fibers, Operand, modes, note_change, require};
+use crate::cpu::Walk;
 use crate::cpu::pool::BYTES_PER_JOB;
-use crate::cpu::{SHORT_SUM, Walk};
 use crate::primitives::{copy_of, untracked, widened};
 
 /// BatchNorm's running statistics, and how a pass treats them.
@@ -196,9 +196,7 @@ impl Operator for ChannelNorm {
             Sets::Channels(_) if plane >= cpu::MIN_PLANE => BYTES_PER_JOB * channels,
             Sets::Channels(_) => {
                 let walk = Walk::new(Fibers::rows(samples, channels * plane)).summing_columns();
-                // Each job has two sums for a column, and with many rows their totals in f64.
-                let per_job = if samples > SHORT_SUM { 6 } else { 2 };
-                let per_column = (per_job * walk.job_count::<f32>() + 20) * self.x.wide_size();
+                let per_column = (2 * walk.column_sum_len(true) + 20) * self.x.wide_size();
                 (128 + plane * per_column) * channels + 3 * walk.copy_memory(self.x.dtype())
             }
         }

@@ -3,7 +3,7 @@ use candle_core::{Result, Storage};
 use super::RowNorm;
 use crate::autograd::{CpuKernel, Storages, Upstream};
 use crate::cpu::{
-    Input, Output, Real, Stored, Walk, add_partials, gradient_from, map, sum, update, values,
+    ColumnSums, Input, Output, Real, Stored, Walk, gradient_from, map, sum, update, values,
     vectorized, with_stored,
 };
 use crate::ops::moments::{Moments, Standardizer};
@@ -57,31 +57,31 @@ impl RowNorm {
         let walk = if trains { Walk::new(rows).summing_columns() } else { Walk::new(rows) };
         let (dy, mut dx) = grad.with_room_for::<T>(&self.x, &walk)?;
         let inputs = [&Input::new(&self.x)?, &dy];
-        let jobs = walk.run::<T, [Vec<A>; 2], 2, 1>(inputs, [&mut dx], |block, [dx], [dw, db]| {
-            if trains {
-                dw.resize(rows.len, A::default());
-                db.resize(rows.len, A::default());
-            }
-            vectorized!(|simd| for (row, [x, dy]) in block.strips() {
-                let standard = saved[row.first];
-                let [g_sum, gx_sum] = if trains {
-                    update!(simd, [dw, db], |x, dy, w| {
-                        let dy_x = dy * standard.apply(x);
-                        ([dw + dy_x, db + dy], [dy * w, dy_x * w])
-                    })
-                } else {
-                    sum!(simd, |x, dy, w| [dy * w, dy * standard.apply(x) * w])
-                };
-                if dx.is_wanted() {
-                    let g_mean = if self.centred { g_sum.total() * per_element } else { 0.0 };
-                    let slope = -gx_sum.total() * per_element;
-                    map!(simd, [dx], |x, dy, w| {
-                        [standard.apply(x).mul_add(slope, dy * w - g_mean) * standard.scale]
-                    });
-                }
-            })
-        });
-        let sums = |which: usize| add_partials(rows.len, jobs.iter().map(|job| &job[which]));
+        let summed_columns = if trains { rows.len } else { 0 };
+        let mut jobs =
+            walk.run::<T, [ColumnSums<A>; 2], 2, 1>(inputs, [&mut dx], |block, [dx], sums| {
+                let [dw, db] = sums.each_mut().map(|sums| sums.for_block(summed_columns));
+                vectorized!(|simd| for (row, [x, dy]) in block.strips() {
+                    let standard = saved[row.first];
+                    let [g_sum, gx_sum] = if trains {
+                        update!(simd, [dw, db], |x, dy, w| {
+                            let dy_x = dy * standard.apply(x);
+                            ([dw + dy_x, db + dy], [dy * w, dy_x * w])
+                        })
+                    } else {
+                        sum!(simd, |x, dy, w| [dy * w, dy * standard.apply(x) * w])
+                    };
+                    if dx.is_wanted() {
+                        let g_mean = if self.centred { g_sum.total() * per_element } else { 0.0 };
+                        let slope = -gx_sum.total() * per_element;
+                        map!(simd, [dx], |x, dy, w| {
+                            [standard.apply(x).mul_add(slope, dy * w - g_mean) * standard.scale]
+                        });
+                    }
+                })
+            });
+        let mut sums =
+            |which: usize| ColumnSums::total(rows.len, jobs.iter_mut().map(|job| &mut job[which]));
         let db = self.bias.as_ref().and_then(|bias| gradient_from(bias, || sums(1)));
         Ok(vec![dx.finish_optional(), gradient_from(&self.weight, || sums(0)), db])
     }

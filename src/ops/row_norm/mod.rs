@@ -87,7 +87,7 @@ impl Operator for RowNorm {
     fn working_memory(&self) -> usize {
         let (rows, walk) = (self.rows(), Walk::new(self.rows()).summing_columns());
         let partial_sums =
-            if self.trains_parameters() { 2 * walk.job_count::<f32>() + 4 } else { 0 };
+            if self.trains_parameters() { 2 * walk.column_sum_len(false) + 4 } else { 0 };
         let columns = (partial_sums + 3) * rows.len * self.x.wide_size();
         3 * rows.outer * size_of::<Standardizer>() + columns + 3 * walk.copy_memory(self.x.dtype())
     }

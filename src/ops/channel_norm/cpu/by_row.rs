@@ -2,9 +2,7 @@
 
 use super::{Call, Sums};
 use crate::base::Fibers;
-use crate::cpu::{
-    Input, LongSum, Output, Real, Stored, Walk, Writer, add_partials, map, update, vectorized,
-};
+use crate::cpu::{ColumnSums, Input, Output, Real, Stored, Walk, Writer, map, update, vectorized};
 use crate::ops::moments::{Moments, Standardizer};
 
 /// The coefficients of y = (x - high - low) gain + bias for each column.
@@ -60,14 +58,10 @@ impl Call<'_> {
         let mut jobs = Walk::new(rows).summing_columns().run::<T, _, 2, 0>(
             [&self.x, dy],
             [],
-            |block, [], sums: &mut [(Vec<A>, LongSum); 2]| {
-                let [(plain, long_plain), (centred, long_centred)] = sums;
-                plain.resize(rows.len, A::default());
-                centred.resize(rows.len, A::default());
+            |block, [], [plain, centred]: &mut [ColumnSums<A>; 2]| {
                 let mut room = Writer::buffer();
                 vectorized!(|simd| for (_, [x, dy]) in block.strips() {
-                    long_plain.make_room(plain, 1);
-                    long_centred.make_room(centred, 1);
+                    let (plain, centred) = (plain.for_row(rows.len), centred.for_row(rows.len));
                     let dy = relu.map_or(dy, |affine| affine.through_relu([x, dy], &mut room));
                     if dy.is_empty() {
                         update!(simd, [plain, centred], |x, centre| {
@@ -83,9 +77,8 @@ impl Call<'_> {
                 })
             },
         );
-        jobs.iter_mut().flatten().for_each(|(sums, long)| long.finish(sums));
-        let [plain, centred] =
-            [0, 1].map(|which| add_partials(rows.len, jobs.iter().map(|job| &job[which].0)));
+        let [plain, centred] = [0, 1]
+            .map(|which| ColumnSums::total(rows.len, jobs.iter_mut().map(|job| &mut job[which])));
         let plane = self.op.extent().inner;
         plain
             .chunks(plane)
