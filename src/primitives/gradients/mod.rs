@@ -112,7 +112,10 @@ pub(crate) fn accumulate(
     complete: &dyn Fn(&Tensor) -> Result<()>,
 ) -> Result<()> {
     checks::settle()?;
-    for (device, additions) in by_device(additions, |addition| &addition.total) {
+    // A gradient that has become the total needs no pass to be multiplied by 1.
+    let unfinished =
+        additions.iter().filter(|addition| addition.gradient.is_some() || factor != 1.0);
+    for (device, additions) in by_device(unfinished, |addition| &addition.total) {
         match &device {
             #[cfg(feature = "cuda")]
             Device::Cuda(device) => cuda::accumulate(device, &additions, factor)?,
