@@ -94,12 +94,12 @@ impl Check {
     }
 
     pub fn shape(self, name: &str, tensor: &Tensor, expected: &[usize]) -> Result<()> {
-        require!(
-            self,
-            tensor.dims() == expected,
-            "{name} has shape {:?}, expected {expected:?}",
-            tensor.dims()
-        );
+        self.dims(name, tensor.dims(), expected)
+    }
+
+    /// The same for a tensor that is not loaded yet.
+    pub fn dims(self, name: &str, dims: &[usize], expected: &[usize]) -> Result<()> {
+        require!(self, dims == expected, "{name} has shape {dims:?}, expected {expected:?}");
         Ok(())
     }
 

@@ -28,7 +28,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    #[cfg(feature = "mpi")]
+    #[cfg(any(test, feature = "mpi"))]
     pub fn new(transport: impl Transport + 'static) -> Self {
         Self { transport: Some(Box::new(transport)), parted: None }
     }
@@ -66,13 +66,10 @@ impl Link {
         }
     }
 
-    /// A meeting after a change that a failure may have left half made, so that none can go on after one.
-    pub fn meet_or_part(&mut self, place: &str, failure: Option<&Error>) -> Result<()> {
-        self.meet(place, 0, failure).inspect_err(|error| {
-            self.parted.get_or_insert(format!(
-                "{error}; the ranks may now differ, expected the job to end"
-            ));
-        })
+    /// Makes every later call an error, after one that may have left a change half made.
+    pub fn part(&mut self, error: &Error) {
+        self.parted
+            .get_or_insert(format!("{error}; the ranks may now differ, expected the job to end"));
     }
 
     pub fn carry<T>(&mut self, work: impl FnOnce(&mut dyn Transport) -> Result<T>) -> Result<T> {
@@ -100,9 +97,12 @@ impl Drop for Link {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use candle_core::Tensor;
 
     use super::*;
+    use crate::distributed::{Group, World};
 
     /// A second rank that does just what this one does.
     struct Twin;
@@ -123,12 +123,12 @@ mod tests {
 
     #[test]
     fn only_a_failure_within_a_change_is_final() -> Result<()> {
-        let mut link = Link { transport: Some(Box::new(Twin)), parted: None };
-        let failure = Error::msg("planted");
-        assert!(link.meet("a check", 0, Some(&failure)).is_err());
-        link.meet_or_part("an update", None)?;
-        assert!(link.meet_or_part("an update", Some(&failure)).is_err());
-        let message = link.meet("a check", 0, None).unwrap_err().to_string();
+        let group = Group(Some(Arc::new(World::new(Twin, [0, 2], [0, 2]))));
+        let failure = || Err::<(), _>(Error::msg("planted"));
+        assert!(group.agree(failure()).is_err());
+        group.agree_or_part("an update", Ok(()))?;
+        assert!(group.agree_or_part("an update", failure()).is_err());
+        let message = group.agree(Ok(())).unwrap_err().to_string();
         assert!(message.contains("planted") && message.contains("may now differ"), "{message}");
         Ok(())
     }

@@ -48,6 +48,26 @@ struct World {
     backward_weight: Mutex<f64>,
 }
 
+impl World {
+    #[cfg(any(test, feature = "mpi"))]
+    fn new(
+        transport: impl Transport + 'static,
+        [rank, size]: [usize; 2],
+        [local_rank, local_size]: [usize; 2],
+    ) -> Self {
+        Self {
+            rank,
+            size,
+            local_rank,
+            local_size,
+            link: Mutex::new(Link::new(transport)),
+            shared_statistics: 0.into(),
+            optimizers: 0.into(),
+            backward_weight: 1.0.into(),
+        }
+    }
+}
+
 /// The processes of a job, or this one alone. Clones are the same group.
 ///
 /// A method that says "on every rank" waits for the others, so all must call it, in the same order. If they do
@@ -201,9 +221,11 @@ impl Group {
 
     /// [`agree`](Self::agree) on a change that some ranks may have made. After an error, every later call is one.
     pub(crate) fn agree_or_part<T>(&self, place: &str, outcome: Result<T>) -> Result<T> {
-        let Some(world) = &self.0 else { return outcome };
-        let met = lock(&world.link).meet_or_part(place, outcome.as_ref().err());
-        outcome.and_then(|value| met.map(|()| value))
+        let agreed = self.meet(place, (), outcome);
+        if let (Some(world), Err(error)) = (&self.0, &agreed) {
+            lock(&world.link).part(error);
+        }
+        agreed
     }
 
     pub(crate) fn sum_of(&self, place: &str, numbers: &[f64]) -> Result<Vec<f64>> {

@@ -1,7 +1,6 @@
 //! The transport: MPI for the host's memory, and under `nccl` NCCL for a GPU's.
 
 use std::ops::Range;
-use std::sync::Mutex;
 
 use candle_core::{CpuStorage, DType, Device, Result, Tensor, bail};
 use half::slice::HalfFloatSliceExt;
@@ -10,7 +9,6 @@ use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 
-use super::meeting::Link;
 use super::{Transport, World};
 use crate::cpu::{Real, wide};
 #[cfg(feature = "nccl")]
@@ -44,16 +42,7 @@ pub(super) fn start() -> Result<World> {
         nccl: None,
         universe,
     };
-    Ok(World {
-        rank,
-        size,
-        local_rank,
-        local_size,
-        link: Mutex::new(Link::new(transport)),
-        shared_statistics: 0.into(),
-        optimizers: 0.into(),
-        backward_weight: 1.0.into(),
-    })
+    Ok(World::new(transport, [rank, size], [local_rank, local_size]))
 }
 
 impl Transport for Mpi {

@@ -12,19 +12,20 @@ use crate::primitives::step::{Moment, State};
 use crate::primitives::tensor_file::Stored;
 
 /// Each under what follows the variable's name in its key.
-pub(super) fn of_slot(slot: &Slot, moment_keys: &[&str]) -> Result<Vec<(String, Tensor)>> {
+pub(super) fn of_slot(slot: &Slot, moment_names: &[&str]) -> Result<Vec<(String, Tensor)>> {
     let count = |count: u64| Tensor::new(count as i64, &Device::Cpu);
     let mut entries = vec![
         ("step".to_owned(), count(slot.steps)?),
         ("group".to_owned(), count(slot.group as u64)?),
     ];
     let mut add = |key: String, tensor: &Tensor| entries.push((key, tensor.clone()));
-    for (&key, moment) in moment_keys.iter().zip(&slot.state.moments) {
+    for (name, moment) in moment_names.iter().zip(&slot.state.moments) {
+        let [values_key, codes_key, tops_key] = moment_keys(name);
         match moment {
-            Moment::Wide(values) => add(key.to_owned(), values),
+            Moment::Wide(values) => add(values_key, values),
             Moment::Bytes { codes, tops } => {
-                add(format!("{key}_codes"), codes);
-                add(format!("{key}_tops"), tops);
+                add(codes_key, codes);
+                add(tops_key, tops);
             }
         }
     }
@@ -34,8 +35,8 @@ pub(super) fn of_slot(slot: &Slot, moment_keys: &[&str]) -> Result<Vec<(String, 
 }
 
 /// The keys of a moment's values, codes and tops.
-fn moment_keys(name: &str, moment: &str) -> [String; 3] {
-    ["", "_codes", "_tops"].map(|end| format!("{name}.{moment}{end}"))
+fn moment_keys(moment: &str) -> [String; 3] {
+    ["", "_codes", "_tops"].map(|end| format!("{moment}{end}"))
 }
 
 /// The tensors that no slot has taken yet.
@@ -59,7 +60,7 @@ impl Unread {
         let (var, mut moments) = (&slot.var, Vec::new());
         let (dims, wide, device) = (var.dims(), compute_dtype(var.dtype()), home(var.device()));
         for moment in P::MOMENTS.iter().filter(|_| slot.steps > 0) {
-            let [values, codes, tops] = moment_keys(name, moment);
+            let [values, codes, tops] = moment_keys(&format!("{name}.{moment}"));
             if wide == DType::F32 && self.tensors.contains_key(&codes) {
                 moments.push(Moment::Bytes {
                     codes: self.take(&codes, dims, DType::U8, device)?,
@@ -76,7 +77,7 @@ impl Unread {
 
     /// Leaves a variable's state to the rank that keeps it.
     pub fn skip_state<P: Rule>(&mut self, name: &str) {
-        let moments = P::MOMENTS.iter().flat_map(|moment| moment_keys(name, moment));
+        let moments = P::MOMENTS.iter().flat_map(|moment| moment_keys(&format!("{name}.{moment}")));
         for key in moments.chain([format!("{name}.remainders")]) {
             self.tensors.remove(&key);
         }
@@ -101,8 +102,8 @@ impl Unread {
                 self.check.0
             )
         };
-        let (shape, found) = (&stored.info.shape, DType::try_from(stored.info.dtype)?);
-        require!(self.check, shape == dims, "{key} has shape {shape:?}, expected {dims:?}");
+        self.check.dims(key, &stored.info.shape, dims)?;
+        let found = DType::try_from(stored.info.dtype)?;
         require!(self.check, found == dtype, "{key} has dtype {found:?}, expected {dtype:?}");
         stored.load(dtype, device)
     }
