@@ -7,6 +7,8 @@ mod launcher;
 mod meeting;
 #[cfg(feature = "mpi")]
 mod mpi;
+#[cfg(feature = "mpi")]
+mod session;
 
 use std::collections::btree_map::{BTreeMap, Entry};
 use std::hash::Hash;

@@ -4,11 +4,10 @@ use std::ops::Range;
 
 use candle_core::{CpuStorage, DType, Device, Result, Tensor, bail};
 use half::slice::HalfFloatSliceExt;
-use mpi::Threading;
 use mpi::collective::SystemOperation;
-use mpi::environment::Universe;
 use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
 
+use super::session::Session;
 use super::{Transport, World};
 use crate::cpu::{Real, wide};
 #[cfg(feature = "nccl")]
@@ -19,20 +18,15 @@ use crate::primitives::{copy_of, in_place, untracked};
 const BUCKET: usize = 1 << 20;
 
 struct Mpi {
-    /// Set at the first tensor on a GPU. Before the universe, so that it is dropped first.
+    /// Set at the first tensor on a GPU. Before the session, so that it is dropped first.
     #[cfg(feature = "nccl")]
     nccl: Option<Option<Nccl>>,
-    universe: Universe,
+    session: Session,
 }
 
 pub(super) fn start() -> Result<World> {
-    // The link's lock lets one thread call at a time.
-    let Some((universe, _)) = mpi::initialize_with_threading(Threading::Serialized) else {
-        bail!(
-            "Group: MPI has been started before, expected one Group that lives until the end of the job"
-        )
-    };
-    let world = universe.world();
+    let session = Session::start()?;
+    let world = session.world();
     let [rank, size, local_rank, local_size] = {
         let local = world.split_shared(0);
         [world.rank(), world.size(), local.rank(), local.size()].map(|n| n as usize)
@@ -40,14 +34,14 @@ pub(super) fn start() -> Result<World> {
     let transport = Mpi {
         #[cfg(feature = "nccl")]
         nccl: None,
-        universe,
+        session,
     };
     Ok(World::new(transport, [rank, size], [local_rank, local_size]))
 }
 
 impl Transport for Mpi {
     fn gather(&mut self, own: &[u8]) -> Vec<u8> {
-        let world = self.universe.world();
+        let world = self.session.world();
         let mut all = vec![0; own.len() * world.size() as usize];
         world.all_gather_into(own, &mut all[..]);
         all
@@ -99,7 +93,7 @@ impl Transport for Mpi {
 
 impl Mpi {
     fn send<T: Equivalence>(&self, values: &mut [T], source: usize) {
-        let world = self.universe.world();
+        let world = self.session.world();
         values
             .chunks_mut(BUCKET)
             .for_each(|part| world.process_at_rank(source as i32).broadcast_into(part));
@@ -114,7 +108,7 @@ impl Mpi {
                 with_values(tensor, |values| own.extend_from_slice(&values[range.clone()]))?;
             }
             sums.resize(own.len(), A::default());
-            self.universe.world().all_reduce_into(&own[..], &mut sums[..], SystemOperation::sum());
+            self.session.world().all_reduce_into(&own[..], &mut sums[..], SystemOperation::sum());
             let mut rest = &sums[..];
             for (tensor, range) in bucket {
                 let part = rest.split_off(..range.len()).expect("the bucket has it");
@@ -134,7 +128,7 @@ impl Mpi {
             let device = device.as_cuda_device()?;
             let ids = self.gather(&Nccl::gpu_id(device)?);
             let distinct: std::collections::HashSet<&[u8; 16]> = ids.as_chunks().0.iter().collect();
-            let world = self.universe.world();
+            let world = self.session.world();
             let start = || Nccl::new(device, world.rank(), world.size(), |id| self.send(id, 0));
             self.nccl = Some((distinct.len() == world.size() as usize).then(start).transpose()?);
         }

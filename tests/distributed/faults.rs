@@ -187,3 +187,15 @@ fn hidden_bits_that_differ_are_refused_before_any_weight_is_sent() -> Result<()>
         Ok(())
     })
 }
+
+#[test]
+fn a_group_may_end_on_another_thread_than_it_began() -> Result<()> {
+    // The usual harness would keep a clone on this thread.
+    if std::env::var_os(crate::FOLDER).is_none() {
+        return passing_jobs(&[2], |_, _| Ok(()));
+    }
+    let group = Group::world()?;
+    assert_eq!(std::thread::spawn(move || group.sum([1.0])).join().unwrap()?, [2.0]);
+    assert_error(Group::world(), "MPI has been started before");
+    Ok(())
+}
