@@ -6,7 +6,8 @@ use super::{Loss, Reduction};
 use crate::base::{Check, require};
 use crate::fuse::{Builtin, Expr};
 use crate::ops::add::add;
-use crate::ops::formulas::{cast, cast_up, normalize};
+use crate::ops::cast::{cast_up, to_dtype};
+use crate::ops::formulas::normalize;
 use crate::ops::linear::linear;
 
 /// The in-batch contrastive loss, also called InfoNCE or `MultipleNegativesRankingLoss`: the cross-entropy with which
@@ -79,7 +80,7 @@ impl Loss for InBatchContrastive {
             Reduction::None => SHARE.apply(check, [&terms], &[share])?.squeeze(1)?,
             _ => SHARE.sum(check, [&terms], &[share], &[])?,
         };
-        cast(&loss, anchors.dtype())
+        to_dtype(&loss, anchors.dtype())
     }
 }
 

@@ -4,7 +4,7 @@ use candle_core::{DType, Result, Storage, Tensor};
 
 use crate::autograd::{self, Gradient, Gradients, Kernels, Operator, Upstream};
 use crate::base::quantized::require_floats;
-use crate::base::{Check, Operand, is_real, require};
+use crate::base::{Check, Operand, compute_dtype, is_real, require};
 use crate::primitives::cast;
 
 const CHECK: Check = Check("to_dtype");
@@ -22,6 +22,11 @@ pub(crate) fn to_dtype(x: &Tensor, dtype: DType) -> Result<Tensor> {
         return Ok(autograd::as_recorded(x));
     }
     autograd::apply(Cast { x: Operand::new(x), dtype })
+}
+
+/// `x` in its compute type.
+pub(crate) fn cast_up(x: &Tensor) -> Result<Tensor> {
+    to_dtype(x, compute_dtype(x.dtype()))
 }
 
 impl Operator for Cast {

@@ -1,8 +1,9 @@
 //! Functions that are a few lines on `fuse`.
 
 use candle_core::shape::Dim;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{Result, Tensor, bail};
 
+use super::cast::{cast_up, to_dtype};
 use crate::base::{Check, compute_dtype, require};
 use crate::fuse::{Builtin, Expr};
 use crate::primitives::converted;
@@ -19,19 +20,6 @@ pub fn broadcast_add(a: &Tensor, b: &Tensor) -> Result<Tensor> {
 pub fn broadcast_mul(a: &Tensor, b: &Tensor) -> Result<Tensor> {
     static PRODUCT: Builtin<2> = Builtin::new(|[a, b]| a * b);
     PRODUCT.apply(Check("broadcast_mul"), [a, b], &[])
-}
-
-/// `x` in another float dtype, also if it is empty: on CUDA, Candle cannot convert nothing.
-pub(crate) fn cast(x: &Tensor, dtype: DType) -> Result<Tensor> {
-    match x.elem_count() == 0 && x.dtype() != dtype {
-        true => broadcast_add(&Tensor::zeros(x.shape(), dtype, x.device())?, x),
-        false => converted(x, dtype),
-    }
-}
-
-/// `x` in its compute type, also if it is empty.
-pub(crate) fn cast_up(x: &Tensor) -> Result<Tensor> {
-    cast(x, compute_dtype(x.dtype()))
 }
 
 /// The Euclidean length of each row, but at least `least`.
@@ -75,7 +63,7 @@ pub fn cosine_similarity<D: Dim>(a: &Tensor, b: &Tensor, dim: D) -> Result<Tenso
         if dim + 1 == shape.rank() { Ok(x) } else { x.permute(&order[..]) }
     };
     let cosines = COSINE.apply(check, [&with_dim_last(a)?, &with_dim_last(b)?], &[])?;
-    cast(&cosines, a.dtype())?.squeeze(shape.rank() - 1)
+    to_dtype(&cosines, a.dtype())?.squeeze(shape.rank() - 1)
 }
 
 /// The mean along `dim` of the values where `mask` is not 0, as in the mean pooling of a padded batch.

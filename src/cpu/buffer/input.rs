@@ -115,7 +115,7 @@ impl<'a> Input<'a> {
         Ok(Cow::Owned(self.copied::<A>(len, A::DTYPE)?.into_values()))
     }
 
-    /// All `len` elements in `dtype`, which is theirs or their compute type.
+    /// All `len` elements in `dtype`, whose compute type is theirs.
     fn copied<A: Real>(&self, len: usize, dtype: DType) -> Result<Output> {
         let mut copy = Output::new(dtype, len)?;
         pool::run(len, copy.split::<A>(JOB), &|job, mut copy| {
@@ -146,15 +146,7 @@ pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
 
 /// The same in another `dtype`. Both are computed in f32.
 pub(crate) fn cast(tensor: &Tensor, dtype: DType) -> Result<Storage> {
-    let (input, len) = (Input::new(tensor)?, tensor.elem_count());
-    let mut output = Output::new(dtype, len)?;
-    pool::run(len, output.split::<f32>(JOB), &|job, mut output| {
-        let mut reader = input.reader::<f32>();
-        for start in (job * JOB..len).step_by(BLOCK).take(JOB / BLOCK) {
-            output.append(reader.read(start, BLOCK.min(len - start)));
-        }
-    });
-    Ok(output.finish())
+    Ok(Input::new(tensor)?.copied::<f32>(tensor.elem_count(), dtype)?.finish())
 }
 
 /// One thread's view of an [`Input`].

@@ -16,7 +16,7 @@ use candle_core::{DType, Result, Tensor};
 use packing::{Packing, Steps, split_by_step};
 
 use super::add::add;
-use super::formulas::{cast, cast_up};
+use super::cast::{cast_up, to_dtype};
 use super::linear::linear;
 use crate::autograd::keeps_gradient_graphs;
 use crate::base::{Check, has_kernels, require};
@@ -92,7 +92,8 @@ impl Recurrence {
         self.require_sound(input, 2, state)?;
         let (check, hidden) = (self.cell.check(), self.hidden_size());
         let a = linear(input, &self.weights[0], self.biases[0].as_ref())?;
-        let b = linear(&cast(state[0], input.dtype())?, &self.weights[1], self.biases[1].as_ref())?;
+        let b =
+            linear(&to_dtype(state[0], input.dtype())?, &self.weights[1], self.biases[1].as_ref())?;
         let sum = add(&a, &b)?;
         let gate = |all: &Tensor, at: usize| all.narrow(1, at * hidden, hidden);
         let [first, second] = [gate(&sum, 0)?, gate(&sum, 1)?];
@@ -183,19 +184,20 @@ impl Recurrence {
 impl Trajectory {
     /// h as `[batch, time, hidden]`, with zeros for the padding.
     pub fn outputs(&self) -> Result<Tensor> {
-        cast(&self.packing.unpack(&self.states[0])?, self.dtype)
+        to_dtype(&self.packing.unpack(&self.states[0])?, self.dtype)
     }
 
     /// The state of each sequence after its own last step.
     pub fn last(&self) -> Result<Vec<Tensor>> {
-        self.states.iter().map(|list| cast(&self.packing.last(list)?, self.dtype)).collect()
+        self.states.iter().map(|list| to_dtype(&self.packing.last(list)?, self.dtype)).collect()
     }
 
     /// The state after each of `time` steps, if all sequences are whole and go forwards.
     pub fn each_step(&self, time: usize) -> Result<Vec<Vec<Tensor>>> {
         let mut states = vec![Vec::new(); time];
         for list in &self.states {
-            let parts = split_by_step(&cast(list, self.dtype)?, self.packing.steps.batch, time)?;
+            let parts =
+                split_by_step(&to_dtype(list, self.dtype)?, self.packing.steps.batch, time)?;
             states.iter_mut().zip(parts).for_each(|(state, part)| state.push(part));
         }
         Ok(states)
