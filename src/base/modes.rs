@@ -8,7 +8,7 @@ use std::cell::Cell;
 use candle_core::DType;
 
 use super::pauses::Pauses;
-use super::random::RngState;
+use super::random::{RngState, replace_stream};
 
 /// What a model is being run for. [`mode`] tells, so that a layer needs no flag passed down to it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +59,6 @@ pub(crate) struct ThreadState {
 
 thread_local! {
     static MODES: Cell<Modes> = Cell::default();
-    pub(super) static STREAM: Cell<Option<RngState>> = const { Cell::new(None) };
 }
 
 pub(crate) fn current() -> Modes {
@@ -158,7 +157,7 @@ impl<T: Copy> Drop for Restore<T> {
 impl ThreadState {
     /// Runs `work` in this state, in place of the thread's own.
     pub fn enter<T>(self, work: impl FnOnce() -> T) -> T {
-        let _restore = Restore(|stream| STREAM.replace(stream), STREAM.replace(self.stream));
+        let _restore = Restore(replace_stream, replace_stream(self.stream));
         scoped(self.modes, work)
     }
 }

@@ -1,13 +1,16 @@
 //! A thread's random stream. Each value is a function of the seed, the number of the draw and its
 //! own position, so any thread or device can make it, and make it again.
 
+use std::cell::Cell;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{BitAnd, BitXor, Mul, Shl, Shr};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use candle_core::{Device, Result};
 
-use super::modes::STREAM;
+thread_local! {
+    static STREAM: Cell<Option<RngState>> = const { Cell::new(None) };
+}
 
 /// A place in a random stream. Save both numbers with a checkpoint, and
 /// [restore](set_rng_state) them to go on with the same dropout masks and random tensors, in any later release.
@@ -74,6 +77,11 @@ pub(crate) fn stream_for(device: &Device) -> RngState {
 /// This thread's stream, if it has been seeded or used.
 pub(crate) fn started_stream() -> Option<RngState> {
     STREAM.get()
+}
+
+/// Sets this thread's stream, and returns the one that it had.
+pub(super) fn replace_stream(stream: Option<RngState>) -> Option<RngState> {
+    STREAM.replace(stream)
 }
 
 /// Gives `work` the stream's next draw, and moves the stream on if that succeeds.

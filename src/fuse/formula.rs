@@ -1,11 +1,10 @@
-//! A traced formula as an op: the checks, the shapes, and the record of its backward.
+//! A traced formula, and the checks and the shapes of a call of it.
 
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::graph::{Graph, Id, Op};
-use super::kernel::Kernel;
 use super::plan::{Plan, Signature};
 use super::recent::Recent;
 use super::space::{broadcast, size_from_end};
@@ -38,7 +37,7 @@ impl Call<'_> {
         self.inputs[0].device()
     }
 
-    fn require_sound(&self) -> Result<()> {
+    pub fn require_sound(&self) -> Result<()> {
         let (check, first) = (self.check, self.inputs[0]);
         for (position, input) in self.inputs.iter().enumerate() {
             let name = format!("input {position}");
@@ -82,21 +81,8 @@ impl Formula {
         })
     }
 
-    pub fn apply(&self, call: &Call) -> Result<Vec<Tensor>> {
-        call.require_sound()?;
-        let shapes = self.output_shapes(call)?;
-        let mut results = vec![None; shapes.len()];
-        for (position, outputs) in self.sharing_a_kernel(&shapes).into_iter().enumerate() {
-            let kernel = Kernel::new(self, call, (&outputs, &shapes), position == 0)?;
-            for (&output, tensor) in outputs.iter().zip(kernel.run(call.inputs)?) {
-                results[output] = Some(tensor);
-            }
-        }
-        Ok(results.into_iter().flatten().collect())
-    }
-
     /// The shapes that the same steps would give on tensors.
-    fn output_shapes(&self, call: &Call) -> Result<Vec<Vec<usize>>> {
+    pub fn output_shapes(&self, call: &Call) -> Result<Vec<Vec<usize>>> {
         let mut shapes: Vec<Vec<usize>> = Vec::new();
         for step in &self.graph.steps {
             let operands: Vec<&[usize]> =
@@ -123,7 +109,7 @@ impl Formula {
 
     /// Sorts the outputs into those that have the same rows. One that lacks a dimension of another would be
     /// computed many times over there, and so would its gradient.
-    fn sharing_a_kernel(&self, shapes: &[Vec<usize>]) -> Vec<Vec<usize>> {
+    pub fn sharing_a_kernel(&self, shapes: &[Vec<usize>]) -> Vec<Vec<usize>> {
         let have_same_rows = |a: &[usize], b: &[usize]| {
             let mut compared = usize::from(self.has_reductions)..a.len().max(b.len());
             compared.all(|from_end| size_from_end(a, from_end) == size_from_end(b, from_end))

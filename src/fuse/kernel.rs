@@ -1,9 +1,10 @@
-//! The outputs of a call that one kernel computes, and their backward.
+//! Runs a formula as an op: each kernel computes some of its outputs, and records their backward.
 
 use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
+use super::compiled::Compiled;
 use super::formula::{Call, Formula};
 use super::graph::Op;
 use super::launch::{Launch, Source, Target};
@@ -14,7 +15,21 @@ use super::{compose, cpu};
 use crate::autograd::{Gradient, Gradients, Recording, keeps_gradient_graphs};
 use crate::base::{compute_dtype, has_kernels};
 
-pub(super) struct Kernel {
+/// The outputs of a call, from as few kernels as their shapes allow.
+pub(super) fn apply(formula: &Formula, call: &Call) -> Result<Vec<Tensor>> {
+    call.require_sound()?;
+    let shapes = formula.output_shapes(call)?;
+    let mut results = vec![None; shapes.len()];
+    for (position, outputs) in formula.sharing_a_kernel(&shapes).into_iter().enumerate() {
+        let kernel = Kernel::new(formula, call, (&outputs, &shapes), position == 0)?;
+        for (&output, tensor) in outputs.iter().zip(kernel.run(call.inputs)?) {
+            results[output] = Some(tensor);
+        }
+    }
+    Ok(results.into_iter().flatten().collect())
+}
+
+struct Kernel {
     recording: Recording,
     setup: Setup,
 }
@@ -47,7 +62,7 @@ enum Wanted {
 impl Kernel {
     /// For these `outputs` among all `shapes`. The first kernel of a call also gives zeros to the tracked
     /// inputs that the formula does not use.
-    pub fn new(
+    fn new(
         formula: &Formula,
         call: &Call,
         (outputs, shapes): (&[usize], &[Vec<usize>]),
@@ -111,7 +126,7 @@ impl Kernel {
         Ok(Self { recording, setup })
     }
 
-    pub fn run(self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    fn run(self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let Self { recording, setup } = self;
         let forward = &setup.plan.forward;
         let source = |&at: &usize| setup.source(at, inputs[at].detach(), false);
@@ -248,7 +263,7 @@ impl Setup {
 
     fn launch(
         &self,
-        program: &Program,
+        program: &Compiled,
         sources: Vec<Source>,
         targets: Vec<Target>,
     ) -> Result<Vec<Tensor>> {
@@ -261,9 +276,11 @@ impl Setup {
         match device {
             _ if !has_kernels(device) => compose::run(&launch),
             #[cfg(feature = "cuda")]
-            Device::Cuda(device) => super::cuda::run(&crate::cuda::Gpu::new(device)?, &launch),
-            _ if self.dtype == DType::F64 => cpu::run::<f64>(&launch),
-            _ => cpu::run::<f32>(&launch),
+            Device::Cuda(device) => {
+                super::cuda::run(&crate::cuda::Gpu::new(device)?, &launch, &program.for_cuda)
+            }
+            _ if self.dtype == DType::F64 => cpu::run::<f64>(&launch, &program.for_cpu),
+            _ => cpu::run::<f32>(&launch, &program.for_cpu),
         }
     }
 }

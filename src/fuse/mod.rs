@@ -1,5 +1,6 @@
 //! Turns a formula into an op. docs/architecture.md follows one from its closure to its kernels.
 
+mod compiled;
 mod compose;
 #[allow(unsafe_code)]
 mod cpu;
@@ -129,7 +130,7 @@ impl<const N: usize, Out: Outputs> Fused<N, Out> {
     /// stand beside a half type. Convert a mask of integers with `to_dtype`.
     pub fn apply(&self, inputs: [&Tensor; N]) -> Result<Out::Tensors> {
         let call = Call { check: self.check, inputs: &inputs, settings: &[], sum_to: None };
-        let outputs = Tensors::from_tensors(self.formula.apply(&call)?);
+        let outputs = Tensors::from_tensors(kernel::apply(&self.formula, &call)?);
         Ok(outputs.expect("there is a tensor for each output"))
     }
 
@@ -191,6 +192,6 @@ impl<const N: usize> Builtin<N> {
             let closure = Box::new(|| vec![(self.closure)(inputs())]);
             traced(call.check, N, closure).expect("the crate's formulas are within the limits")
         });
-        Ok(formula.apply(call)?.remove(0))
+        Ok(kernel::apply(formula, call)?.remove(0))
     }
 }

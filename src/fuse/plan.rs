@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::compiled::Compiled;
 use super::derivative::gradients;
 use super::graph::{Graph, Id, Op};
 use super::program::{Given, Program, Share};
@@ -44,11 +45,11 @@ pub(super) struct Plan {
     /// The results of forward that backward reads.
     given: Given,
     /// Its results are the outputs, and then the reductions that backward reads.
-    pub forward: Program,
+    pub forward: Compiled,
     /// The positions of the tensors to keep for backward, whichever outputs then have a gradient.
     pub saved: Vec<usize>,
     /// By which outputs have a gradient.
-    backwards: Recent<Vec<bool>, Program>,
+    backwards: Recent<Vec<bool>, Compiled>,
 }
 
 impl Plan {
@@ -70,16 +71,17 @@ impl Plan {
             results.push(*id);
         }
         saved.extend(given.steps.iter().map(|&(_, position)| position));
-        let forward = Program::new(&graph, &results, &Given::default(), false);
+        let forward = Compiled::new(Program::new(&graph, &results, &Given::default(), false));
         Self { signature, graph, outputs, given, forward, saved, backwards: Recent::default() }
     }
 
     /// The program whose results are the wanted gradients, when these outputs have one.
-    pub fn backward(&self, reached: Vec<bool>) -> Arc<Program> {
+    pub fn backward(&self, reached: Vec<bool>) -> Arc<Compiled> {
         self.backwards.get_or_make(reached, |reached| {
             let (graph, results) =
                 differentiated(&self.graph, &self.outputs, reached, &self.signature);
-            Program::new(&graph, &results, &self.given, self.signature.reuse == Reuse::Nothing)
+            let keeps_detach = self.signature.reuse == Reuse::Nothing;
+            Compiled::new(Program::new(&graph, &results, &self.given, keeps_detach))
         })
     }
 }

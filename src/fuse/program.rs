@@ -1,8 +1,5 @@
 //! What one kernel computes, and in which order.
 
-use std::sync::OnceLock;
-
-use super::cpu::Code;
 use super::graph::{Elementary, Graph, Id, Op};
 
 /// A graph with no dead steps. A kernel runs it for each row in *stages*: a stage goes along the row once,
@@ -15,10 +12,6 @@ pub(super) struct Program {
     pub sources: Vec<usize>,
     /// For each step, the first stage in which it can be computed.
     stages: Vec<usize>,
-    /// The CPU's instructions, for each kind of row.
-    pub for_cpu: [OnceLock<Code>; 3],
-    #[cfg(feature = "cuda")]
-    pub for_cuda: super::cuda::Modules,
 }
 
 /// `part / part.row_sum()` for a computed part, as in softmax.
@@ -108,15 +101,7 @@ impl Program {
             let latest = step.operands().iter().map(|&operand| stages[operand]).max();
             stages.push(latest.unwrap_or(0) + usize::from(step.op.is_reduction()));
         }
-        Self {
-            graph,
-            results,
-            sources,
-            stages,
-            for_cpu: Default::default(),
-            #[cfg(feature = "cuda")]
-            for_cuda: Default::default(),
-        }
+        Self { graph, results, sources, stages }
     }
 
     pub fn stage_count(&self) -> usize {

@@ -8,7 +8,7 @@ use candle_nn::Optimizer;
 
 use super::Schedule;
 use super::loss_scale::LossScale;
-use super::parallel::Ranks;
+use super::ranks::Ranks;
 use super::rule::Rule;
 use crate::autograd::StepGradients;
 use crate::base::{Check, require, storage_address};

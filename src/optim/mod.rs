@@ -8,6 +8,7 @@ mod clip;
 mod driver;
 mod loss_scale;
 mod parallel;
+mod ranks;
 mod rule;
 mod schedule;
 mod sgd;

@@ -1,10 +1,6 @@
 //! What a model tells its weights about the class that it stands for in transformers.
 
-use candle_nn::VarBuilder;
-
 use super::names;
-use super::source::Source;
-use crate::base::lock;
 
 /// A model's class in transformers, so that [`Weights`](super::Weights) and [`Lora`](super::Lora) read and
 /// write it as that class does. The supported models declare theirs, and a model of your own may.
@@ -67,23 +63,6 @@ impl Architecture {
     /// Says that the model has no dropout, so that it refuses to train if its config asks for some.
     pub fn lacking_dropout(self) -> Self {
         Self { lacks_dropout: true, ..self }
-    }
-
-    /// Tells the `Weights` or `Lora` behind `vb`, before the model is built. Other builders need not know.
-    /// Below a prefix the model is part of another, and only its lack of dropout counts.
-    pub fn declare(self, vb: &VarBuilder) {
-        let Some((source, prefix)) = Source::of(vb, "") else { return };
-        let is_whole_model = prefix.is_empty() && self.name.is_some();
-        if let (Source::Lora(state), true) = (&source, is_whole_model) {
-            lock(state).declare(self.clone());
-        }
-        let Some(weights) = source.weights() else { return };
-        let known = &mut lock(&weights.state).architecture;
-        let lacks_dropout = known.lacks_dropout || self.lacks_dropout;
-        if is_whole_model {
-            *known = self;
-        }
-        known.lacks_dropout = lacks_dropout;
     }
 
     pub(super) fn name_in_memory(&self, key: &str) -> String {

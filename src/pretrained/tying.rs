@@ -4,8 +4,8 @@ use candle_core::{Result, Tensor};
 use candle_nn::VarBuilder;
 
 use super::source::Source;
+use super::weights::{own_or_shared, tied_in_base};
 use crate::base::lock;
-use crate::primitives::are_equal;
 
 /// The tensor `name` of a layer that the config ties to `shared`, as a head is tied to its table.
 ///
@@ -24,14 +24,11 @@ use crate::primitives::are_equal;
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn tied_weight(shared: &Tensor, vb: &VarBuilder, name: &str) -> Result<Tensor> {
-    let knows_both = match Source::of(vb, name) {
-        Some((Source::Weights(weights), key)) => lock(&weights.state).tie(&key, shared)?,
-        Some((Source::Lora(state), key)) => lock(&state).tie(&key, shared),
-        None => false,
-    };
-    if !knows_both && !vb.contains_tensor(name) {
-        return Ok(shared.clone());
+    match Source::of(vb, name) {
+        Some((Source::Lora(state), key)) => {
+            let knows_both = lock(&state).tie(&key, shared);
+            own_or_shared(shared, vb, name, knows_both)
+        }
+        _ => tied_in_base(shared, vb, name),
     }
-    let own = vb.get_with_hints_dtype(shared.shape(), name, Default::default(), shared.dtype())?;
-    Ok(if !knows_both && are_equal(&own, shared)? { shared.clone() } else { own })
 }

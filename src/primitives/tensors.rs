@@ -90,16 +90,6 @@ pub(crate) fn widened(tensor: &Tensor) -> Result<Tensor> {
     converted(tensor, compute_dtype(tensor.dtype()))
 }
 
-/// Whether two tensors of one shape, dtype and device have the same values.
-pub(crate) fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
-    if a.elem_count() == 0 {
-        return Ok(true);
-    }
-    let [a, b] = [a, b].map(|tensor| super::quantized::to_floats(tensor, tensor.dtype()));
-    let (a, b) = (a?, b?);
-    Ok(a.detach().ne(&b.detach())?.max_all()?.to_scalar::<u8>()? == 0)
-}
-
 /// The elements of `tensor`, from any device.
 pub(crate) fn to_host(tensor: &Tensor) -> Result<Vec<f64>> {
     if tensor.elem_count() == 0 {

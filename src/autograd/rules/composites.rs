@@ -4,7 +4,8 @@
 use candle_core::op::{BinaryOp, Op, ReduceOp, UnaryOp};
 use candle_core::{DType, Tensor};
 
-use super::rule::{Reader, Rule, edge};
+use super::reader::Reader;
+use super::rule::{Rule, edge};
 use super::shapes::sum_to;
 use super::slope::Slope::*;
 use crate::autograd::gradient::Gradient;

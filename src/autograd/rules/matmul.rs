@@ -7,7 +7,8 @@
 use candle_core::op::Op;
 use candle_core::{Result, Tensor};
 
-use super::rule::{Edge, Reader, Rule, edge};
+use super::reader::Reader;
+use super::rule::{Edge, Rule, edge};
 use crate::autograd::factors::Factors;
 use crate::autograd::gradient::{Gradient, suits_kernels};
 use crate::primitives::matmul::batched_product;

@@ -7,6 +7,7 @@ mod custom;
 mod elementwise;
 mod indexing;
 mod matmul;
+mod reader;
 mod rule;
 mod shapes;
 mod slope;
@@ -14,8 +15,9 @@ mod spot_check;
 
 use candle_core::Tensor;
 use candle_core::op::{Op, ReduceOp};
+pub(super) use reader::Reader;
+pub(super) use rule::Rule;
 use rule::flat;
-pub(super) use rule::{Reader, Rule};
 pub(super) use spot_check::SpotChecks;
 
 use crate::base::Moment;

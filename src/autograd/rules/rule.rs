@@ -1,42 +1,15 @@
 //! What a rule is made of, and how it becomes the backward of a node.
 
-use candle_core::op::Op;
 use candle_core::{DType, Device, Result, Shape, Tensor, bail};
 
+use super::reader::Reader;
 use super::spot_check::SpotChecks;
-use crate::autograd::candle_graph::CandleGraph;
 use crate::autograd::gradient::{Gradient, Gradients, keeps_gradient_graphs};
 use crate::autograd::node::Backward;
 use crate::autograd::seal::{self, Seal};
 use crate::base::Moment;
 use crate::base::modes::{self, Modes, Precision};
-use crate::base::pauses::{Activity, Pauses};
 use crate::primitives::zeros;
-
-/// Candle's graph as one thread sees it.
-pub(in crate::autograd) struct Reader {
-    pub candle: CandleGraph,
-    pub pauses: Pauses,
-}
-
-impl Reader {
-    /// For a rule that spans several ops: the op that made `tensor`, if a gradient surely passes through it.
-    pub(super) fn op_below<'a>(&self, tensor: &'a Tensor) -> Option<&'a Op> {
-        let op = self.candle.op_of(tensor)?;
-        (self.pauses.activity_at(Moment::of(tensor)) == Activity::Recording).then_some(op)
-    }
-
-    /// The tensor that `tensor` is a view of, or else itself.
-    pub(super) fn viewed<'a>(&self, mut tensor: &'a Tensor) -> &'a Tensor {
-        loop {
-            tensor = match self.candle.op_of(tensor) {
-                Some(Op::Broadcast(x) | Op::Reshape(x)) => x,
-                Some(Op::Narrow(x, ..) | Op::Transpose(x, ..) | Op::Permute(x, _)) => x,
-                _ => return tensor,
-            };
-        }
-    }
-}
 
 /// Takes g, the saved tensors, and whether each input wants a gradient.
 type Formula = Box<dyn Fn(Gradient, &[Tensor], &[bool]) -> Result<Gradients> + Send + Sync>;

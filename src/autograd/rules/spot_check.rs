@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use candle_core::op::{self, BinaryOp, Op, ReduceOp, UnaryOp, UnaryOpT};
 use candle_core::{DType, Tensor};
 
-use super::rule::Reader;
+use super::reader::Reader;
 use crate::autograd::seal::spread_over;
 use crate::base::{Fibers, Moment, has_changed_since, storage_address};
 use crate::cpu::Elementwise;

@@ -3,7 +3,7 @@
 
 use candle_core::CpuStorage;
 
-use super::in_place::{shorts, take};
+use super::slices::{shorts, take};
 use crate::cpu::simd::{Real, vectorized};
 
 /// The loops here are plain ones, which the compiler turns into vectors. Only f32 gets to them.

@@ -7,6 +7,7 @@ use half::{bf16, f16};
 
 use super::Input;
 use super::compact::{Bytes, Spacing};
+use super::slices::{shorts, take, wide};
 use crate::cpu::simd::{Half, Real};
 use crate::cpu::{BLOCK, JOB, pool};
 
@@ -89,26 +90,6 @@ pub(crate) fn modify<A: Real, const K: usize>(
             blocks.into_iter().zip(&rooms).for_each(|(block, room)| block.close(room, &mut spare));
         }
     });
-}
-
-/// The values of a storage that holds the compute type.
-pub(crate) fn wide<A: Real>(storage: &mut CpuStorage) -> &mut Vec<A> {
-    let values: &mut dyn std::any::Any = match storage {
-        CpuStorage::F32(values) => values,
-        CpuStorage::F64(values) => values,
-        other => other,
-    };
-    values.downcast_mut::<Vec<A>>().expect("the op has checked its dtypes")
-}
-
-pub(super) fn shorts(storage: &mut CpuStorage) -> &mut [i16] {
-    let CpuStorage::I16(values) = storage else { unreachable!("the crate made it as i16") };
-    values
-}
-
-/// Takes up to `len` values off the front of a slice.
-pub(super) fn take<'a, T>(values: &mut &'a mut [T], len: usize) -> &'a mut [T] {
-    values.split_off_mut(..len.min(values.len())).unwrap_or_default()
 }
 
 fn widen<H: Half, A: Real>(halves: &[H], remainders: &[i16], spacing: Spacing, to: &mut Vec<A>) {

@@ -4,16 +4,14 @@ use std::borrow::Cow;
 
 use candle_core::backend::BackendStorage;
 use candle_core::{CpuStorage, DType, Result, Storage, StorageRef, Tensor, bail};
-use half::{bf16, f16};
 
 use super::memory::require_room;
 use super::output::Output;
-use super::scratch::to_cache_line;
+use super::reader::{Elements, Reader};
 use super::strided::gathered;
 use crate::base::quantized::require_floats;
 use crate::base::{compute_dtype, is_real};
-use crate::cpu::simd::intrinsics::prefetch;
-use crate::cpu::simd::{Half, Real, Stored};
+use crate::cpu::simd::{Real, Stored};
 use crate::cpu::{BLOCK, JOB, pool};
 
 /// A tensor's elements in row-major order: borrowed if it is contiguous, copied if not.
@@ -147,63 +145,6 @@ pub(crate) fn copy_of(tensor: &Tensor) -> Result<Storage> {
 /// The same in another `dtype`. Both are computed in f32.
 pub(crate) fn cast(tensor: &Tensor, dtype: DType) -> Result<Storage> {
     Ok(Input::new(tensor)?.copied::<f32>(tensor.elem_count(), dtype)?.finish())
-}
-
-/// One thread's view of an [`Input`].
-pub(crate) struct Reader<'a, T> {
-    pub(super) elements: Elements<'a, T>,
-    staging: Vec<T>,
-}
-
-#[derive(Clone, Copy)]
-pub(in crate::cpu) enum Elements<'a, T> {
-    Same(&'a [T]),
-    F16(&'a [f16]),
-    BF16(&'a [bf16]),
-    Absent,
-}
-
-impl<'a, T: Stored> Reader<'a, T> {
-    pub(in crate::cpu) fn new(elements: Elements<'a, T>) -> Self {
-        Self { elements, staging: Vec::new() }
-    }
-
-    /// `len` elements from `start` on.
-    #[inline(always)]
-    pub fn read(&mut self, start: usize, len: usize) -> &[T] {
-        match self.elements {
-            Elements::Same(values) => &values[start..][..len],
-            Elements::F16(halves) => self.widened(&halves[start..][..len]),
-            Elements::BF16(halves) => self.widened(&halves[start..][..len]),
-            Elements::Absent => &[],
-        }
-    }
-
-    #[inline(never)]
-    fn widened<H: Half>(&mut self, halves: &[H]) -> &[T] {
-        if self.staging.len() < halves.len() + T::LANES {
-            self.staging.resize(halves.len() + T::LANES, T::zero());
-        }
-        let start = to_cache_line(self.staging.as_ptr());
-        let aligned = &mut self.staging[start..][..halves.len()];
-        H::widen(halves, aligned);
-        aligned
-    }
-
-    /// Starts to fetch `len` elements from `start` on, which need not exist.
-    #[inline]
-    pub fn prefetch(&self, start: usize, len: usize) {
-        fn lines<E>(values: &[E], start: usize, len: usize) {
-            let from = values.as_ptr().wrapping_add(start);
-            (0..len).step_by(64 / size_of::<E>()).for_each(|at| prefetch(from.wrapping_add(at)));
-        }
-        match self.elements {
-            Elements::Same(values) => lines(values, start, len),
-            Elements::F16(halves) => lines(halves, start, len),
-            Elements::BF16(halves) => lines(halves, start, len),
-            Elements::Absent => {}
-        }
-    }
 }
 
 /// A copy of a small operand, such as a weight, in the compute type.

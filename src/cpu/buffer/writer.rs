@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use candle_core::{DType, WithDType};
 use half::{bf16, f16};
 
-use super::input::{Elements, Reader};
+use super::reader::{Elements, Reader};
 use super::scratch::to_cache_line;
 use crate::base::compute_dtype;
 use crate::cpu::fits_cache;

@@ -8,9 +8,10 @@ mod rows;
 mod streams;
 mod worker;
 
+use std::sync::OnceLock;
+
 use candle_core::{Result, Storage, Tensor};
-pub(super) use code::Code;
-use code::{Pass, Role, RowKind};
+use code::{Code, Pass, Role, RowKind};
 use machine::Opcode;
 use rows::{Offsets, Rows};
 use streams::{Reading, Values, Writing};
@@ -22,6 +23,10 @@ use super::space::{Destination, is_wide};
 use crate::cpu::{Output, Real, Strided, filled, fits_cache, pool, require_room};
 use crate::primitives::{output_over, untracked};
 
+/// The instructions that have been made of one program, for each kind of row.
+#[derive(Debug, Default)]
+pub(super) struct Codes([OnceLock<Code>; 3]);
+
 /// How one result is written.
 struct Route {
     destination: Destination,
@@ -31,11 +36,11 @@ struct Route {
     replaces: Option<usize>,
 }
 
-pub(super) fn run<A: Real>(launch: &Launch) -> Result<Vec<Tensor>> {
+pub(super) fn run<A: Real>(launch: &Launch, codes: &Codes) -> Result<Vec<Tensor>> {
     let views = launch.views();
     let wide_results: Vec<bool> = views.iter().map(|view| is_wide(view)).collect();
     let rows = Rows::new::<A>(launch.space, &views);
-    let code = code_for(launch.program, &wide_results, &rows);
+    let code = code_for(launch.program, codes, &wide_results, &rows);
     let routes = routes::<A>(launch, code, &rows);
     let mut outputs = Vec::new();
     for (route, target) in routes.iter().zip(&launch.targets) {
@@ -104,11 +109,16 @@ pub(super) fn run<A: Real>(launch: &Launch) -> Result<Vec<Tensor>> {
     Ok(results)
 }
 
-fn code_for<'a>(program: &'a Program, wide_results: &[bool], rows: &Rows) -> &'a Code {
+fn code_for<'a>(
+    program: &Program,
+    codes: &'a Codes,
+    wide_results: &[bool],
+    rows: &Rows,
+) -> &'a Code {
     /// The values that a thread may keep from stage to stage.
     const MOST_KEPT: usize = 1 << 19;
     let of = |kind: RowKind| {
-        program.for_cpu[kind as usize].get_or_init(|| Code::new(program, wide_results, kind))
+        codes.0[kind as usize].get_or_init(|| Code::new(program, wide_results, kind))
     };
     if rows.is_flat {
         return of(RowKind::Flat);

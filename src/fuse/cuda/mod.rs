@@ -43,16 +43,12 @@ impl Module {
     }
 }
 
-pub(super) fn run(gpu: &Gpu, launch: &Launch) -> Result<Vec<Tensor>> {
+pub(super) fn run(gpu: &Gpu, launch: &Launch, modules: &Modules) -> Result<Vec<Tensor>> {
     let sources = launch.sources.iter().map(|source| gpu.input(&source.tensor));
     let sources = sources.collect::<Result<Vec<_>>>()?;
     let offsets: Vec<usize> = sources.iter().map(|source| source.data().1).collect();
     let (form, tiling) = Form::new(launch, &offsets, gpu.multiprocessors());
-    let module = launch
-        .program
-        .for_cuda
-        .0
-        .get_or_make(form.clone(), |form| Module::new(launch.program, form));
+    let module = modules.0.get_or_make(form.clone(), |form| Module::new(launch.program, form));
     if tiling.piece_count().max(tiling.width) > MOST_COUNTED
         || module.parameters.len() > MOST_PARAMETERS
     {

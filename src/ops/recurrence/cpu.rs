@@ -8,7 +8,7 @@ use candle_core::{Result, Tensor};
 use super::Cell;
 use super::cells::{gru_backward, gru_forward, lstm_backward, lstm_forward};
 use super::packing::Steps;
-use super::sequence::{Flow, Sweep};
+use super::sweep::{Flow, Sweep};
 use crate::cpu::{Input, Matrix, PRODUCTS_PER_ELEMENT, Packed, Real, Scratch, pool, values, wide};
 use crate::primitives::in_place;
 

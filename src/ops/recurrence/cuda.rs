@@ -5,7 +5,7 @@ use std::ops::Range;
 use candle_core::{CudaStorage, Result, Tensor};
 
 use super::Cell;
-use super::sequence::{Flow, Sweep};
+use super::sweep::{Flow, Sweep};
 use crate::cuda::{Gpu, InPlace, Input, Matrices, Module, args, module};
 use crate::primitives::{StorageMut, in_place};
 

@@ -11,6 +11,7 @@ mod cpu;
 mod cuda;
 mod packing;
 mod sequence;
+mod sweep;
 
 use candle_core::{DType, Result, Tensor};
 use packing::{Packing, Steps, split_by_step};

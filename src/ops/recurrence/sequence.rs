@@ -9,6 +9,7 @@ use std::ops::Range;
 use candle_core::{DType, Result, Tensor};
 
 use super::packing::Steps;
+use super::sweep::{Flow, Sweep};
 use super::{Cell, Recurrence, cpu};
 use crate::autograd::{Gradient, Gradients, Recording};
 use crate::primitives::matmul::{product, product_over, summing_row};
@@ -17,33 +18,6 @@ use crate::primitives::{require_room, untracked, update, zeros};
 /// The rows that backward takes at a time, on the CPU and on a GPU. With more, the CPU's sums for the weights would be
 /// less accurate than PyTorch's, which takes one step at a time.
 const CHUNK_ROWS: [usize; 2] = [64, 16384];
-
-/// What the steps read and write. The tensors are contiguous.
-pub(super) struct Sweep<'a> {
-    pub cell: Cell,
-    pub steps: &'a Steps,
-    pub hidden: usize,
-    /// That of h.
-    pub weight: &'a Tensor,
-    /// For each packed row: the input's part of the gates before forward, and the gates after it.
-    pub gates: &'a Tensor,
-    /// The list of h.
-    pub states: &'a Tensor,
-    /// The same for an LSTM's c, or for the part of a GRU's n that comes from h.
-    pub seconds: &'a Tensor,
-}
-
-/// The gradients that backward carries from step to step.
-pub(super) struct Flow {
-    /// Those of the lists of h and of c.
-    pub given: [Option<Tensor>; 2],
-    /// Those of the state before the latest step, as `[batch, hidden]`.
-    pub carried: [Tensor; 2],
-    /// For the rows of the current steps, those of the input's part of the gates.
-    pub of_inputs: Tensor,
-    /// The same for the part that comes from h, unless they are equal.
-    pub of_states: Option<Tensor>,
-}
 
 /// The list of states, for each part of a state.
 pub(super) fn run(
@@ -103,10 +77,6 @@ pub(super) fn run(
 }
 
 impl Sweep<'_> {
-    pub fn width(&self) -> usize {
-        self.cell.gates() * self.hidden
-    }
-
     fn forward(&self, bias: &Tensor) -> Result<()> {
         match self.gates.device() {
             #[cfg(feature = "cuda")]

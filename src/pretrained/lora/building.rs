@@ -11,8 +11,7 @@ use crate::layers::initial_values::{drawn, seeded};
 use crate::ops::adapter::{Adapter, CHECK, LowRank, Rows, Updates};
 use crate::ops::embedding::lookup;
 use crate::pretrained::names::{self, layer_of};
-use crate::pretrained::source::weights_of;
-use crate::pretrained::tied_weight;
+use crate::pretrained::weights::{Weights, tied_in_base};
 use crate::primitives::quantized::to_floats;
 use crate::primitives::{are_equal, converted, copy_of, leaf, untracked};
 
@@ -60,7 +59,9 @@ impl State {
 
     /// `with_labels` makes a head that the base lacks, for a saved adapter to fill.
     fn require_not_new_by_chance(&self, request: &Request) -> Result<()> {
-        let Some((weights, key)) = weights_of(&request.base, request.key) else { return Ok(()) };
+        let Some((weights, key)) = Weights::behind(&request.base, request.key) else {
+            return Ok(());
+        };
         let mut weights = lock(&weights.state);
         let key = weights.settle_name(&key);
         let is_random = weights.is_new(&key) && !weights.is_named_as_new(&key);
@@ -75,7 +76,7 @@ impl State {
     fn borrow(&mut self, request: &Request) -> Result<Tensor> {
         let Request { base, key, shape, init, dtype } = request;
         let original = match self.ties.get(*key).and_then(|table| self.borrowed.get(table)) {
-            Some(table) => tied_weight(table, base, key)?,
+            Some(table) => tied_in_base(table, base, key)?,
             None => seeded(base.clone()).get_with_hints_dtype(shape, key, *init, *dtype)?,
         };
         self.borrowed.insert((*key).to_owned(), original.clone());
@@ -123,7 +124,7 @@ impl State {
         let mut patterns = self.config.whole.iter().map(String::as_str).chain(of_task);
         let named = patterns.find_map(|pattern| self.module_around(pattern, key));
         // Random values that are in no file.
-        let is_new = weights_of(&request.base, key)
+        let is_new = Weights::behind(&request.base, key)
             .is_some_and(|(weights, key)| lock(&weights.state).is_new(&key));
         let new = self.architecture.head_module(key).map_or(layer_of(key), String::as_str);
         let is_saved_or_new = self.stored.is_none() || self.saved(key).is_some();

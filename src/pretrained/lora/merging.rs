@@ -11,7 +11,7 @@ use crate::base::quantized::type_of;
 use crate::base::{compute_dtype, lock, require, storage_address};
 use crate::no_grad;
 use crate::ops::adapter::{Adapter, CHECK};
-use crate::pretrained::source::weights_of;
+use crate::pretrained::Weights;
 use crate::primitives::gradients::Squares;
 use crate::primitives::{converted, widened};
 
@@ -31,7 +31,7 @@ impl Lora<'_> {
         let (apart, copied) = (state.heads_apart(), state.keys_to_copy()?);
         let mut new_homes = Vec::new();
         for &key in &apart {
-            let Some(home) = weights_of(&self.base.root(), key) else {
+            let Some(home) = Weights::behind(&self.base.root(), key) else {
                 bail!(
                     "{}: {key} no longer equals the table that it is tied to, expected `Weights` as the base to hold it",
                     CHECK.0

@@ -8,21 +8,19 @@ mod naming;
 mod peft;
 mod peft_config;
 mod state;
-mod streaming;
 
 use std::sync::{Arc, Mutex};
 
-use candle_core::{DType, Device, Result, Shape, Tensor, bail};
+use candle_core::{DType, Device, Result, Shape, Tensor};
 use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 pub use config::LoraConfig;
 pub(super) use state::State;
-pub use streaming::{StreamedTensor, TensorStream};
 
 use self::building::Request;
-use super::source::Source;
-use super::weights::again;
-use crate::base::{lock, note_change};
+use super::question::{answer, ask, is_question};
+use super::weights::{Weights, again};
+use crate::base::{lock, note_change, require};
 use crate::ops::adapter::CHECK;
 
 /// Freezes what a `VarBuilder` hands out, and adds a trainable update of low rank to some of the
@@ -47,21 +45,19 @@ use crate::ops::adapter::CHECK;
 /// ```
 pub struct Lora<'a> {
     base: VarBuilder<'a>,
-    state: Arc<Mutex<State>>,
+    pub(super) state: Arc<Mutex<State>>,
 }
 
 impl<'a> Lora<'a> {
     /// New adapters for the model in `base`, which may not be another `Lora`'s builder.
     pub fn new(base: VarBuilder<'a>, config: LoraConfig) -> Result<Self> {
         config.require_valid()?;
-        let weights = match Source::of(&base, "") {
-            Some((Source::Lora(_), _)) => bail!(
-                "{}: the base is another LoRA, which neither would save; expected that one merged, and its own base here",
-                CHECK.0
-            ),
-            Some((Source::Weights(weights), _)) => Some(weights),
-            None => None,
-        };
+        require!(
+            CHECK,
+            ask::<Arc<Mutex<State>>>(&base, "").is_none(),
+            "the base is another LoRA, which neither would save; expected that one merged, and its own base here"
+        );
+        let weights = Weights::behind(&base, "").map(|(weights, _)| weights);
         Ok(Self { base, state: Arc::new(Mutex::new(State::new(config, weights))) })
     }
 
@@ -121,8 +117,8 @@ impl SimpleBackend for Backend<'_> {
     }
 
     fn get_unchecked(&self, key: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        if Source::is_asked_for(key) {
-            return Source::Lora(Arc::clone(&self.state)).answer(key);
+        if is_question(key) {
+            return answer(Arc::clone(&self.state), key);
         }
         let saved = lock(&self.state).saved(key).map(|stored| stored.info.shape.clone());
         let shape = match saved {
@@ -133,8 +129,6 @@ impl SimpleBackend for Backend<'_> {
     }
 
     fn contains_tensor(&self, key: &str) -> bool {
-        Source::is_asked_for(key)
-            || self.base.contains_tensor(key)
-            || lock(&self.state).saved(key).is_some()
+        is_question(key) || self.base.contains_tensor(key) || lock(&self.state).saved(key).is_some()
     }
 }

@@ -1,7 +1,9 @@
 //! A pretrained model's tensors, handed out as variables.
 
+mod loans;
 mod quantizing;
 mod state;
+mod tying;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,10 +15,11 @@ use candle_nn::var_builder::SimpleBackend;
 use candle_nn::{Init, VarBuilder, VarMap};
 pub use quantizing::LazyTensor;
 pub(super) use state::{HEAD_KEY, State};
+pub(super) use tying::{own_or_shared, tied_in_base};
 
 use super::companions::companions;
 use super::files::{self, CONFIG_FILE, Stored};
-use super::source::Source;
+use super::question::{answer, ask, is_question};
 use super::{Report, names};
 use crate::base::{Check, is_real, lock, require};
 use crate::distributed::Group;
@@ -81,6 +84,11 @@ impl Weights {
         let state =
             State { config, companions: open_companions(folder)?, stored, ..State::default() };
         Ok(Self { state: Arc::new(Mutex::new(state)), dtype, device: device.clone() })
+    }
+
+    /// The weights that are the backend of `vb`, with the key that `name` has there.
+    pub(super) fn behind(vb: &VarBuilder, name: &str) -> Option<(Self, String)> {
+        ask(vb, name)
     }
 
     /// Makes constants of the tensors that these patterns pick. `*` picks all. A frozen BatchNorm still
@@ -253,8 +261,8 @@ impl SimpleBackend for Backend {
     }
 
     fn get_unchecked(&self, key: &str, dtype: DType, device: &Device) -> Result<Tensor> {
-        if Source::is_asked_for(key) {
-            return Source::Weights(self.0.clone()).answer(key);
+        if is_question(key) {
+            return answer(self.0.clone(), key);
         }
         let mut state = lock(&self.0.state);
         let key = &state.settle_name(key);
@@ -270,7 +278,7 @@ impl SimpleBackend for Backend {
     fn contains_tensor(&self, key: &str) -> bool {
         let state = lock(&self.0.state);
         let has = |key: &str| state.stored.contains_key(key) || state.handed_out.contains_key(key);
-        Source::is_asked_for(key) || has(key) || state.without_base_prefix(key).is_some_and(has)
+        is_question(key) || has(key) || state.without_base_prefix(key).is_some_and(has)
     }
 }
 

@@ -10,11 +10,11 @@ use candle_nn::Init;
 use serde_json::Value;
 
 use super::CHECK;
+use super::loans::Loans;
 use crate::base::quantized::type_of;
 use crate::base::{Moment, has_changed_since, is_real, note_change, require};
 use crate::layers::initial_values::drawn;
 use crate::pretrained::files::Stored;
-use crate::pretrained::loans::Loans;
 use crate::pretrained::{Architecture, names};
 use crate::primitives::{copy_of, leaf};
 

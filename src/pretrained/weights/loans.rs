@@ -6,12 +6,12 @@ use std::sync::{Arc, Weak};
 
 use candle_core::{Result, Tensor};
 
-use super::weights::CHECK;
+use super::CHECK;
 use crate::base::{Moment, has_changed_since, require};
 use crate::ops::adapter::AdapterSet;
 
 #[derive(Default)]
-pub(super) struct Loans {
+pub(crate) struct Loans {
     borrowers: Vec<Weak<AdapterSet>>,
     /// Also true if that adapter has been dropped.
     latest_is_unmerged: bool,

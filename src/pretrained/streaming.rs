@@ -6,10 +6,9 @@ use std::path::Path;
 use candle_core::{DType, Result, Tensor};
 use candle_nn::VarBuilder;
 
-use super::Lora;
+use super::{Lora, Weights, names, tied_weight};
 use crate::base::lock;
 use crate::ops::adapter::{Adapter, LowRank, Rows};
-use crate::pretrained::{Weights, names, tied_weight};
 
 /// The parts of PEFT's keys that belong to an update, and not to the model.
 const OF_UPDATES: [&str; 6] =
