@@ -33,12 +33,12 @@ impl Check {
 
     /// Broadcasting can make shapes whose element count overflows.
     pub fn size(self, name: &str, dims: &[usize]) -> Result<()> {
-        const MAX_ELEMENTS: u64 = 1 << 48;
+        const MAX_BITS: u32 = if usize::BITS == 64 { 48 } else { 30 };
         let count = dims.iter().try_fold(1usize, |count, &dim| count.checked_mul(dim.max(1)));
         require!(
             self,
-            count.is_some_and(|count| count as u64 <= MAX_ELEMENTS),
-            "{name} has shape {dims:?}, expected at most 2^48 elements"
+            count.is_some_and(|count| count <= 1 << MAX_BITS),
+            "{name} has shape {dims:?}, expected at most 2^{MAX_BITS} elements"
         );
         Ok(())
     }

@@ -9,7 +9,7 @@ use candle_nn::VarMap;
 use serde_json::{Map, Value, json};
 
 use super::companions::Listing;
-use super::files::{about, read_json};
+use super::files::{about, read_json, sync};
 use super::folder::pretty;
 use crate::base::float_variables;
 use crate::primitives::gradients::Squares;
@@ -138,8 +138,7 @@ impl Checkpoints {
             );
             return Err(about(&finished, problem));
         }
-        #[cfg(unix)]
-        File::open(&self.folder)?.sync_all()?;
+        sync_folder(&self.folder)?;
         Ok(finished)
     }
 
@@ -167,8 +166,13 @@ impl Checkpoints {
         };
         if own.len() == present.len() && fs::read_dir(checkpoint)?.flatten().all(holds_own) {
             // In one step, so that a kill leaves no part of it.
-            fs::rename(checkpoint, self.folder.join(UNFINISHED))?;
-            return Ok(fs::remove_dir_all(self.folder.join(UNFINISHED))?);
+            let unfinished = self.folder.join(UNFINISHED);
+            return Ok(match fs::rename(checkpoint, &unfinished) {
+                // Windows renames no folder with an open file, as of an adapter that was loaded from it.
+                Err(_) if cfg!(windows) => fs::remove_file(checkpoint.join(SETTINGS_FILE))
+                    .and_then(|()| fs::remove_dir_all(checkpoint)),
+                renamed => renamed.and_then(|()| fs::remove_dir_all(unfinished)),
+            }?);
         }
         // Without its settings, what is left of it is not taken for a checkpoint.
         fs::remove_file(checkpoint.join(SETTINGS_FILE))?;
@@ -226,10 +230,16 @@ fn flush(folder: &Path) -> Result<()> {
     let usual = fs::metadata(folder.join(SETTINGS_FILE))?.permissions();
     for name in folder.files("", true)? {
         fs::set_permissions(folder.join(&name), usual.clone())?;
-        File::options().write(true).open(folder.join(name))?.sync_all()?;
+        sync(&File::options().write(true).open(folder.join(name))?)?;
     }
-    #[cfg(unix)]
-    File::open(folder)?.sync_all()?;
+    sync_folder(folder)
+}
+
+/// Puts the names in a folder on disk. Only Unix opens a folder as a file.
+fn sync_folder(folder: &Path) -> Result<()> {
+    if cfg!(unix) {
+        sync(&File::open(folder)?)?;
+    }
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use candle_core::Result;
@@ -46,6 +46,17 @@ pub(super) fn parse_json(bytes: &[u8], path: &Path) -> Result<Value> {
     }
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes))
         .map_err(|error| about(path, format!("not valid JSON in UTF-8: {error}")))
+}
+
+/// Waits until an open file or folder is on disk, if its file system can. Some network drives cannot.
+pub(super) fn sync(file: &File) -> io::Result<()> {
+    /// Rust has no `ErrorKind` for this answer of macOS.
+    const ENOTSUP: i32 = 45;
+    file.sync_all().or_else(|error| match error.kind() {
+        ErrorKind::Unsupported | ErrorKind::InvalidInput => Ok(()),
+        _ if cfg!(target_os = "macos") && error.raw_os_error() == Some(ENOTSUP) => Ok(()),
+        _ => Err(error),
+    })
 }
 
 /// The files of weights that a folder has, or that an index names. Any other path is such a file.

@@ -36,7 +36,8 @@ pub(crate) struct Stored {
 }
 
 enum Origin {
-    /// With where its data starts. The file stays open, so on Unix it may be replaced meanwhile.
+    /// With where its data starts. The file stays open, so it may be replaced meanwhile. On Windows that
+    /// takes NTFS, and `std::fs::rename`: the safetensors crate renames in a way that fails there.
     File(Arc<(PathBuf, Mutex<File>)>, u64),
     /// Such a tensor counts as f32.
     Lazy(Reading),

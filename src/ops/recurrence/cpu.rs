@@ -20,8 +20,9 @@ fn parts(sweep: &Sweep, steps: Range<usize>) -> (Vec<Range<usize>>, usize) {
     let Sweep { steps: all, hidden, .. } = *sweep;
     let (going, rows) = (all.size(steps.start), all.rows(steps.clone()).len());
     let per_row = hidden * sweep.width() / PRODUCTS_PER_ELEMENT + sweep.width();
-    let threads = pool::threads_for(usize::MAX, rows * per_row);
-    let can_share_a_step = pool::threads_for(usize::MAX, going * per_row) > 1;
+    let work = rows.saturating_mul(per_row);
+    let threads = pool::threads_for(usize::MAX, work);
+    let can_share_a_step = pool::threads_for(usize::MAX, going.saturating_mul(per_row)) > 1;
     let count = match going / LEAST_SEQUENCES {
         most if most < threads && can_share_a_step => 1,
         most => most.clamp(1, threads),
@@ -31,7 +32,7 @@ fn parts(sweep: &Sweep, steps: Range<usize>) -> (Vec<Range<usize>>, usize) {
     let ranks: Vec<usize> = (0..=going).collect();
     let bound =
         |part: usize| ranks.partition_point(|&rank| rows_before(rank) * count < rows * part);
-    ((0..count).map(|part| bound(part)..bound(part + 1)).collect(), rows * per_row)
+    ((0..count).map(|part| bound(part)..bound(part + 1)).collect(), work)
 }
 
 /// Cuts rows of `width` values, which come in groups of these `sizes`, into a list of groups for each part.

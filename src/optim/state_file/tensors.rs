@@ -51,7 +51,10 @@ impl Unread {
     pub fn take_slot(&mut self, name: &str, own: &Slot) -> Result<Slot> {
         let (var, key) = (&own.var, |key: &str| format!("{name}.{key}"));
         let steps = self.count(&key("step"))?;
-        let group = if self.is_version_1 { own.group } else { self.count(&key("group"))? as usize };
+        let group = match self.is_version_1 {
+            true => own.group,
+            false => self.count(&key("group"))?.try_into().unwrap_or(usize::MAX),
+        };
         let accumulated = self.optional(&key("accumulated"), var, compute_dtype(var.dtype()))?;
         Ok(Slot { steps, accumulated, ..Slot::new(var, group) })
     }

@@ -51,7 +51,8 @@ pub(super) fn read(path: &Path, stored: &BTreeMap<String, Stored>) -> Result<Lor
     if let Some((key, value)) = json.as_object().into_iter().flatten().find(is_unsupported) {
         return Err(about(path, format!("{} is {value}, expected plain LoRA", key.escape_debug())));
     }
-    let (Some(rank), Some(alpha)) = (json["r"].as_u64(), json["lora_alpha"].as_f64()) else {
+    let rank = json["r"].as_u64().and_then(|rank| usize::try_from(rank).ok());
+    let (Some(rank), Some(alpha)) = (rank, json["lora_alpha"].as_f64()) else {
         return Err(about(path, "expected the numbers r and lora_alpha"));
     };
     let layers_with = |name: &str| -> Vec<String> {
@@ -69,7 +70,7 @@ pub(super) fn read(path: &Path, stored: &BTreeMap<String, Stored>) -> Result<Lor
         targets: [layers_with("lora_A.weight"), layers_with("lora_embedding_A")].concat(),
         whole: whole.map(str::to_owned).collect(),
         tokens,
-        rank: rank as usize,
+        rank,
         alpha,
         dropout: json["lora_dropout"].as_f64().unwrap_or(0.0) as f32,
         is_rank_stabilized: json["use_rslora"] == true,

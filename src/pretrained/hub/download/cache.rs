@@ -100,8 +100,9 @@ impl Cache {
     fn lock(&self, hash: &str) -> Result<File> {
         let path = self.locks.join(format!("{hash}.lock"));
         create_parent(&path)?;
+        // Windows cannot lock a file that is open only for appending.
+        let file = File::options().read(true).append(true).create(true).open(&path);
         // Another user's lock file may be read-only for us, which is enough on a local disk.
-        let file = File::options().append(true).create(true).open(&path);
         let file = file.or_else(|error| File::open(&path).map_err(|_| about(&path, error)))?;
         match file.lock() {
             Err(error) if error.kind() != ErrorKind::Unsupported => Err(about(&path, error)),

@@ -12,7 +12,7 @@ use super::cache::has_size;
 use super::failure::{Failure, Kind, Outcome, Wanted, header, plain};
 use super::http::{ATTEMPTS, Client};
 use super::tree::{Commit, ListedFile};
-use crate::pretrained::files::about;
+use crate::pretrained::files::{about, sync};
 
 const BUFFER_BYTES: usize = 1 << 16;
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
@@ -70,7 +70,7 @@ impl Transfer<'_> {
         let hash = self.hash()?;
         if hash == self.file.hash {
             // Or a power cut could leave the blob's name without its bytes.
-            return Ok(self.output.sync_all()?);
+            return Ok(sync(&self.output)?);
         }
         self.output.set_len(0)?;
         let message = format!("its hash is {hash}, expected {}", self.file.hash);
