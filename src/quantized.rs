@@ -42,7 +42,7 @@ pub fn to_qtensor(matrix: &Tensor, kind: GgmlDType) -> Result<QTensor> {
     check.float("matrix", matrix)?;
     require_blocks(check, kind, matrix.dims())?;
     let bytes = blocks::blocks_of(&dequantize(matrix)?.detach().to_device(&Device::Cpu)?, kind)
-        .map_err(|error| Error::msg(format!("{}: cannot round the matrix: {error}", check.0)))?;
+        .map_err(|error| Error::msg(format!("{}: cannot quantize the matrix: {error}", check.0)))?;
     QTensor::new(QStorage::from_data(bytes.into(), &Device::Cpu, kind)?, matrix.shape())
 }
 

@@ -122,7 +122,7 @@ impl Adoption {
             ops.any(|input| input.maker != Some(self.reader.pauses.owner)) || self.has_op_in(span);
         is_in_doubt.then(|| {
             let why = format!(
-                "a tracked tensor of shape {:?} was made while this thread was in no_grad, in a graph that another thread has worked on, so it may or may not be a constant; expected it detached if it is one, and otherwise backward on the thread that made it",
+                "a tensor of shape {:?} that requires a gradient was made while this thread was in no_grad, in a graph that another thread has worked on, so it may or may not be a constant; expected detach() on it if it is one, and otherwise backward on the thread that made it",
                 tensor.dims()
             );
             Rule::refused("backward", rule.inputs(), why)

@@ -207,7 +207,7 @@ macro_rules! custom_op {
             }
 
             fn cpu_fwd(&self, $($argument: &CpuStorage, _: &Layout),+) -> Result<(CpuStorage, Shape)> {
-                bail!("{}: its result was computed already", self.name)
+                bail!("{}: Candle ran this op's forward a second time, expected only its backward", self.name)
             }
 
             fn bwd(&self, $($argument: &Tensor,)+ tensor: &Tensor, grad: &Tensor) -> Result<$gradients> {

@@ -154,7 +154,7 @@ impl TrackedOutput {
         CHECK.float("the output of the second run", again)?;
         require_same([fingerprint(again)?, self.fingerprint.clone()], || {
             bail!(
-                "{}: the segment gave another output when it ran again, expected the same bits; it may not draw random numbers except through this crate's dropout, randn and their kin on its own thread, and its variables may not change before backward",
+                "{}: the segment gave another output when it ran again, expected the same bits; it may draw random numbers only through this crate's functions, such as dropout and randn, on its own thread, and its variables may not change before backward",
                 CHECK.0
             )
         })

@@ -134,7 +134,7 @@ fn record(
     require!(
         check,
         !crate::base::modes::is_grad_enabled() || nodes_of(&outputs)?.iter().all(Option::is_none),
-        "forward used a tracked tensor that is not among its inputs, and that would get no gradient; expected it as an input, or detached"
+        "forward used a tensor that requires a gradient but is not among its inputs, so it would get none; expected it as an input, or detached"
     );
     let outputs: Vec<Tensor> = outputs.iter().map(Tensor::detach).collect();
     let input_kinds: Vec<Kind> = inputs.iter().map(|input| Kind::of(input)).collect();
@@ -182,7 +182,7 @@ fn checked(
         checked.push(match gradient {
             _ if !context.is_wanted(position) => None,
             None => bail!(
-                "{}: {name} is None, but that input is tracked; expected a gradient, or the input detached",
+                "{}: {name} is None, but that input requires a gradient; expected a gradient, or the input detached",
                 check.0
             ),
             Some(gradient) => {

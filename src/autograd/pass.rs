@@ -50,7 +50,7 @@ pub(super) fn from_loss(loss: &Tensor, delivery: Delivery) -> Result<Vec<(Tensor
         require!(
             Check("backward"),
             was_recorded,
-            "the loss is not tracked, expected one that was computed outside no_grad"
+            "the loss does not require a gradient, expected one that was computed from a Var, outside no_grad"
         );
         return Ok(Vec::new());
     };

@@ -68,7 +68,7 @@ pub(super) fn rebuilt<T: Tensors>(op: &str, tensors: Vec<Tensor>) -> candle_core
     match T::from_tensors(tensors) {
         Some(value) => Ok(value),
         None => candle_core::bail!(
-            "{op}: got {count} tensors, expected as many as make a {}",
+            "{op}: got {count} tensors, expected the number in a {}",
             std::any::type_name::<T>().replace("candle_core::tensor::", "")
         ),
     }

@@ -88,7 +88,7 @@ impl Check {
         require!(
             self,
             !Operand::new(tensor).is_wanted(),
-            "{name} is tracked, but gets no gradient; expected a constant, such as `{name}.detach()`"
+            "{name} requires a gradient, but this op gives it none; expected a constant, such as `{name}.detach()`"
         );
         self.device(name, tensor, input)
     }

@@ -100,7 +100,7 @@ impl Window {
             require!(
                 check,
                 outer.all(|output| !axis.taps(output).is_empty()),
-                "padding is {padding}, so a window sees none of the input's {name} of {size}; expected every window to see some"
+                "padding is {padding}, so a window covers only padding along the input's {name} of {size}; expected every window to overlap the input"
             );
             Ok(axis)
         };

@@ -95,9 +95,7 @@ impl Matrices {
             batch.saturating_sub(1) * self.batch_stride + rows.saturating_sub(1) * self.row_stride;
         let (end, len) = (start + self.offset + last_row + columns, storage_len(storage));
         if end > len {
-            bail!(
-                "a matrix product reaches element {end}, expected at most the {len} of its storage"
-            )
+            bail!("a matmul reaches element {end}, expected at most the {len} of its storage")
         }
         Ok(())
     }
@@ -163,7 +161,7 @@ impl Gpu {
         let int = |value: usize| match i32::try_from(value) {
             Ok(value) => Ok(value),
             Err(_) => bail!(
-                "a matrix product has a dimension of {value}, expected less than 2^31, the limit of cuBLAS"
+                "a matmul has a dimension of {value}, expected less than 2^31, the limit of cuBLAS"
             ),
         };
         let (dtype, c_dtype) = (a.0.dtype(), c.dtype());
@@ -173,7 +171,7 @@ impl Gpu {
             || b.0.dtype() != dtype
         {
             bail!(
-                "a product of {a_shape:?} in {dtype:?} and {b_shape:?} in {:?} goes to {:?}, expected matrices that fit",
+                "a matmul of {a_shape:?} in {dtype:?} by {b_shape:?} in {:?} has an output of {:?}, expected matrices that fit",
                 b.0.dtype(),
                 c_at.shape
             )

@@ -48,7 +48,7 @@ impl Call<'_> {
                 check,
                 dtypes[0] == dtypes[1]
                     || dtypes.contains(&DType::F32) && !dtypes.contains(&DType::F64),
-                "{name} has dtype {} and input 0 has {}, expected one dtype, or f32 beside a half type",
+                "{name} has dtype {} and input 0 has {}, expected the same dtype, or f32 together with f16 or bf16",
                 dtypes[0].as_str(),
                 dtypes[1].as_str()
             );

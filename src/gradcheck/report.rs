@@ -104,7 +104,7 @@ impl Display for Report {
         } else if self.met_only_kinks() {
             write!(
                 f,
-                "gradient check FAILED: every element is a kink, so nothing was shown; try another input"
+                "gradient check FAILED: every element is a kink, where the function has no derivative, so nothing was checked; try another input"
             )?;
         } else {
             write!(f, "gradient check FAILED")?;

@@ -45,7 +45,7 @@ fn slopes_for(x: &Tensor, weight: &Tensor, is_scalar: bool) -> Result<Tensor> {
     require!(
         CHECK,
         !is_scalar || slopes == 1,
-        "weight has shape {:?}, expected one value in a scalar layer",
+        "weight has shape {:?}, expected one value, since is_scalar is set",
         weight.dims()
     );
     match slopes {

@@ -169,7 +169,7 @@ impl<P: Rule> Driver<P> {
         require!(
             Self::CHECK,
             lr_ratio.is_finite(),
-            "a group's rate is kept as a ratio to the first group's, which is {first_lr}; expected the peak rates here, and a Schedule for the warm-up"
+            "a group's learning rate is kept as a ratio to the first group's, which is {first_lr}; expected each group's peak learning rate here, and a Schedule for the warm-up"
         );
         let known: HashMap<_, _> = self.slots.iter().map(|slot| slot.var.id()).zip(0..).collect();
         for var in super::distinct(&vars) {

@@ -54,7 +54,7 @@ impl<P: Rule> Driver<P> {
         require!(
             Self::CHECK,
             self.ranks.owners.is_none(),
-            "the state is split already, expected across first"
+            "the state is split already, expected `across` before `with_split_state`"
         );
         let mut sent = named.iter().filter(|_| group.size() > 1);
         sent.try_for_each(|(name, var)| Self::CHECK.float(name, var))
@@ -84,7 +84,7 @@ impl<P: Rule> Driver<P> {
             require!(
                 Self::CHECK,
                 self.slots.len() == self.ranks.sorted,
-                "a variable was added after across, expected all before it"
+                "a variable was added after `across`, expected all variables to be added before it"
             );
             checks::settle()
         });

@@ -90,7 +90,7 @@ impl Rule for ParamsSGD {
         require!(
             check,
             self.momentum > 0.0 || !self.nesterov,
-            "momentum is 0, expected more than that with nesterov"
+            "momentum is 0, expected a positive one with nesterov"
         );
         Ok(())
     }

@@ -72,7 +72,10 @@ impl Checkpoints {
         };
         let steps = self.named_steps().into_iter().filter(|step| steps.contains(step));
         match steps.map(|step| self.path_of(step)).find(|path| !is_empty(path)) {
-            Some(path) => Err(about(&path, "it is in the way of a checkpoint, expected it moved")),
+            Some(path) => Err(about(
+                &path,
+                "it is in the way of a checkpoint, expected it to be moved or removed",
+            )),
             None => Ok(()),
         }
     }

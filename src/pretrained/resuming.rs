@@ -51,7 +51,7 @@ impl Weights {
                 require!(
                     CHECK,
                     Squares::of([&part?])?.norm()?.is_finite(),
-                    "{key} has NaN, infinite or huge values, expected the weights of a model that works"
+                    "{key} has NaN, infinite or huge values, expected finite weights"
                 );
             }
         }
@@ -68,7 +68,10 @@ pub(super) fn set_from(path: &Path, variables: &BTreeMap<String, Tensor>) -> Res
     let stored = files::open(&[path.to_owned()])?;
     for (key, tensor) in variables {
         if stored.get(key).is_none_or(|stored| stored.info.shape != tensor.dims()) {
-            return Err(about(path, format!("expected {key} of shape {:?} in it", tensor.dims())));
+            return Err(about(
+                path,
+                format!("expected {key} of shape {:?} in this file", tensor.dims()),
+            ));
         }
     }
     for (key, tensor) in variables {

@@ -34,7 +34,7 @@ pub(crate) fn in_place(
     require!(
         Check("in_place"),
         layout.is_contiguous() && layout.start_offset() == 0,
-        "the tensor is a view, expected a whole storage"
+        "the tensor is a view, expected a contiguous tensor that starts its storage"
     );
     tensor.inplace_op1(&Change(Cell::new(Some(change))))
 }

@@ -143,7 +143,7 @@ fn what_is_missing_or_forbidden_says_so() {
     let hub = Hub::new(model(0));
     assert_error(hub.find("owner/other"), "does not exist, or it is private: then set HF_TOKEN");
     assert_eq!(hub.requests("").len(), 1);
-    assert_error(hub.find("owner/model@v9"), "owner/model@v9 is no folder");
+    assert_error(hub.find("owner/model@v9"), "owner/model@v9 is not a folder");
     assert_error(hub.find("owner/model@v9"), "no such revision");
     assert_error(hub.find(&format!("{MODEL}@{}", "1".repeat(40))), "no such revision");
     hub.fault("/resolve/", |_, _| Reply::new(403, "").header("x-error-code", "GatedRepo"));

@@ -86,7 +86,7 @@ fn answers_are_bounded() {
     });
     assert_error(hub.find(MODEL), "expected at most 200 pages");
     hub.fault("", |request, _| Reply::new(302, "").header("location", &request.target));
-    assert_error(hub.find(MODEL), "the redirects go on");
+    assert_error(hub.find(MODEL), "there are too many redirects");
     hub.replace_in_api("\"size\":22".into(), format!("\"size\":{}", u64::MAX));
     assert_error(hub.find(MODEL), "expected a config or an index of at most 32 MiB");
     hub.replace_in_api("\"size\":22".into(), "\"size\":-1".into());

@@ -73,7 +73,7 @@ fn only_the_chosen_rows_change_and_a_tied_head_stays_tied() -> Result<()> {
     assert_eq!(changed, [1, 5]);
     assert!(!saved.contains_key(HEAD));
     assert_eq!(json_in(&folder, "config.json")["tie_word_embeddings"], true);
-    for (ids, expected) in [(&[7][..], "expected one in 0..7"), (&[1, 1], "each once")] {
+    for (ids, expected) in [(&[7][..], "expected one in 0..7"), (&[1, 1], "no duplicates")] {
         let config = LoraConfig::new(&["up"]).trainable_tokens("embed_tokens", ids);
         assert_error(TinyLm::adapted(open(&folder)?.var_builder(), config), expected);
     }

@@ -137,8 +137,14 @@ fn pooling() {
         pool(Window::new((2, 7), 1).padding(1)),
         "the window spans 7, expected at most the padded width of the input, 6",
     );
-    assert_error(pool(Window::new(2, 1).padding(2)), "a window sees none of the input");
-    assert_error(pool(Window::new(2, 1).padding(1).dilation(5)), "a window sees none of the input");
+    assert_error(
+        pool(Window::new(2, 1).padding(2)),
+        "a window covers only padding along the input",
+    );
+    assert_error(
+        pool(Window::new(2, 1).padding(1).dilation(5)),
+        "a window covers only padding along the input",
+    );
     assert_error(
         ops::min_channel_energy_conv2d(&x(&[4, 4]), Window::new(2, 2)),
         "expected [batch, channels, height, width]",
@@ -197,7 +203,7 @@ fn products_and_activations() {
     );
     assert_error(
         of_sequences(ops::Sdpa::new().sequences(&[2, 3]).mask(&x(&[3]))),
-        "sequences and a mask",
+        "both `sequences` and `mask` are set",
     );
     assert_error(
         of_sequences(ops::Sdpa::new().sequences(&[2, 3]).bias(&x(&[5, 5]))),

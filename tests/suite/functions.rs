@@ -145,7 +145,7 @@ fn what_would_lose_a_gradient_is_an_error() -> Result<()> {
     let [x, w] = pair();
     assert_error(
         Scaled(w.clone()).apply(&[&x]),
-        "Scaled: forward used a tracked tensor that is not among its inputs",
+        "Scaled: forward used a tensor that requires a gradient but is not among its inputs",
     );
     assert_eq!(gradient(&Scaled(w.detach()).apply(&[&x])?, &x), [3.0, 5.0]);
     // Candle tracks a comparison, but it is a constant.
@@ -153,7 +153,7 @@ fn what_would_lose_a_gradient_is_an_error() -> Result<()> {
     assert!(!Rerouted(|_| Ok(vec![None])).apply(&[&mask])?.track_op());
     assert_error(
         Mix::default().apply(&[&x]),
-        "got 1 tensors, expected as many as make a [Tensor; 2]",
+        "got 1 tensors, expected the number in a [Tensor; 2]",
     );
     let refused = |gradients: Vec<Option<Tensor>>, cause| {
         assert_error(
@@ -162,7 +162,7 @@ fn what_would_lose_a_gradient_is_an_error() -> Result<()> {
         )
     };
     refused(vec![], "rerouted: backward returned 0 gradients, expected 1");
-    refused(vec![None], "the gradient of input 0 is None, but that input is tracked");
+    refused(vec![None], "the gradient of input 0 is None, but that input requires a gradient");
     refused(vec![Some(filled(1.0, 3, F32))], "the gradient of input 0 has shape [3], expected [2]");
     Ok(())
 }

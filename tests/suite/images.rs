@@ -60,7 +60,7 @@ fn bad_geometry_is_an_error() {
     assert_error(ops::upsample_nearest2d(&images, 0, 2), "the size is [0, 2], expected 1 or more");
     assert_error(
         ops::adaptive_avg_pool2d(&x(&[1, 1, 0, 2]), 1, 1),
-        "expected planes that are not empty",
+        "expected spatial dimensions that are not empty",
     );
     assert_error(
         ops::upsample_bilinear2d(&images, usize::MAX, 2, true),
@@ -83,7 +83,7 @@ fn bad_settings_of_activations_and_losses_are_errors() {
     );
     assert_error(
         PReLU::new(x(&[4]), true).forward(&matrix),
-        "expected one value in a scalar layer",
+        "expected one value, since is_scalar is set",
     );
     assert_error(loss::huber(&matrix, &matrix, -1.0), "huber: delta is -1, expected 0 or more");
     assert_error(loss::nll(&matrix, &filled(4.0, 2, I64)), "nll: target has 4 at position 0");

@@ -134,7 +134,10 @@ fn an_adapter_that_would_have_no_effect_is_an_error() -> Result<()> {
     }
     let by_hand = lora(LoraConfig::new(&["up"]))?;
     by_hand.var_builder().get((4, 3), "up.weight")?;
-    assert_error(by_hand.trainable(), "net.up is a target, expected its weight to go to a Linear");
+    assert_error(
+        by_hand.trainable(),
+        "net.up is a target, expected its weight to be used by a Linear",
+    );
     let table = embedding(4, 3, by_hand.var_builder().pp("up"))?;
     assert_error(table.forward(&Tensor::new(&[0u32], &device())?), "weight is a target of LoRA");
     let kernels = Lora::new(VarBuilder::zeros(DType::F32, &device()), config())?;

@@ -38,7 +38,10 @@ fn nothing_of_the_crate_is_tracked_under_no_grad() -> Result<()> {
         ]
     });
     assert!(outputs.into_iter().all(|output| !output.unwrap().track_op()));
-    assert_error(no_grad(|| backward(&ops::silu(&x)?)), "backward: the loss is not tracked");
+    assert_error(
+        no_grad(|| backward(&ops::silu(&x)?)),
+        "backward: the loss does not require a gradient",
+    );
     let recorded = ops::silu(&x)?;
     assert_eq!(values(no_grad(|| backward(&recorded))?.get(&x).unwrap()), gradient(&recorded, &x));
     Ok(())

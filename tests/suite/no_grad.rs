@@ -60,7 +60,7 @@ fn a_tensor_that_leaves_in_another_way_is_a_constant_too() -> Result<()> {
         assert_constant(&w, &old?);
     }
     let old = no_grad(|| w.sqr().map(|old| Rollout { old }))?.old;
-    assert_error(backward(&old), "expected one that was computed outside no_grad");
+    assert_error(backward(&old), "expected one that was computed from a Var, outside no_grad");
     Ok(())
 }
 

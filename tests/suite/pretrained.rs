@@ -92,8 +92,8 @@ fn patterns_pick_whole_parts_and_the_last_decides() -> Result<()> {
     assert_eq!(trainable_keys(&weights)?, ["head.bias", "head.weight", "layer.10.weight"]);
     assert!(!model[0].weight().track_op());
     assert_error(weights.freeze(&["head"]), "head.bias is in use already");
-    assert_error(open(&folder)?.freeze(&["layer.2"]), "\"layer.2\" picks nothing");
-    assert_error(open(&folder)?.trainable(), "expected a built model");
+    assert_error(open(&folder)?.freeze(&["layer.2"]), "\"layer.2\" matches no key");
+    assert_error(open(&folder)?.trainable(), "expected the model to be built");
     Ok(())
 }
 

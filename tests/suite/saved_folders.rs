@@ -159,7 +159,10 @@ fn a_tied_head_is_not_frozen_apart_from_its_table() -> Result<()> {
         open(&folder)?.freeze(&["lm_head"])?,
         open(&folder)?.freeze(&["*"])?.unfreeze(&["lm_head"])?,
     ] {
-        assert_error(TinyLm::new(&weights.var_builder()), "picks lm_head.weight, which is tied to");
+        assert_error(
+            TinyLm::new(&weights.var_builder()),
+            "matches lm_head.weight, which is tied to",
+        );
     }
     let weights = open(&folder)?.freeze(&["*"])?.unfreeze(&["embed_tokens"])?;
     assert!(TinyLm::new(&weights.var_builder())?.head.weight().track_op());

@@ -78,7 +78,10 @@ fn groups_keep_their_ratios_through_a_rate_of_zero() -> Result<()> {
     let quarter = ParamsSGD { lr: 0.25, ..Default::default() };
     optimizer.add_group(vec![b.clone()], quarter.clone())?;
     optimizer.set_learning_rate(0.0);
-    assert_error(optimizer.add_group(vec![], quarter), "SGD: a group's rate is kept as a ratio");
+    assert_error(
+        optimizer.add_group(vec![], quarter),
+        "SGD: a group's learning rate is kept as a ratio",
+    );
     optimizer.set_learning_rate(-2.0);
     optimizer.backward_step(&a.add(&b)?)?;
     assert_eq!([values(&a), values(&b)], [[2.0], [0.5]]);

@@ -140,7 +140,7 @@ pub(super) fn unfold(x: &Tensor, y: &Tensor) -> Rule {
     let Some((dim, step)) = (0..x.rank()).find_map(|dim| Some((dim, step_along(x, y, dim)?)))
     else {
         let why = format!(
-            "Candle's windows of shape {:?} do not lie in an input of shape {:?}; expected index_select",
+            "Candle's windows of shape {:?} do not lie in an input of shape {:?}; expected index_select in place of unfold",
             y.dims(),
             x.dims()
         );

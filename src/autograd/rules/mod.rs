@@ -32,7 +32,7 @@ impl Reader {
         let activity = self.pauses.activity_at(Moment::of(y));
         if activity == Activity::Forgotten && !self.viewed(y).is_variable() {
             let why = format!(
-                "a tracked tensor of shape {:?} is older than the last {REMEMBERED} calls of no_grad, so it may have been made in one; expected it detached, or computed again",
+                "a tensor of shape {:?} that requires a gradient is older than the last {REMEMBERED} calls of no_grad, so it may have been made in one; expected it detached, or computed again",
                 y.dims()
             );
             return Some(Rule::refused("backward", rule.inputs(), why));

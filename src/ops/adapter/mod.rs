@@ -83,7 +83,7 @@ impl Adapter {
             let layer = key.strip_suffix(".weight").unwrap_or(key);
             set.await_use(
                 key,
-                format!("{layer} is a target, expected its weight to go to a Linear layer"),
+                format!("{layer} is a target, expected its weight to be used by a Linear layer"),
             );
         }
         lock(&BY_WEIGHT).insert(weight.id(), Arc::downgrade(&adapter));
@@ -216,7 +216,7 @@ impl Adapter {
         let zeros = filled(0.0, outputs, dtype, x.device())?;
         let zeros = attach(CHECK.0, std::slice::from_ref(tracked), zeros, outputs.into(), |_| {
             bail!(
-                "{}: the adapter has been merged, expected a model that is built again from the base to train on",
+                "{}: the adapter has been merged, expected a model that is built again from the base for further training",
                 CHECK.0
             )
         })?;

@@ -51,7 +51,7 @@ impl AdapterSet {
         require!(
             CHECK,
             !(is_off && is_grad_enabled()),
-            "the adapter is disabled, expected only work under `no_grad` meanwhile"
+            "the adapter is disabled, expected every forward to run under `no_grad` until it is enabled again"
         );
         Ok(!is_off)
     }

@@ -113,7 +113,7 @@ impl Sdpa {
             require!(
                 CHECK,
                 self.mask.is_none(),
-                "there are sequences and a mask, expected one of the two"
+                "both `sequences` and `mask` are set, expected only one of the two"
             );
             scores = [batch, heads, sequences.longest, sequences.longest];
             self.bias.iter().try_for_each(|bias| broadcast("bias", bias, scores).map(drop))?;

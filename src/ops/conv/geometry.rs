@@ -108,7 +108,7 @@ impl Geometry {
         require!(
             check,
             weight[0].is_multiple_of(groups),
-            "groups is {groups}, expected a divisor of the first size of the weight, {weight:?}"
+            "groups is {groups}, expected a divisor of the first dimension of the weight, {weight:?}"
         );
         let channels = if is_transposed { weight[0] } else { weight[1] * groups };
         require!(

@@ -42,7 +42,7 @@ pub(crate) fn lookup(
     require!(
         CHECK,
         layout.is_none_or(|layout| !layout.is_transposed),
-        "weight is the transpose of a quantized matrix, expected its blocks along the rows"
+        "weight is the transpose of a quantized matrix, expected the matrix itself"
     );
     let rows = table.dims()[0];
     if let Some(padding) = padding {

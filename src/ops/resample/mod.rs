@@ -53,7 +53,7 @@ fn resize(check: Check, x: &Tensor, rule: Rule, size: &[usize]) -> Result<Tensor
     require!(
         check,
         !x.dims()[2..].contains(&0),
-        "input has shape {:?}, expected planes that are not empty",
+        "input has shape {:?}, expected spatial dimensions that are not empty",
         x.dims()
     );
     let scale = |axis: usize| Scale { rule, inputs: x.dims()[2 + axis], outputs: size[axis] };

@@ -36,5 +36,5 @@ fn download(name: &Name, accept: impl FnOnce(&Value) -> Result<()>) -> Result<Pa
 
 #[cfg(not(feature = "hub"))]
 fn download(name: &Name, _: impl FnOnce(&Value) -> Result<()>) -> Result<PathBuf> {
-    candle_core::bail!("{name} is no folder; to download it, run cargo with `--features hub`")
+    candle_core::bail!("{name} is not a folder; to download it, run cargo with `--features hub`")
 }

@@ -159,7 +159,7 @@ impl State {
             require!(
                 CHECK,
                 !(self.config.keeps_ties && self.own.contains_key(&table)),
-                "{key} is a target, and is tied to {table}, which trains in full; expected one of the two"
+                "{key} is a target, and is tied to {table}, which trains in full; expected only one of the two"
             );
         }
         let module = self.module_to_train(request);
@@ -235,7 +235,7 @@ impl State {
         require!(
             CHECK,
             rows.is_none() || !is_trained,
-            "{key} trains in full and has trainable tokens, expected one of the two"
+            "{key} trains in full and has trainable tokens, expected only one of the two"
         );
         let low_rank = is_target.then(|| self.low_rank(request, weight)).transpose()?;
         let is_changed = is_trained || low_rank.is_some();
@@ -254,7 +254,7 @@ impl State {
         let mut factor = |name: &str, shape: Shape, init| {
             let key = request.beside(name);
             if self.stored.is_some() && self.saved(&key).is_none() {
-                bail!("{}: the adapter lacks {key}, expected it", CHECK.0)
+                bail!("{}: the adapter lacks {key}, expected it in the adapter's file", CHECK.0)
             }
             self.trained(&key, request, &shape, dtype, || {
                 drawn(init, None, &shape, dtype, weight.device())

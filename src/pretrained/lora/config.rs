@@ -88,7 +88,11 @@ impl LoraConfig {
     }
 
     pub(super) fn require_valid(&self) -> Result<()> {
-        require!(CHECK, !self.targets.is_empty(), "there are no targets, expected some");
+        require!(
+            CHECK,
+            !self.targets.is_empty(),
+            "there are no targets, expected the name of at least one layer"
+        );
         require!(CHECK, self.rank > 0, "rank is 0, expected 1 or more");
         CHECK.finite("alpha", self.alpha)?;
         Mask::require_share(CHECK, "dropout", self.dropout)?;
@@ -97,7 +101,7 @@ impl LoraConfig {
             require!(
                 CHECK,
                 !ids.is_empty() && distinct.len() == ids.len(),
-                "{layer} has {} trainable tokens of which {} differ, expected some, each once",
+                "{layer} has {} trainable tokens of which {} are distinct, expected at least one, and no duplicates",
                 ids.len(),
                 distinct.len()
             );

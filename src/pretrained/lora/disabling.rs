@@ -39,7 +39,7 @@ impl Lora<'_> {
         for key in state.own.keys() {
             let Some(base) = state.borrowed.get(key) else {
                 bail!(
-                    "{}: the base has no {key} of the adapter's shape, expected it there",
+                    "{}: the base has no {key} of the adapter's shape, expected the base that the adapter was trained on",
                     CHECK.0
                 )
             };

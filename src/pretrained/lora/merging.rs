@@ -33,7 +33,7 @@ impl Lora<'_> {
         for &key in &apart {
             let Some(home) = Weights::behind(&self.base.root(), key) else {
                 bail!(
-                    "{}: {key} no longer equals the table that it is tied to, expected `Weights` as the base to hold it",
+                    "{}: {key} no longer equals the table that it is tied to, expected a `Weights` as the base, which can give it a tensor of its own",
                     CHECK.0
                 )
             };
@@ -114,7 +114,7 @@ impl State {
         require!(
             CHECK,
             written.iter().all(|tensor| tensor.is_contiguous()),
-            "a weight of the base is a strided view, expected tensors of their own to merge into"
+            "a weight of the base is a strided view, expected contiguous weights to merge into"
         );
         let written: BTreeSet<usize> = written.into_iter().map(storage_address).collect();
         let other = Adapter::all().into_iter().find(|other| {
@@ -124,7 +124,7 @@ impl State {
         });
         match other {
             Some(other) => bail!(
-                "{}: another LoRA uses {} of this base, and would change with it; expected that one and its model dropped first",
+                "{}: another LoRA uses {} of this base, and would change with it; expected that LoRA and its model to be dropped first",
                 CHECK.0,
                 other.key
             ),

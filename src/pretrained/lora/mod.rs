@@ -55,7 +55,7 @@ impl<'a> Lora<'a> {
         require!(
             CHECK,
             ask::<Arc<Mutex<State>>>(&base, "").is_none(),
-            "the base is another LoRA, which neither would save; expected that one merged, and its own base here"
+            "the base is another LoRA, and stacked adapters cannot be saved; expected that LoRA to be merged first, and its base given here"
         );
         let weights = Weights::behind(&base, "").map(|(weights, _)| weights);
         Ok(Self { base, state: Arc::new(Mutex::new(State::new(config, weights))) })

@@ -169,7 +169,7 @@ impl State {
             require!(
                 CHECK,
                 self.differs_from_base(key) || !weights.is_unsaved(tensor),
-                "{key} of the base has changed since it was last in a file, so the adapter would fit no saved model; expected `Weights::save` before the adapter was made, or `merge` now"
+                "{key} of the base has changed since it was loaded or saved, so the adapter would fit no saved model; expected `Weights::save` before the adapter was made, or `merge` now"
             );
         }
         Ok(())

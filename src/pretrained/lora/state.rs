@@ -147,7 +147,7 @@ impl State {
         require!(
             CHECK,
             !self.set.is_off.load(Ordering::SeqCst),
-            "the adapter is disabled, expected this call after that has ended"
+            "the adapter is disabled, expected this call outside `Lora::disabled`"
         );
         Ok(())
     }

@@ -42,7 +42,7 @@ impl Loans {
         require!(
             CHECK,
             !self.latest_is_unmerged && alive.all(|set| set.is_merged.load(Ordering::SeqCst)),
-            "these weights lack what their LoRA has learnt, expected `Lora::merge` first; `Lora::save` writes the adapter alone"
+            "these weights have a LoRA that is not merged into them, expected `Lora::merge` first; `Lora::save` writes the adapter alone"
         );
         let has_moved = |(moment, copied): &(Moment, Vec<Tensor>)| {
             copied.iter().any(|variable| has_changed_since(*moment, variable))
@@ -50,7 +50,7 @@ impl Loans {
         require!(
             CHECK,
             !self.copied.as_ref().is_some_and(has_moved),
-            "a LoRA's modules have changed since its merge, expected a model that is built again from these weights to train on"
+            "a LoRA's modules have changed since its merge, expected a model that is built again from these weights for further training"
         );
         Ok(())
     }

@@ -67,7 +67,11 @@ impl Weights {
             all.extend(files::weight_files(path.as_ref())?);
         }
         let stored = files::open(&all)?;
-        require!(CHECK, !stored.is_empty(), "there are no tensors in {all:?}, expected some");
+        require!(
+            CHECK,
+            !stored.is_empty(),
+            "there are no tensors in {all:?}, expected at least one"
+        );
         Self::of(stored, &all[0].with_file_name(""), dtype, device)
     }
 
@@ -188,7 +192,7 @@ impl Weights {
         require!(
             CHECK,
             !state.handed_out.is_empty(),
-            "no tensor is in use, expected a built model"
+            "no tensor is in use, expected the model to be built from `var_builder` first"
         );
         for pattern in &state.new {
             require!(
@@ -295,7 +299,7 @@ pub(super) fn again(
     require!(
         check,
         tensor.dtype() == dtype && tensor.device().same_device(device),
-        "{key} is in use as {:?} on {:?}, expected the same again, not {dtype:?} on {device:?}",
+        "{key} is in use as {:?} on {:?}, expected the same dtype and device again, not {dtype:?} on {device:?}",
         tensor.dtype(),
         tensor.device()
     );

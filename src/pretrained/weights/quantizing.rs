@@ -36,7 +36,7 @@ impl Weights {
         dtype: DType,
         device: &Device,
     ) -> Result<Self> {
-        require!(CHECK, !tensors.is_empty(), "there are no tensors, expected some");
+        require!(CHECK, !tensors.is_empty(), "there are no tensors, expected at least one");
         let stored = tensors.into_iter().map(|(key, LazyTensor(stored))| (key, stored));
         Self::of(stored.collect(), folder, dtype, device)
     }

@@ -183,7 +183,7 @@ impl State {
                 require!(
                     CHECK,
                     *is_frozen == self.is_frozen(&shared),
-                    "{pattern:?} picks {key}, which is tied to {shared}; expected that name in `freeze` or `unfreeze`"
+                    "{pattern:?} matches {key}, which is tied to {shared}; expected that name in `freeze` or `unfreeze`"
                 );
             }
             self.missing.remove(key);
@@ -236,7 +236,7 @@ impl State {
         require!(
             CHECK,
             self.stored.keys().any(|key| names::within(pattern, key)),
-            "{pattern:?} picks nothing, expected parts of a key such as {}",
+            "{pattern:?} matches no key, expected parts of a key such as {}",
             names::listed(self.stored.keys())
         );
         Ok(())

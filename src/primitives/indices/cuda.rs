@@ -50,7 +50,7 @@ pub(crate) fn sort_by_index(
 ) -> Result<[CudaStorage; 2]> {
     if (bound + 1).checked_mul(count).is_none_or(|keys| keys > i64::MAX as usize) {
         candle_core::bail!(
-            "there are {count} indices into {bound} rows, expected a product below 2^63"
+            "there are {count} indices into {bound} rows, expected their number times the rows to be below 2^63"
         )
     }
     let (kernel, span) = (|name| KERNELS.kernel(name, DType::I64), gpu.span(count, 1));

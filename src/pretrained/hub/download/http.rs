@@ -90,7 +90,9 @@ impl<'a> Client<'a> {
                 None => return Ok(tree),
             }
         }
-        Err(Failure::lasting(format!("the listing goes on, expected at most {MAX_PAGES} pages")))
+        Err(Failure::lasting(format!(
+            "the list of files does not end, expected at most {MAX_PAGES} pages"
+        )))
     }
 
     /// Asks for a file from the byte `start` on. The server may send all of it instead.
@@ -153,7 +155,9 @@ impl<'a> Client<'a> {
                 _ => return Err(Failure::of_status(&response)),
             }
         }
-        Err(Failure::lasting(format!("the redirects go on, expected at most {MAX_REDIRECTS}")))
+        Err(Failure::lasting(format!(
+            "there are too many redirects, expected at most {MAX_REDIRECTS}"
+        )))
     }
 }
 

@@ -67,7 +67,7 @@ pub(super) fn snapshot(
 }
 
 fn failed(name: &Name, problem: impl Display) -> Error {
-    Error::msg(format!("{name} is no folder, and could not be downloaded: {problem}"))
+    Error::msg(format!("{name} is not a folder, and could not be downloaded: {problem}"))
 }
 
 /// The commit that `revision` stands for on the Hub, and its files.
