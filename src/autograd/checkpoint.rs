@@ -25,7 +25,8 @@ const CHECK: Check = Check("checkpoint");
 /// bit of the output differs, as after `Tensor::randn` or `Var::set`, backward fails. On a GPU that
 /// comparison waits for the device, except under [`gather_checks`](crate::gather_checks).
 ///
-/// The segment may capture tracked tensors. A tensor that it makes and keeps besides its output, such as a
+/// The segment may capture tensors that require a gradient.
+/// A tensor that it makes and keeps besides its output, such as a
 /// side loss, gets right gradients too, but holds on to the intermediates that it needs.
 ///
 /// On a rayon worker the segment runs on threads of its own, while the worker blocks. So it should not

@@ -11,7 +11,7 @@ use crate::primitives::{converted, zeros};
 
 /// An op whose backward you write yourself, as with `torch.autograd.Function`.
 ///
-/// Both methods get untracked tensors, so nothing that they compute is recorded. They may use `Tensor`'s
+/// Both methods get detached tensors, so nothing that they compute is recorded. They may use `Tensor`'s
 /// methods, the crate's ops, [`fuse`](crate::fuse) or kernels of your own. They must not change in place what they are given.
 /// The outputs are not copied.
 /// The op obeys [`no_grad`](crate::no_grad), works inside a [`checkpoint`](crate::checkpoint), and its

@@ -7,10 +7,10 @@ use crate::base::modes::{self, Modes};
 
 /// Runs `work` with no gradients, as `torch.no_grad` does: every tensor that it computes is a constant.
 ///
-/// The crate's ops record nothing, and return untracked tensors. Candle's own ops still track a variable
+/// The crate's ops record nothing, and return detached tensors. Candle's own ops still record a variable
 /// that they are given, so a tensor that `work` returns is detached, also from an `Option`, a `Vec`, a pair, a
 /// triple or Candle's `Result`. One that leaves in another way, such as in a struct or an `anyhow::Result`,
-/// still says that it is tracked. [`backward`](crate::backward) and the crate's ops know it for a constant
+/// still says true to `track_op`. [`backward`](crate::backward) and the crate's ops know it for a constant
 /// all the same, on this thread. `detach` such a tensor before it goes to another thread.
 ///
 /// `clone` computes nothing in Candle, and gives the same variable. For a snapshot, call `copy`.

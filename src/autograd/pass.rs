@@ -20,7 +20,7 @@ use crate::primitives::filled_like;
 /// Each of Candle's own ops gets PyTorch's rule, also where Candle has a wrong one or none, and the rules
 /// run on the crate's kernels. Other custom ops get their own `bwd`. The graph may be of any depth.
 ///
-/// The result holds nothing for constants. Its gradients are untracked, so they do not keep the graph
+/// The result holds nothing for constants. Its gradients are detached, so they do not keep the graph
 /// alive, unless `CANDLE_GRAD_DO_NOT_DETACH` asks for second derivatives. An optimizer's `backward_step`
 /// calls this already.
 ///

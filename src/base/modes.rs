@@ -23,7 +23,7 @@ pub enum Mode {
     Training,
 }
 
-/// The type to which products may round their f32 operands. See [`with_precision`].
+/// The type to which matmuls and convolutions may round their f32 operands. See [`with_precision`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Precision {
@@ -94,11 +94,11 @@ pub fn mode() -> Mode {
     current().purpose
 }
 
-/// Lets the products in `work` round their f32 operands, for speed: those of `Linear`, the convolutions,
+/// Lets the matmuls in `work` round their f32 operands, for speed: those of `Linear`, the convolutions,
 /// `sdpa` and `forward_linear`, and those of a recurrent layer, except for its steps on the CPU.
 ///
 /// Sums stay in f32 and tensors keep their dtype, so any f32 model runs under it unedited. Hardware that
-/// would gain nothing ignores it, and so do products too small to gain, f64, and Candle's own `matmul`.
+/// would gain nothing ignores it, and so do matmuls too small to gain, f64, and Candle's own `matmul`.
 /// An op keeps the precision of its forward for its backward, wherever that is called. The mode reaches
 /// as far as [`no_grad`](crate::no_grad) does.
 ///

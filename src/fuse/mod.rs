@@ -114,7 +114,7 @@ mod sealed {
 
 /// An op of `N` inputs that [`fuse`] has made. A clone is cheap.
 ///
-/// Printing it shows its forward and its backward, as they run for tracked f32 inputs of one shape. The
+/// Printing it shows its forward and its backward, as they run for f32 variables of one shape. The
 /// inputs are called `x`, the outputs `y`, and the reductions that forward keeps for backward `r`.
 pub struct Fused<const N: usize, Out = Expr> {
     formula: Arc<Formula>,
@@ -123,7 +123,7 @@ pub struct Fused<const N: usize, Out = Expr> {
 }
 
 impl<const N: usize, Out: Outputs> Fused<N, Out> {
-    /// Runs the formula on inputs that broadcast, as in NumPy. Each tracked one gets its gradient, summed
+    /// Runs the formula on inputs that broadcast, as in NumPy. Each that requires a gradient gets it, summed
     /// over the dimensions that it was broadcast along.
     ///
     /// The outputs have the dtype of the first input. The inputs have one float dtype, except that f32 may

@@ -20,7 +20,7 @@ pub use crate::ops::formulas::{
 use crate::ops::pooling::{self, Score};
 use crate::ops::resample;
 
-/// `exp(x) / sum(exp(x))` along `dim`. A fiber that is all minus infinity gives NaN, as in PyTorch.
+/// `exp(x) / sum(exp(x))` along `dim`. Where all values along it are minus infinity, it gives NaN, as in PyTorch.
 pub fn softmax<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
     ops::softmax::softmax(xs, dim, false)
 }
@@ -216,7 +216,7 @@ pub fn channels_first(xs: &Tensor) -> Result<Tensor> {
 /// - `q` is `[batch, heads, queries, dim]`, `k` is `[batch, kv_heads, keys, dim]` and `v` is
 ///   `[batch, kv_heads, keys, v_dim]`, where `kv_heads` divides `heads`.
 /// - `mask` is added to the scores. It broadcasts to `[batch, heads, queries, keys]`, and must not
-///   be tracked.
+///   require a gradient.
 /// - With `do_causal`, the last query sees every key, and each earlier query one fewer, as a KV
 ///   cache needs. A query that sees no key gives zeros.
 /// - Unless `softcapping` is 1, each score `s` becomes `softcapping * tanh(s / softcapping)` before

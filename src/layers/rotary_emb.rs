@@ -2,7 +2,7 @@
 //!
 //! Each pair `(a, b)` of a head's values becomes `(a cos - b sin, b cos + a sin)`. The tables have
 //! the shape `[time, dim / 2]` or `[batch, time, dim / 2]`, and may have more rows than the input
-//! has time steps. With a half input they may be f32. Tracked tables get their gradients.
+//! has time steps. With a half input they may be f32. Tables that require a gradient get one.
 
 use candle_core::{Result, Tensor};
 pub use candle_nn::rotary_emb::*;

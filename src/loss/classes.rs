@@ -60,7 +60,7 @@ impl CrossEntropy {
         self
     }
 
-    /// Weighs each class. The tensor has the shape `[classes]`, and must not be tracked.
+    /// Weighs each class. The tensor has the shape `[classes]`, and must not require a gradient.
     #[must_use]
     pub fn weight(mut self, weight: Tensor) -> Self {
         self.options.weight = Some(weight);
@@ -85,7 +85,7 @@ impl CrossEntropy {
     /// at a time, and at least 256 rows.
     ///
     /// `hidden` is `[..., features]`, `weight` is `[classes, features]` and `bias` is `[classes]`, so
-    /// the classes come last. For a mean or a sum of tracked inputs this call already computes the
+    /// the classes come last. With a mean or a sum, this call already computes any
     /// gradients; evaluate under [`no_grad`](crate::no_grad) if no backward will follow.
     pub fn forward_linear(
         &self,

@@ -64,7 +64,7 @@ loss! {
 
 impl BinaryCrossEntropyWithLogits {
     /// Multiplies the term of the positive class. The weight must broadcast to the shape of the
-    /// logits, and must not be tracked.
+    /// logits, and must not require a gradient.
     #[must_use]
     pub fn pos_weight(self, pos_weight: Tensor) -> Self {
         Self { pos_weight: Some(pos_weight), ..self }

@@ -1,4 +1,4 @@
-//! Losses. The prediction always comes first, and a tracked float target gets its gradient too.
+//! Losses. The prediction always comes first, and a float target that requires a gradient gets one too.
 //!
 //! ```
 //! use candle_core::{Device, Tensor};

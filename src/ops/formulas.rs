@@ -27,7 +27,7 @@ fn length(x: Expr, least: f64) -> Expr {
     x.sqr().row_sum().sqrt().maximum(least)
 }
 
-/// Scales each fiber along `dim` to length 1: `x / max(|x|, 1e-12)`, as `F.normalize` does.
+/// Scales each vector along `dim` to length 1: `x / max(|x|, 1e-12)`, as `F.normalize` does.
 pub fn normalize<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
     static UNIT: Builtin<1> = Builtin::new(|[x]| x / length(x, 1e-12));
     let check = Check("normalize");
@@ -36,7 +36,7 @@ pub fn normalize<D: Dim>(xs: &Tensor, dim: D) -> Result<Tensor> {
     UNIT.apply(check, [&xs.transpose(dim, last)?], &[])?.transpose(dim, last)
 }
 
-/// The cosine of the angle between the fibers of `a` and `b` along `dim`, which the result lacks. The shapes
+/// The cosine of the angle between the vectors of `a` and `b` along `dim`, which the result lacks. The shapes
 /// broadcast, and each length counts as at least 1e-8, as in `F.cosine_similarity`.
 pub fn cosine_similarity<D: Dim>(a: &Tensor, b: &Tensor, dim: D) -> Result<Tensor> {
     static COSINE: Builtin<2> =

@@ -160,8 +160,8 @@ impl<P: Rule> Driver<P> {
         Self::with_params(vars, P::default().with_lr(learning_rate))
     }
 
-    /// Gives `vars` hyperparameters of their own. Those that the optimizer has already leave their
-    /// group, and keep their state.
+    /// Adds a parameter group: `vars`, with hyperparameters of their own. A variable that is in another
+    /// group already moves to this one, and keeps its state.
     pub fn add_group(&mut self, vars: Vec<Var>, params: P) -> Result<()> {
         params.check(P::NAME)?;
         let (lr, first_lr) = (params.lr(), self.learning_rate());

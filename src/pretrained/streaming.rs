@@ -23,9 +23,9 @@ pub struct TensorStream {
 /// A tensor of an adapted model is `values + b a`.
 #[non_exhaustive]
 pub struct StreamedTensor {
-    /// The base's, unless the adapter has its own.
+    /// The base's tensor, unless the adapter holds one in its place.
     pub values: Tensor,
-    /// Whether the adapter has.
+    /// Whether `values` comes from the adapter.
     pub is_replaced: bool,
     /// `[a, b]`, of the shapes `[rank, columns]` and `[rows, rank]`. They include the scale, and trainable rows.
     pub update: Option<[Tensor; 2]>,

@@ -56,8 +56,8 @@ impl<P: Rule> Driver<P> {
         Ok(candle_core::safetensors::load_buffer(&bytes, &Device::Cpu)?.into_iter().collect())
     }
 
-    /// Becomes the optimizer that [`save`](Self::save) wrote for the same variables, with its groups, schedule
-    /// and options. After an error it is as it was.
+    /// Restores the state, groups, schedule and options that [`save`](Self::save) wrote for the same
+    /// variables. After an error the optimizer is unchanged.
     pub fn load(&mut self, vars: &VarMap, path: impl AsRef<Path>) -> Result<()> {
         let read = self.read(vars, path.as_ref()).map_err(|error| error.with_path(path));
         let read = self.ranks.group.meet(P::LOAD, self.ranks.serial, read)?;

@@ -21,7 +21,7 @@ const MAX_ROUNDING: f64 = 0.25;
 impl Lora<'_> {
     /// Adds each update into the base's weight, in place, and copies the modules that trained in full. The
     /// model then gives the same results at the base's speed, and [`Weights::save`](crate::pretrained::Weights::save)
-    /// writes it. To train on, build the model again from the base.
+    /// writes it. To train further, build the model again from the base.
     ///
     /// A tied head that was adapted apart from its table gets a weight of its own. It is an error, which
     /// changes nothing, if another `Lora` still uses the base, or if half weights are too coarse for the update.

@@ -72,7 +72,7 @@ impl<'a> Lora<'a> {
     /// Writes the adapters as a folder for PEFT's `PeftModel.from_pretrained`. Nothing in the folder is
     /// replaced until both files have been written.
     ///
-    /// It is an error if the base has been trained or merged into since it was last in a file.
+    /// It is an error if the base has been trained or merged into since it was loaded or saved.
     pub fn save(&self, folder: impl AsRef<Path>) -> Result<()> {
         write_folder(folder.as_ref(), self.files()?)
     }
