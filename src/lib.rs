@@ -31,8 +31,8 @@
 //! - It takes f32, f64, f16 and bf16, with any strides or offset, and empty tensors.
 //! - Half types are computed in f32 and rounded once. The output has the input's dtype. Parameters may
 //!   be f32 beside a half input.
-//! - Every tracked float input gets its gradient. Where none is offered, as for a class weight, a
-//!   tracked input is an error in forward.
+//! - Every float input that requires a gradient gets one. Where the op offers none, as for a class
+//!   weight, such an input is an error in the forward pass.
 //! - Results are the same bit for bit from run to run, whatever the number of threads.
 //! - It holds only what its backward reads, and under [`no_grad`] it records nothing.
 //! - Inputs are never changed, apart from running statistics and the variables of an optimizer. A

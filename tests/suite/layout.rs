@@ -20,9 +20,6 @@ const FOLDERS: [&[&str]; 8] = [
 /// the public path of the functions in `layers`.
 const EXCEPTIONS: [&str; 2] = ["autograd/rules/by_op.rs", "ops/mod.rs"];
 const CPU_FOLDERS: [&[&str]; 3] = [&["simd"], &["buffer"], &["walk", "matmul"]];
-/// The folders whose files may import each other.
-const WITH_CYCLES: [&str; 3] =
-    ["crate::cpu::matmul::", "crate::cpu::matmul::bands::", "crate::cpu::simd::"];
 
 fn sources(folder: &Path) -> Vec<PathBuf> {
     let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
@@ -133,10 +130,8 @@ fn no_files_of_a_folder_import_each_other() {
         let parts = folder.strip_prefix(&root).unwrap().iter();
         let parts: String = parts.map(|part| format!("{}::", part.display())).collect();
         let module = format!("crate::{parts}");
-        if !WITH_CYCLES.contains(&module.as_str()) {
-            let cycles = in_cycles(sibling_imports(folder, &module));
-            found.extend(cycles.iter().map(|[from, to]| format!("{module}{from} imports {to}")));
-        }
+        let cycles = in_cycles(sibling_imports(folder, &module));
+        found.extend(cycles.iter().map(|[from, to]| format!("{module}{from} imports {to}")));
     }
     assert_eq!(found, [""; 0]);
 

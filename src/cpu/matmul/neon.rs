@@ -6,10 +6,10 @@
 
 use std::arch::asm;
 
-use super::tile::TILE_ROWS;
 use crate::cpu::simd::neon::{from_registers, to_registers};
 use crate::cpu::simd::{Real, Simd, Vector};
 
+pub(super) const ROWS: usize = 6;
 /// The steps along the depth that are taken at once.
 pub(super) const STEPS: usize = 4;
 
@@ -24,7 +24,7 @@ pub(super) enum Instruction {
 #[derive(Clone, Copy)]
 pub(super) enum Left<A> {
     /// The first word of each row, whose steps follow each other.
-    Rows([*const A; TILE_ROWS]),
+    Rows([*const A; ROWS]),
     /// The first word of all. The rows of a step follow each other, and then comes the next step.
     Steps(*const A),
 }
@@ -67,7 +67,7 @@ macro_rules! step {
 /// Adds the product of `STEPS * count` steps of `left` and of `right`, whose rows start `stride` words apart.
 ///
 /// # Safety
-/// The CPU has `instruction`, `A` is f32, `sums` has [`TILE_ROWS`] rows, and those steps of both operands exist.
+/// The CPU has `instruction`, `A` is f32, `sums` has [`ROWS`] rows, and those steps of both operands exist.
 #[inline(always)]
 pub(super) unsafe fn add_steps<S: Simd, A: Real>(
     instruction: Instruction,
@@ -83,10 +83,10 @@ pub(super) unsafe fn add_steps<S: Simd, A: Real>(
     let (sources, advance) = match left {
         Left::Rows(rows) => (rows, STEPS),
         Left::Steps(first) => {
-            (std::array::from_fn(|at| first.wrapping_add(STEPS * at)), STEPS * TILE_ROWS)
+            (std::array::from_fn(|at| first.wrapping_add(STEPS * at)), STEPS * ROWS)
         }
     };
-    let mut tile: [_; TILE_ROWS] = std::array::from_fn(|row| to_registers(sums[row]));
+    let mut tile: [_; ROWS] = std::array::from_fn(|row| to_registers(sums[row]));
     macro_rules! run {
         ($instruction:ident, $($factors:tt)*) => {
             // SAFETY: the caller's promise. It writes only the registers that it names.

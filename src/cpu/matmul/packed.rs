@@ -52,7 +52,8 @@ impl<A: Real> Packed<A> {
         let addend =
             bias.map_or(to, |bias| Grid { first: bias[..columns].as_ptr().cast_mut(), stride: 0 });
         let destination = &Shared(Destination { to, addend: Some(addend) });
-        let work = rows.max(LOW_TILE_ROWS) * self.depth * columns / PRODUCTS_PER_ELEMENT;
+        let work =
+            rows.max(LOW_TILE_ROWS).saturating_mul(self.depth * columns) / PRODUCTS_PER_ELEMENT;
         pool::run(work, (0..columns).step_by(JOB_COLUMNS).collect(), &|_, first| {
             let (Shared(destination), own) = (destination, first..columns.min(first + JOB_COLUMNS));
             // SAFETY: no other job has these columns, the addend is initialised, and a bias is only read.

@@ -111,7 +111,7 @@ impl<S: Simd, A: Real, const VECTORS: usize, const ROWS: usize> Tile<S, A, VECTO
             };
         }
         #[cfg(target_arch = "aarch64")]
-        if const { A::IS_SINGLE && VECTORS == 1 && ROWS == TILE_ROWS }
+        if const { A::IS_SINGLE && VECTORS == 1 && ROWS == neon::ROWS }
             && let Some(instruction) = D::NEON
         {
             assert!(step == 1 || step == ROWS && depth * ROWS <= sliver[0].len());

@@ -41,6 +41,18 @@ pub(crate) unsafe fn copy<T>(values: &[T], to: *mut u8) {
     }
 }
 
+impl<S: Simd, A: Real> Vector<S, A> {
+    inlined! {
+        /// The first `A::LANES` values, or all of them followed by zeros.
+        pub fn load(simd: S, values: &[A]) -> Self {
+            match values.get(..A::LANES) {
+                Some(whole) => Self::load_whole(simd, whole),
+                None => load_prefix(simd, values),
+            }
+        }
+    }
+}
+
 inlined! {
     /// Loads fewer values than a vector holds; the other lanes are zero.
     pub(crate) fn load_prefix<S: Simd, A: Real>(simd: S, values: &[A]) -> Vector<S, A> {
@@ -135,7 +147,7 @@ pub(super) mod f16c {
     use half::f16;
 
     use super::*;
-    use crate::cpu::simd::Stored;
+    use crate::cpu::simd::vector::Stored;
 
     pub fn widen<A: Stored>(from: &[f16], to: &mut [A]) -> usize {
         let Some(avx2) = Level::new().as_avx2() else { return 0 };

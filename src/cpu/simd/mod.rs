@@ -12,6 +12,7 @@ mod math;
 pub(super) mod neon;
 #[allow(unsafe_code)]
 mod stored;
+#[allow(unsafe_code)]
 mod vector;
 mod words;
 #[cfg(target_arch = "x86_64")]
@@ -25,9 +26,9 @@ pub(crate) use fearless_simd::Simd;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use neon::Bf16Instructions;
 pub(super) use stored::Half;
-pub(crate) use stored::{Stored, converts_in_registers, with_stored};
+pub(crate) use stored::{converts_in_registers, with_stored};
 pub(super) use vector::inlined;
-pub(crate) use vector::{Mask, Real, Vector};
+pub(crate) use vector::{Mask, Real, Stored, Vector};
 pub(super) use words::ROUNDING_SHIFT;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::Bf16Instructions;

@@ -1,49 +1,15 @@
-//! The element types that vector loops read and write: directly, or widened a slice at a time.
+//! How vector loops read and write each element type: directly, or widened a slice at a time.
 
 use std::mem::MaybeUninit;
 
-use candle_core::WithDType;
 use fearless_simd::prelude::*;
 use fearless_simd::{f32x16, i16x16, i32x16, u16x16};
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::intrinsics::{self, AHEAD_BYTES, f16c, prefetch};
-use super::vector::{Real, Vector, inlined};
+use super::vector::{Real, Stored, Vector, inlined};
 use super::{is_sse2, vectorized};
-
-/// A compute type, or bf16, which is cheap enough to convert in registers.
-pub(crate) trait Stored: WithDType {
-    type Real: Real;
-    /// The values in a vector.
-    const LANES: usize = 64 / size_of::<Self::Real>();
-    /// Whether half types are converted to and from this type.
-    const IS_SINGLE: bool = size_of::<Self>() == 4;
-
-    fn from_f32(value: f32) -> Self;
-    fn to_f32(self) -> f32;
-
-    /// The first `LANES` values, which must exist.
-    fn load<S: Simd>(simd: S, values: &[Self]) -> Vector<S, Self::Real>;
-
-    /// Fewer values than a vector holds; the other lanes are zero.
-    fn load_prefix<S: Simd>(simd: S, values: &[Self]) -> Vector<S, Self::Real>;
-
-    /// # Safety
-    /// `to` is valid for `LANES` writes.
-    unsafe fn write<S: Simd>(vector: Vector<S, Self::Real>, to: *mut Self);
-
-    /// # Safety
-    /// `count` is below `LANES`, and `to` is valid for that many writes.
-    unsafe fn write_prefix<S: Simd>(vector: Vector<S, Self::Real>, to: *mut Self, count: usize);
-
-    /// Overwrites the first `LANES` values, which must exist.
-    #[inline(always)]
-    fn store<S: Simd>(vector: Vector<S, Self::Real>, to: &mut [Self]) {
-        // SAFETY: the slice has that many.
-        unsafe { Self::write(vector, to[..Self::LANES].as_mut_ptr()) }
-    }
-}
 
 /// False for SSE2. It would gain little, and its loops for bf16 take the longest of all to compile.
 pub(crate) fn converts_in_registers() -> bool {

@@ -5,9 +5,41 @@
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
+use candle_core::WithDType;
 use fearless_simd::{Select, Simd, SimdBase, SimdFloat, SimdFloatElement, SimdMask, f32x16, f64x8};
 
-use super::Stored;
+/// A compute type, or bf16, which is cheap enough to convert in registers.
+pub(crate) trait Stored: WithDType {
+    type Real: Real;
+    /// The values in a vector.
+    const LANES: usize = 64 / size_of::<Self::Real>();
+    /// Whether half types are converted to and from this type.
+    const IS_SINGLE: bool = size_of::<Self>() == 4;
+
+    fn from_f32(value: f32) -> Self;
+    fn to_f32(self) -> f32;
+
+    /// The first `LANES` values, which must exist.
+    fn load<S: Simd>(simd: S, values: &[Self]) -> Vector<S, Self::Real>;
+
+    /// Fewer values than a vector holds; the other lanes are zero.
+    fn load_prefix<S: Simd>(simd: S, values: &[Self]) -> Vector<S, Self::Real>;
+
+    /// # Safety
+    /// `to` is valid for `LANES` writes.
+    unsafe fn write<S: Simd>(vector: Vector<S, Self::Real>, to: *mut Self);
+
+    /// # Safety
+    /// `count` is below `LANES`, and `to` is valid for that many writes.
+    unsafe fn write_prefix<S: Simd>(vector: Vector<S, Self::Real>, to: *mut Self, count: usize);
+
+    /// Overwrites the first `LANES` values, which must exist.
+    #[inline(always)]
+    fn store<S: Simd>(vector: Vector<S, Self::Real>, to: &mut [Self]) {
+        // SAFETY: the slice has that many.
+        unsafe { Self::write(vector, to[..Self::LANES].as_mut_ptr()) }
+    }
+}
 
 /// A type that kernels compute in.
 pub(crate) trait Real: Stored<Real = Self> + SimdFloatElement {
@@ -62,14 +94,6 @@ impl<S: Simd, A: Real> Vector<S, A> {
 
         /// The bits of `value` in every lane.
         pub fn repeat(simd: S, value: A) -> Self { Self(SimdBase::splat(simd, value)) }
-
-        /// The first `A::LANES` values, or all of them followed by zeros.
-        pub fn load(simd: S, values: &[A]) -> Self {
-            match values.get(..A::LANES) {
-                Some(whole) => Self(SimdBase::from_slice(simd, whole)),
-                None => super::intrinsics::load_prefix(simd, values),
-            }
-        }
 
         /// The first `A::LANES` values, which must exist.
         pub fn load_whole(simd: S, values: &[A]) -> Self { Self(SimdBase::from_slice(simd, &values[..A::LANES])) }

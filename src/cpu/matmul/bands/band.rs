@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::format::{Line, Word};
 use super::rotation::{Extent, NO_EXTENT, ROTATED, rotate_along};
 use super::source::{InPlace, Source};
+use super::word::{Line, Word};
 use crate::cpu::buffer::Scratch;
 use crate::cpu::matmul::panels::Rows;
 use crate::cpu::simd::{ROUNDING_SHIFT, Simd, Stored, Vector, vectorized};
@@ -18,6 +18,9 @@ const AHEAD: usize = 2;
 
 /// Sixteen words of each row.
 pub(super) type BandChunk = [Line; BAND_ROWS];
+
+/// The sums of a band and a panel.
+pub(super) type Totals = [[Line; 2]; BAND_ROWS];
 
 /// Some rows of the left operand, over one run of the depth.
 pub(super) struct Band<'a> {

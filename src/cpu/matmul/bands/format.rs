@@ -1,41 +1,13 @@
 //! What the operands are rounded to, and which instructions multiply them.
 
 use super::amx::Amx;
+use super::word::Word;
 use crate::cpu::matmul::pairs::Pairs;
 use crate::cpu::simd::Real;
 #[cfg(target_arch = "aarch64")]
 use crate::cpu::simd::neon::NeonBytes;
 #[cfg(target_arch = "x86_64")]
 use crate::cpu::simd::x86::{Avx2Bytes, Vnni};
-
-/// Sixteen words.
-pub(super) type Line = [f32; 16];
-
-/// What 32 bits of a packed operand hold.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Word {
-    F32,
-    /// Two terms.
-    Bf16,
-    /// Four terms, which have been rotated and scaled.
-    Int8,
-}
-
-impl Word {
-    /// The terms in a *chunk*, which is 16 words deep.
-    pub(super) fn chunk_len(self) -> usize {
-        match self {
-            Self::F32 => 16,
-            Self::Bf16 => 32,
-            Self::Int8 => 64,
-        }
-    }
-
-    /// The most terms that a tile adds one after another. For integers, so many share a scale.
-    pub(super) fn longest_run(self) -> usize {
-        if self == Self::F32 { 256 } else { 1536 }
-    }
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Format {

@@ -2,12 +2,11 @@
 
 use std::ops::Range;
 
-use super::band::{BAND_ROWS, Band, BandChunk};
+use super::band::{BAND_ROWS, Band, BandChunk, Totals};
 use super::format::Format;
 use super::output::Output;
 use super::panel::{PANEL_COLUMNS, Panel, PanelChunk};
 use super::source::{Area, Source};
-use super::tiles::Totals;
 use crate::cpu::buffer::Scratch;
 
 /// A part of the depth of a product.

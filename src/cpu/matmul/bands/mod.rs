@@ -19,6 +19,7 @@ mod source;
 #[cfg(test)]
 pub(super) mod tests;
 mod tiles;
+mod word;
 
 use std::ops::Range;
 
@@ -26,12 +27,13 @@ use std::ops::Range;
 pub(crate) use amx::AS_IF_WITH_AMX;
 use band::{BAND_ROWS, Band, BandChunk};
 use candle_core::{DType, Result, Storage, WithDType};
-pub(crate) use format::{Format, Word};
+pub(crate) use format::Format;
 use job::{Job, Run, Work};
 use output::Output;
 use panel::PANEL_COLUMNS;
 use rotation::ROTATED;
 pub(crate) use source::Source;
+pub(crate) use word::Word;
 
 use super::target::{Addend, Target};
 use crate::cpu::buffer::{allocate, to_cache_line};

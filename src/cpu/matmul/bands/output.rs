@@ -5,9 +5,8 @@ use std::mem::MaybeUninit;
 
 use half::f16;
 
-use super::band::BAND_ROWS;
+use super::band::{BAND_ROWS, Totals};
 use super::panel::PANEL_COLUMNS;
-use super::tiles::Totals;
 use crate::cpu::matmul::target::{Addend, Target};
 use crate::cpu::simd::intrinsics::prefetch;
 use crate::cpu::simd::{Half, Stored, Vector, vectorized};

@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use half::bf16;
 
-use super::format::{Line, Word};
 use super::rotation::{Extent, NO_EXTENT, ROTATED, rotate_across};
 use super::source::{InPlace, Source};
+use super::word::{Line, Word};
 use crate::cpu::buffer::Scratch;
 use crate::cpu::matmul::panels::Rows;
 use crate::cpu::simd::{ROUNDING_SHIFT, Simd, Vector, vectorized};

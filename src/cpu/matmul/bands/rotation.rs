@@ -2,7 +2,7 @@
 //!
 //! Rotating both operands makes their product 64 times as large, and changes nothing else.
 
-use super::format::Line;
+use super::word::Line;
 use crate::cpu::simd::{Simd, Stored, Vector};
 
 pub(super) const ROTATED: usize = 64;

@@ -1,17 +1,15 @@
 //! Adds the product of a band and a panel to their totals.
 #![expect(clippy::needless_range_loop, reason = "closures would not inherit the target features")]
 
-use super::band::{BAND_ROWS, Band};
-use super::format::{Format, Line, Word};
+use super::band::{BAND_ROWS, Band, Totals};
+use super::format::Format;
 use super::panel::Panel;
+use super::word::Word;
 use crate::cpu::matmul::dot::{Dot, Plain};
 #[cfg(target_arch = "aarch64")]
 use crate::cpu::matmul::neon;
 use crate::cpu::matmul::pairs::{Pairs, with_pairs};
 use crate::cpu::simd::{Simd, Stored, Vector, has_wide_tiles, vectorized};
-
-/// The sums of a band and a panel.
-pub(super) type Totals = [[Line; 2]; BAND_ROWS];
 
 impl Format {
     /// Must be called within [`prepared`](Self::prepared).
@@ -110,7 +108,7 @@ fn tile<S: Simd, D: Dot, const ROWS: usize, const SIDES: usize>(
         let words = 0..16.min(panel.words - 16 * chunk);
         #[cfg(target_arch = "aarch64")]
         let words = match D::NEON {
-            Some(instruction) if const { ROWS == 6 && SIDES == 1 } => {
+            Some(instruction) if const { ROWS == neon::ROWS && SIDES == 1 } => {
                 let left = neon::Left::Rows(std::array::from_fn(|row| lines[row].as_ptr()));
                 let right = steps.as_flattened().as_flattened()[16 * first_side..].as_ptr();
                 let (count, sums) = (words.end / neon::STEPS, sums.as_flattened_mut());

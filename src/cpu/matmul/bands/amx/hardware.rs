@@ -4,8 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::__cpuid_count;
 
 use super::{CONFIG, Instructions};
-use crate::cpu::matmul::bands::format::Line;
-use crate::cpu::matmul::bands::format::Word;
+use crate::cpu::matmul::bands::word::Line;
+use crate::cpu::matmul::bands::word::Word;
 
 /// Proof that the CPU has AMX for bf16 and int8, and that Linux lets this process use it.
 #[derive(Clone, Copy)]

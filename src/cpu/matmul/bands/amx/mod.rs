@@ -9,10 +9,9 @@ mod model;
 
 use std::sync::LazyLock;
 
-use super::band::{BAND_ROWS, BandChunk};
-use super::format::{Line, Word};
+use super::band::{BAND_ROWS, BandChunk, Totals};
 use super::panel::PanelChunk;
-use super::tiles::Totals;
+use super::word::{Line, Word};
 
 /// The rows of a band that one register takes.
 const HALF: usize = BAND_ROWS / 2;

@@ -1,8 +1,8 @@
 //! AMX in software, after the pseudocode in Intel's manual.
 
 use super::{CONFIG, Instructions};
-use crate::cpu::matmul::bands::format::Line;
-use crate::cpu::matmul::bands::format::Word;
+use crate::cpu::matmul::bands::word::Line;
+use crate::cpu::matmul::bands::word::Word;
 
 #[derive(Default)]
 pub(super) struct Model {
