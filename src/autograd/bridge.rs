@@ -40,7 +40,8 @@ pub(super) fn node(
 ) -> Arc<Node> {
     let node = Arc::new_cyclic(|node| {
         let below: Vec<&Depth> = inputs.iter().flatten().map(|input| &input.depth).collect();
-        let proxy = proxy(candle, node.clone(), Depth::shortcut(&below), &inputs, candle_depth > 0);
+        let proxy =
+            proxy(candle, node.clone(), &Depth::shortcuts(&below), &inputs, candle_depth > 0);
         let made = made(&proxy);
         Node {
             made,
@@ -63,7 +64,7 @@ pub(super) fn node(
 fn proxy(
     candle: CandleGraph,
     node: Weak<Node>,
-    shortcut: Option<&Tensor>,
+    shortcuts: &[Tensor],
     inputs: &Inputs,
     is_adopted: bool,
 ) -> Tensor {
@@ -76,7 +77,7 @@ fn proxy(
     };
     let arguments: Vec<Tensor> = inputs.iter().flatten().map(argument).collect();
     let stop = Stop { candle, name: "proxy", role: Role::Proxy(node) };
-    scalar(stop, &shortcut.into_iter().chain(&arguments).collect::<Vec<_>>())
+    scalar(stop, &shortcuts.iter().chain(&arguments).collect::<Vec<_>>())
 }
 
 fn relay(candle: CandleGraph, arguments: &[&Tensor]) -> Tensor {

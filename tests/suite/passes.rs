@@ -233,21 +233,22 @@ fn backward_needs_no_stack_for_depth() {
         .unwrap();
 }
 
-/// Candle's own pass sorts the graph by recursion. Each step here has a long path and a short one.
+/// Candle's own pass sorts the graph by recursion. Here one recurrence feeds another, which feeds a running total.
 #[test]
 fn deep_graphs_fit_a_stack_of_eight_megabytes() {
-    let recurrence =
-        |steps: usize, pass: fn(&Tensor) -> candle_core::Result<GradStore>| -> Result<()> {
-            let start = Var::zeros((1, 2), F32, &Device::Cpu)?;
-            let layer =
-                Linear::new(Var::new(&[[1f32, 0.0], [0.0, 1.0]], &Device::Cpu)?.into_inner(), None);
-            let step = |state: Tensor| (&state + layer.forward(&state)?.tanh()?)? * 0.5;
-            let last = (0..steps)
-                .try_fold(start.as_tensor().clone(), |state, _| layer.forward(&step(state)?))?;
-            assert_eq!(values(pass(&last)?.get(&start).unwrap()), [1.0; 2]);
-            Ok(())
-        };
-    let both =
-        move || recurrence(100_000, Tensor::backward).and_then(|()| recurrence(100_000, backward));
+    let recurrence = |pass: fn(&Tensor) -> candle_core::Result<GradStore>| -> Result<()> {
+        let start = Var::zeros((1, 2), F32, &Device::Cpu)?;
+        let layer =
+            Linear::new(Var::new(&[[1f32, 0.0], [0.0, 1.0]], &Device::Cpu)?.into_inner(), None);
+        let [mut lower, mut upper, mut total] = [(); 3].map(|()| start.as_tensor().clone());
+        for _ in 0..100_000 {
+            lower = layer.forward(&lower)?.tanh()?;
+            upper = layer.forward(&((&lower + &upper)? * 0.5)?)?;
+            total = ops::add(&upper, &total)?;
+        }
+        assert_eq!(values(pass(&total)?.get(&start).unwrap()), [100_001.0; 2]);
+        Ok(())
+    };
+    let both = move || recurrence(Tensor::backward).and_then(|()| recurrence(backward));
     std::thread::Builder::new().stack_size(8 << 20).spawn(both).unwrap().join().unwrap().unwrap();
 }

@@ -201,6 +201,8 @@ impl Half for f16 {
 
 #[cfg(test)]
 mod tests {
+    use candle_core::WithDType;
+
     use super::*;
     use crate::cpu::simd::on_every_level;
 
