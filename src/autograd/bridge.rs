@@ -18,8 +18,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use candle_core::op::Op;
 use candle_core::{
-    CpuStorage, CustomOp1, CustomOp2, CustomOp3, Error, Layout, Result, Shape, Storage, Tensor,
-    TensorId, bail,
+    CpuStorage, CustomOp1, CustomOp2, CustomOp3, DType, Error, Layout, Result, Shape, Storage,
+    Tensor, TensorId, bail,
 };
 
 use super::candle_graph::CandleGraph;
@@ -60,7 +60,8 @@ pub(super) fn node(
 /// The proxy of `node`, which has these inputs.
 ///
 /// Candle adds up a whole tensor for each op that hangs from a variable. A loop may take thousands of
-/// slices of one, so adopted ops hang from a proxy of the variable, which hands Candle their sum.
+/// slices of one, so adopted ops hang from a proxy of the variable, which hands Candle their sum. So do all
+/// ops on a bf16 variable, since Candle rounds such sums towards zero on Arm.
 fn proxy(
     candle: CandleGraph,
     node: Weak<Node>,
@@ -69,7 +70,7 @@ fn proxy(
     is_adopted: bool,
 ) -> Tensor {
     let argument = |input: &Arc<Node>| match input.variable() {
-        Some(variable) if is_adopted => {
+        Some(variable) if is_adopted || variable.dtype() == DType::BF16 => {
             input.proxy.get_or_init(|| relay(candle, &[variable])).clone()
         }
         Some(variable) => variable.clone(),
