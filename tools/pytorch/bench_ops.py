@@ -40,7 +40,9 @@ FORGETS_INPUTS = (
 )
 Timer = Callable[[], float]
 # By allocator and size. Everything else has one round.
-ROUNDS = {("keep", "usual"): 7, ("keep", "small"): 3, ("keep", "models"): 7}
+ROUNDS = {("keep", "usual"): 3, ("keep", "models"): 7}
+# In place of those, for the ops that are bound by matmuls. Their ratios are near 1, where noise matters most.
+MATMUL_ROUNDS = {("keep", "usual"): 7}
 
 
 def median_seconds(
@@ -123,9 +125,12 @@ def measure(options: argparse.Namespace) -> None:
                 compiles = case["size"] in options.compile and options.measure == "keep"
                 # torch.compile does not trace recurrent layers.
                 compiles &= case["op"] not in ("lstm", "gru")
+                # It takes seconds for each case, so on the CPU one dtype stands for all.
+                compiles &= device == "cuda" or dtype == options.dtypes[0]
                 passes = pytorch_passes(case, dtype, device, compiles)
                 rounds: list[dict[str, float]] = []
-                for _ in range(options.rounds or ROUNDS.get((options.measure, case["size"]), 1)):
+                counts = ROUNDS | MATMUL_ROUNDS if case["multiplies"] else ROUNDS
+                for _ in range(options.rounds or counts.get((options.measure, case["size"]), 1)):
                     # The pauses let the other side's spinning workers go to sleep.
                     time.sleep(0.02)
                     print(number, dtype, file=worker.stdin, flush=True)

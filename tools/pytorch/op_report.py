@@ -27,7 +27,7 @@ COMPOSED = (
     "cosine",
 )
 HEADER = """\
-| op | call, ms | × eager | × compiled | plain × eager | kernel × eager | × stock | forward × stock | of copy |
+| op | call, ms | × eager | × compiled | plain × eager | kernel × eager | × Candle | forward × Candle | of copy |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
 MODEL_HEADER = """\
@@ -120,7 +120,10 @@ def tables(results: list[Result]) -> str:
 
 def write(results: list[Result], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    introduction = "Written by `tools/pytorch/bench_ops.py`. docs/benchmarks.md explains the columns."
+    introduction = (
+        "This page has the time of each op, forward plus backward, and its speed beside PyTorch and Candle.\n"
+        "[Benchmarks](../benchmarks.md#method) explains the columns, and has the command that writes it."
+    )
     (folder / "ops.md").write_text(f"# Times of each op\n\n{introduction}\n\n{tables(results)}\n")
     first = min(map(_group, results))
     _chart([result for result in results if _group(result) == first], folder / "ops.svg")

@@ -14,6 +14,7 @@ use as_in_stock::{of_images, parsed};
 
 pub const LABELS: [&str; 3] = ["a", "b", "c"];
 /// The families that only this file builds.
+#[cfg(not(feature = "cuda"))]
 pub const NOT_IN_STOCK: [&str; 10] = [
     "bert_states",
     "bert_classes",
