@@ -19,6 +19,8 @@ fn an_empty_var_map_builds_the_model_of_the_reference_ready_to_train() {
     for_each(
         |fixture| fixture.takes_options() || small.contains(&&*fixture.name),
         |fixture| {
+            // Under some seeds, stochastic depth drops a branch for every sample, and its gradient is rightly zero.
+            candle_nn::manual_seed(0);
             let (vars, inputs) = (VarMap::new(), fixture.inputs(DType::F32)?);
             let mut model =
                 ours::build(fixture, VarBuilder::from_varmap(&vars, DType::F32, &device()))?;
