@@ -18,8 +18,8 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use candle_core::op::Op;
 use candle_core::{
-    CpuStorage, CustomOp1, CustomOp2, CustomOp3, DType, Error, Layout, Result, Shape, Storage,
-    Tensor, TensorId, bail,
+    CpuStorage, CustomOp1, CustomOp2, CustomOp3, Error, Layout, Result, Shape, Storage, Tensor,
+    TensorId, bail,
 };
 
 use super::candle_graph::CandleGraph;
@@ -40,8 +40,7 @@ pub(super) fn node(
 ) -> Arc<Node> {
     let node = Arc::new_cyclic(|node| {
         let below: Vec<&Depth> = inputs.iter().flatten().map(|input| &input.depth).collect();
-        let proxy =
-            proxy(candle, node.clone(), &Depth::shortcuts(&below), &inputs, candle_depth > 0);
+        let proxy = proxy(candle, node.clone(), &Depth::shortcuts(&below), &inputs);
         let made = made(&proxy);
         Node {
             made,
@@ -59,21 +58,11 @@ pub(super) fn node(
 
 /// The proxy of `node`, which has these inputs.
 ///
-/// Candle adds up a whole tensor for each op that hangs from a variable. A loop may take thousands of
-/// slices of one, so adopted ops hang from a proxy of the variable, which hands Candle their sum. So do all
-/// ops on a bf16 variable, since Candle rounds such sums towards zero on Arm.
-fn proxy(
-    candle: CandleGraph,
-    node: Weak<Node>,
-    shortcuts: &[Tensor],
-    inputs: &Inputs,
-    is_adopted: bool,
-) -> Tensor {
+/// Ops hang from a proxy of a variable, which hands Candle the sum of their gradients. Candle would add up a
+/// whole tensor for each op, though a loop may take thousands of slices, and on Arm it rounds bf16 sums towards zero.
+fn proxy(candle: CandleGraph, node: Weak<Node>, shortcuts: &[Tensor], inputs: &Inputs) -> Tensor {
     let argument = |input: &Arc<Node>| match input.variable() {
-        Some(variable) if is_adopted || variable.dtype() == DType::BF16 => {
-            input.proxy.get_or_init(|| relay(candle, &[variable])).clone()
-        }
-        Some(variable) => variable.clone(),
+        Some(variable) => input.proxy.get_or_init(|| relay(candle, &[variable])).clone(),
         None => input.proxy.get().expect("an op's node is made with its proxy").clone(),
     };
     let arguments: Vec<Tensor> = inputs.iter().flatten().map(argument).collect();

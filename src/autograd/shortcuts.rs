@@ -32,12 +32,14 @@ impl Depth {
     pub fn above(inputs: &[&Self], proxy: &Tensor) -> Self {
         let ops = Self::ops_above(inputs);
         let is_entrance = inputs.iter().any(|input| input.tier() + 1 == ops / TIER);
-        let inherited =
-            Self::entrances_of(inputs.iter().filter(|input| input.tier() == ops / TIER));
-        match is_entrance || inherited.len() > MAX_ENTRANCES {
-            true => Self { ops, entrances: vec![proxy.clone()] },
-            false => Self { ops, entrances: inherited },
+        if !is_entrance {
+            let in_tier = inputs.iter().filter(|input| input.tier() == ops / TIER);
+            let inherited = Self::entrances_of(in_tier);
+            if inherited.len() <= MAX_ENTRANCES {
+                return Self { ops, entrances: inherited };
+            }
         }
+        Self { ops, entrances: vec![proxy.clone()] }
     }
 
     fn tier(&self) -> usize {
