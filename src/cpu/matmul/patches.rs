@@ -50,6 +50,8 @@ impl<A: Real> Sheets<&[A]> {
                     }
                 }
             })
+        } else {
+            unreachable!("only f32 is gathered")
         }
         Sheets { values, count: self.count, stride }
     }

@@ -45,25 +45,28 @@ impl<'a> Panel<'a> {
         };
         let area = [run.start..run.start + len, first..first + PANEL_COLUMNS];
         let room = &mut Scratch::new(ROTATED * PANEL_COLUMNS);
-        match (word, source.transposed_halves(area.clone()), source.in_place(area)) {
-            (Word::Bf16, Some(rows), _) => transpose_words(rows, chunks, room),
-            (Word::Bf16, _, Some(InPlace::Bf16(rows))) => interleave_rows(rows, chunks),
-            (Word::Bf16, _, Some(InPlace::F32(rows))) => pair_rows(rows, chunks.as_flattened_mut()),
-            (Word::F32, ..) => {
+        match word {
+            Word::F32 => {
                 for (at, rows) in chunks.as_flattened_mut().chunks_mut(ROTATED).enumerate() {
                     read(at * ROTATED, rows.len(), rows, room);
                 }
             }
-            (Word::Bf16, ..) => {
-                let mut scratch = Scratch::new(ROTATED * PANEL_COLUMNS);
-                let block = &mut as_blocks(&mut scratch)[0];
-                for (at, words) in chunks.as_flattened_mut().chunks_mut(ROTATED / 2).enumerate() {
-                    read(at * ROTATED, 2 * words.len(), block, room);
-                    let (data, len) = (block.as_flattened().as_flattened(), PANEL_COLUMNS);
-                    pair_rows(Rows { data, count: ROTATED, len, stride: len }, words);
+            Word::Bf16 => match (source.transposed_halves(area.clone()), source.in_place(area)) {
+                (Some(rows), _) => transpose_words(rows, chunks, room),
+                (_, Some(InPlace::Bf16(rows))) => interleave_rows(rows, chunks),
+                (_, Some(InPlace::F32(rows))) => pair_rows(rows, chunks.as_flattened_mut()),
+                (None, None) => {
+                    let mut scratch = Scratch::new(ROTATED * PANEL_COLUMNS);
+                    let block = &mut as_blocks(&mut scratch)[0];
+                    for (at, words) in chunks.as_flattened_mut().chunks_mut(ROTATED / 2).enumerate()
+                    {
+                        read(at * ROTATED, 2 * words.len(), block, room);
+                        let (data, len) = (block.as_flattened().as_flattened(), PANEL_COLUMNS);
+                        pair_rows(Rows { data, count: ROTATED, len, stride: len }, words);
+                    }
                 }
-            }
-            (Word::Int8, ..) => {
+            },
+            Word::Int8 => {
                 let mut scratch = Scratch::new(len * PANEL_COLUMNS);
                 let (blocks, mut extents) = (as_blocks(&mut scratch), [NO_EXTENT; 2]);
                 for (at, block) in blocks.iter_mut().enumerate() {

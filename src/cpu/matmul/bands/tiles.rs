@@ -3,6 +3,8 @@
 
 use super::band::{BAND_ROWS, Band, Totals};
 use super::format::Format;
+#[cfg(target_arch = "aarch64")]
+use super::panel::PANEL_COLUMNS;
 use super::panel::Panel;
 use super::word::Word;
 use crate::cpu::matmul::dot::{Dot, Plain};
@@ -113,7 +115,7 @@ fn tile<S: Simd, D: Dot, const ROWS: usize, const SIDES: usize>(
                 let right = steps.as_flattened().as_flattened()[16 * first_side..].as_ptr();
                 let (count, sums) = (words.end / neon::STEPS, sums.as_flattened_mut());
                 // SAFETY: `dot` proves the instruction, and both chunks are 16 steps deep.
-                unsafe { neon::add_steps(instruction, sums, count, left, (right, 2 * 16)) };
+                unsafe { neon::add_steps(instruction, sums, count, left, (right, PANEL_COLUMNS)) };
                 count * neon::STEPS..words.end
             }
             _ => words,

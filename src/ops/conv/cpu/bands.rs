@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use crate::cpu::even_part;
+use crate::cpu::{Reader, Real, even_part};
 
 #[derive(Clone, Copy)]
 pub(super) struct Bands {
@@ -65,5 +65,24 @@ impl Band {
 
     pub fn positions(&self) -> usize {
         self.samples.len() * self.area()
+    }
+
+    /// Copies its positions in one channel of a tensor with `dims`.
+    pub fn copy_channel<A: Real>(
+        &self,
+        (tensor, dims): (&mut Reader<A>, [usize; 4]),
+        channel: usize,
+        to: &mut [A],
+    ) {
+        let [_, channels, height, width] = dims;
+        let run = if self.columns.len() == width { self.area() } else { self.columns.len() };
+        for (sample, to) in self.samples.clone().zip(to.chunks_mut(self.area())) {
+            for (row, to) in self.rows.clone().zip(to.chunks_mut(run)) {
+                let plane = sample * channels + channel;
+                let start = (plane * height + row) * width + self.columns.start;
+                tensor.prefetch(start + height * width, run);
+                to.copy_from_slice(tensor.read(start, run));
+            }
+        }
     }
 }

@@ -114,22 +114,17 @@ impl<A: Real> Plan<A> {
         jobs
     }
 
-    /// The sheets of each block, from its first cache line on. Their rows go by phase, then by the
-    /// source's channel, then by tap.
-    fn packed(&self, weight: &Tensor, phases: &[[Phase; 2]]) -> Result<Vec<Vec<A>>> {
-        let Geometry { image_channels, columns, groups, .. } = self.geometry;
-        let (taps, targets) = (self.geometry.taps(), self.target_dims[1] / groups);
-        let (source_gap, target_gap) = match self.direction {
-            Direction::Gather => (taps, image_channels * taps),
-            Direction::Spread => (image_channels * taps, taps),
-        };
-        // Where the terms lie, from the first of a target channel on. For words, all the upper halves follow.
-        let (depth, mut order) = (self.depth(), Vec::with_capacity(self.sources * taps + taps));
+    /// Where the terms of a spread lie in the weight, from the first of a target channel on. For words, all the
+    /// upper halves follow the lower ones.
+    fn spreading_order(&self, phases: &[[Phase; 2]]) -> Vec<usize> {
+        let Geometry { image_channels, columns, .. } = self.geometry;
+        let taps = self.geometry.taps();
+        let mut order = Vec::with_capacity(self.sources * taps + taps);
         for half in (0..self.sources).step_by(self.words()) {
             for [down, across] in phases {
                 for source in half..half + self.words() {
                     for row in down.kernel_places() {
-                        let start = source * source_gap + row * columns.kernel;
+                        let start = source * image_channels * taps + row * columns.kernel;
                         let place =
                             |column| if source < self.sources { start + column } else { NOWHERE };
                         order.extend(across.kernel_places().map(place));
@@ -137,6 +132,19 @@ impl<A: Real> Plan<A> {
                 }
             }
         }
+        order
+    }
+
+    /// The sheets of each block, from its first cache line on. Their rows go by phase, then by the
+    /// source's channel, then by tap.
+    fn packed(&self, weight: &Tensor, phases: &[[Phase; 2]]) -> Result<Vec<Vec<A>>> {
+        let Geometry { image_channels, groups, .. } = self.geometry;
+        let (taps, targets) = (self.geometry.taps(), self.target_dims[1] / groups);
+        let (target_gap, order) = match self.direction {
+            Direction::Gather => (image_channels * taps, Vec::new()),
+            Direction::Spread => (taps, self.spreading_order(phases)),
+        };
+        let depth = self.depth();
         let (input, len) = (Input::new(weight)?, weight.elem_count());
         let weight = input.read_all::<A>(len)?;
         let pack = |_, block: Block<A>| {

@@ -57,10 +57,12 @@ impl<A: Real> Plan<A> {
     fn new(op: &Conv, direction: Direction) -> Self {
         let (geometry, rounds) =
             (op.geometry.simplified(), allows_bf16([op.x.dtype(), op.weight.dtype()]));
-        match (direction, scatter::Plan::new(geometry, rounds)) {
-            (Direction::Spread, Some(plan)) => Self::Scatter(plan),
-            _ => Self::Correlate(correlate::Plan::new(geometry, direction, rounds)),
+        if let Direction::Spread = direction
+            && let Some(plan) = scatter::Plan::new(geometry, rounds)
+        {
+            return Self::Scatter(plan);
         }
+        Self::Correlate(correlate::Plan::new(geometry, direction, rounds))
     }
 
     fn run(&self, source: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Storage> {

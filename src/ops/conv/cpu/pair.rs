@@ -135,15 +135,9 @@ impl<A: Real> Plan<A> {
 
     /// The sheets of a band of the features, with a row for each position.
     fn packed(&self, features: &mut Reader<A>, block: &Block<A>, band: &Band) -> Scratch<A> {
-        let [_, channels, height, width] = self.geometry.feature_dims();
         let mut sheets = Scratch::new(block.sheets() * Block::<A>::sheet_len(band.positions()));
         block.pack(band.positions(), &mut sheets, &mut |channel, column| {
-            for (sample, to) in band.samples.clone().zip(column.chunks_mut(band.area())) {
-                let row = (sample * channels + channel) * height + band.rows.start;
-                let start = row * width + band.columns.start;
-                features.prefetch(start + height * width, to.len());
-                to.copy_from_slice(features.read(start, to.len()));
-            }
+            band.copy_channel((features, self.geometry.feature_dims()), channel, column)
         });
         sheets
     }

@@ -123,17 +123,9 @@ impl<A: Real> Plan<A> {
 
     /// The features at `windows`, with a row for each channel.
     fn staged(&self, features: &mut Reader<A>, windows: &Band) -> Scratch<A> {
-        let [_, channels, height, width] = self.geometry.feature_dims();
-        let run =
-            if windows.columns.len() == width { windows.area() } else { windows.columns.len() };
-        let mut staged = Scratch::new(channels * windows.area());
+        let mut staged = Scratch::new(self.geometry.feature_channels * windows.area());
         for (channel, to) in staged.chunks_mut(windows.area()).enumerate() {
-            let plane = windows.samples.start * channels + channel;
-            for (row, to) in windows.rows.clone().zip(to.chunks_mut(run)) {
-                let start = (plane * height + row) * width + windows.columns.start;
-                features.prefetch(start + height * width, run);
-                to.copy_from_slice(features.read(start, run));
-            }
+            windows.copy_channel((features, self.geometry.feature_dims()), channel, to);
         }
         staged
     }
