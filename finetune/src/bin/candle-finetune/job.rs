@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use candle_core::DType;
 use candle_finetune::trainer::Recipe;
 use candle_fused::pretrained::read_json;
@@ -48,6 +48,10 @@ impl<'a> Job<'a> {
         };
         let fingerprints = [training.fingerprint(), held_out.fingerprint()];
         setup.group.require_same("the data", fingerprints)?;
+        ensure!(
+            args.patience.is_none() || held_out.count() > 0,
+            "--patience needs a validation set, but nothing is held out; raise --held-out, or leave --patience out"
+        );
 
         let (batch_size, precision) = (setup.batch_size(&profile), setup.precision(kind.shape()));
         let per_epoch =
