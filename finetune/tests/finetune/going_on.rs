@@ -111,7 +111,7 @@ fn a_run_stops_once_its_patience_is_used_up_and_keeps_its_best() -> Result<()> {
     assert_error(resumed, "has stopped early");
     assert_error(
         run(command(tempfile::tempdir()?.path(), "--patience 2 --held-out 0")),
-        "nothing is held out",
+        "--patience needs a validation set",
     );
     Ok(())
 }

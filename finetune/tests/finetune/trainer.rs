@@ -18,6 +18,7 @@ struct Copying {
     norm: Option<BatchNorm>,
     layer: Linear,
     pass_size: usize,
+    held_out: Vec<usize>,
     /// Called with the number of each batch.
     on_batch: Box<dyn FnMut(usize) -> Result<()>>,
 }
@@ -27,7 +28,8 @@ impl Copying {
         let norm =
             has_norm.then(|| candle_fused::batch_norm(3, 1e-5, vb.pp("norm"))).transpose()?;
         let layer = candle_fused::linear_no_bias(3, 3, vb.pp("layer"))?;
-        Ok(Self { norm, layer, pass_size: 8, on_batch: Box::new(|_| Ok(())) })
+        let held_out = (1000..1020).collect();
+        Ok(Self { norm, layer, pass_size: 8, held_out, on_batch: Box::new(|_| Ok(())) })
     }
 }
 
@@ -40,7 +42,7 @@ impl Task for Copying {
     }
 
     fn held_out(&mut self) -> Result<Vec<Vec<usize>>> {
-        Ok(vec![(1000..1020).collect()])
+        Ok(vec![self.held_out.clone()])
     }
 
     fn passes(&self, examples: Vec<usize>) -> Vec<Vec<usize>> {
@@ -105,6 +107,14 @@ fn it_keeps_the_best_checkpoint_beside_the_last_across_a_resume() -> Result<()> 
     fit(broken.path(), recipe(), |_| {})?;
     assert_eq!(names_in(broken.path()), names_in(whole.path()));
     assert_eq!(metric(broken.path(), "loss"), metric(whole.path(), "loss"));
+    Ok(())
+}
+
+#[test]
+fn early_stopping_needs_a_validation_set() -> Result<()> {
+    let (folder, mut recipe) = (tempfile::tempdir()?, recipe());
+    recipe.patience = Some(2);
+    assert_error(fit(folder.path(), recipe, |task| task.held_out.clear()), "nothing is held out");
     Ok(())
 }
 
