@@ -82,10 +82,18 @@ impl Run<'_> {
             .collect())
     }
 
+    /// Larger steps would amplify rounding, which differs between CPUs, past the tolerance.
+    fn learning_rate(&self) -> f64 {
+        match self.trip.case.as_str() {
+            "gemma" | "t5-flan" => 1e-3,
+            _ if self.fixture.is_convolutional() => 1e-3,
+            _ => 0.05,
+        }
+    }
+
     fn train(&self, model: &mut Model, vars: &VarMap) -> Result<Vec<f64>> {
         let (before, inputs) = (self.logits(model)?, self.fixture.inputs(self.fixture.dtype())?);
-        let rate = if self.fixture.is_convolutional() { 1e-3 } else { 0.05 };
-        let mut optimizer = SGD::new(vars.all_vars(), rate)?;
+        let mut optimizer = SGD::new(vars.all_vars(), self.learning_rate())?;
         for _ in 0..2 {
             optimizer.backward_step(&training(|| self.fixture.loss_of(model, &inputs))?)?;
         }
