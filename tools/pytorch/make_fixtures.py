@@ -2,6 +2,9 @@
 
 Each result is kept as a few f64 samples and a checksum of all elements, with PyTorch's own error
 in the narrower dtypes. Run it from anywhere, with cargo on PATH.
+
+Those errors set the tests' tolerances, and they differ from CPU to CPU. So a recorded row is kept
+unless its f64 results have changed. To measure a row again, delete its line.
 """
 
 import json
@@ -17,7 +20,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 ROOT = Path(__file__).resolve().parents[2]
+FIXTURES = ROOT / "tests/fixtures/ops.jsonl"
 SAMPLES = 8
+# As in tests/suite/every_op.rs.
+F64_TOLERANCE = 1e-11
 
 
 def results(row: dict[str, Any], tensors: dict[str, Tensor], *dtypes: torch.dtype) -> list[Tensor]:
@@ -55,14 +61,35 @@ def fixture(row: dict[str, Any], tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {"name": row["name"], "results": summaries}
 
 
+def same_values(old: dict[str, Any], new: dict[str, Any]) -> bool:
+    """Whether two summaries differ only by rounding."""
+    allowed = F64_TOLERANCE * old["largest"]
+    return (
+        old["len"] == new["len"]
+        and all(abs(a - b) <= allowed for a, b in zip(old["samples"], new["samples"]))
+        and abs(old["checksum"] - new["checksum"]) <= allowed * old["len"] ** 0.5
+    )
+
+
+def keep_recorded(fixtures: list[dict[str, Any]]) -> None:
+    """Puts the recorded results back into each fixture whose f64 values are unchanged."""
+    lines = FIXTURES.read_text().splitlines()
+    recorded = {entry["name"]: entry["results"] for entry in map(json.loads, lines)}
+    for entry in fixtures:
+        old, new = recorded.get(entry["name"], []), entry["results"]
+        if len(old) == len(new) and all(map(same_values, old, new)):
+            entry["results"] = old
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         export = ["cargo", "test", "--test", "suite", "--", "--ignored", "export_rows"]
         subprocess.run(export, cwd=ROOT, env=os.environ | {"EXPORT_DIR": folder}, check=True)
         rows = json.loads(Path(folder, "rows.json").read_text())
         fixtures = [fixture(row, load_file(f"{folder}/{i}.safetensors")) for i, row in enumerate(rows)]
+    keep_recorded(fixtures)
     lines = (json.dumps(entry, separators=(",", ":")) + "\n" for entry in fixtures)
-    (ROOT / "tests/fixtures/ops.jsonl").write_text("".join(lines))
+    FIXTURES.write_text("".join(lines))
 
 
 if __name__ == "__main__":
